@@ -1,0 +1,239 @@
+"""All that the library does to arrays. A backend is made for one state, and knows its dtype."""
+
+import cmath
+import copy
+import sys
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from flowsolve.operators import Matrix, Weight, apply, entries, like
+
+Terms = tuple[tuple[int, Weight], ...]
+
+
+class Backend:
+    """NumPy, and the base of the others.
+
+    `start` is a private copy of the state in the working dtype, which is float32 or better: in
+    half precision, small steps would round to nothing. `narrow` casts back to the user's dtype.
+    """
+
+    key: Hashable | None
+    """What converted constants may be cached under; None while tracing."""
+
+    def __init__(self, x: Any) -> None:
+        x = np.asarray(x)
+        if x.dtype.kind not in "biufc":
+            raise TypeError(f"the state must be a number or an array of numbers, not {x!r}")
+        self._adopt(x, np, x.dtype if x.dtype.kind in "fc" else np.dtype(float))
+
+    def _adopt(self, x: Any, xp: Any, dtype: Any) -> None:
+        self.xp, self.shape, self.dtype = xp, tuple(x.shape), dtype
+        self.working = self.key = xp.promote_types(dtype, xp.float32)
+        self.is_narrow = self.working != dtype
+        self.start = self.cast(x, self.working, copy=True)
+
+    @property
+    def is_complex(self) -> bool:
+        return "complex" in str(self.working)
+
+    @property
+    def is_double(self) -> bool:
+        return self.working in (self.xp.float64, self.xp.complex128)
+
+    def restarted(self, x: Any) -> "Backend":
+        """This backend at another state, given in the working dtype."""
+        twin = copy.copy(self)
+        twin.start = x
+        return twin
+
+    def cast(self, x: Any, dtype: Any, *, copy: bool = False) -> Any:
+        return self.xp.array(x, dtype=dtype) if copy else self.xp.asarray(x, dtype=dtype)
+
+    def narrow(self, x: Any) -> Any:
+        return self.cast(x, self.dtype)
+
+    def accept(self, output: Any, source: str = "model") -> Any:
+        """A model's output in the working dtype. Nothing is broadcast."""
+        if (
+            type(output) is np.ndarray
+            and output.shape == self.shape
+            and output.dtype == self.working
+            and self.xp is np
+        ):
+            return output
+        if isinstance(output, list):
+            output = np.asarray(output)
+        if not (hasattr(output, "shape") or isinstance(output, int | float | complex)):
+            raise TypeError(
+                f"the {source} returned a {type(output).__name__}, not an array; "
+                "return the one array that it predicts, such as output[0] or output.sample"
+            )
+        if tuple(np.shape(output)) != self.shape:
+            raise ValueError(
+                f"the {source} returned shape {tuple(np.shape(output))} "
+                f"for a state of shape {self.shape}; they must be equal"
+            )
+        return self.cast(self.refuse_complex(output), self.working)
+
+    def constant(self, weight: Weight) -> Weight:
+        """A weight or forcing term on this backend, ready to meet the state."""
+        values = self.refuse_complex(entries(weight))
+        if isinstance(values, float | complex):
+            return complex(values) if isinstance(values, complex) else float(values)
+        return like(weight, self.cast(values, self.working))
+
+    def refuse_complex(self, values: Any) -> Any:
+        if "complex" in str(getattr(values, "dtype", type(values))) and not self.is_complex:
+            raise TypeError("the velocity is complex but the state is real; pass x + 0j")
+        return values
+
+    def time(self, t: float) -> Any:
+        """A time as the model is told it."""
+        return t
+
+    def pack_times(self, times: Sequence[float]) -> Any:
+        """Times in a form that can be cached; `unpack_times` gives them as the model is told."""
+        return times
+
+    def unpack_times(self, packed: Any) -> Sequence[Any]:
+        return packed  # type: ignore[no-any-return]
+
+    def combine(self, terms: Terms, values: Sequence[Any]) -> Any:
+        """The weighted sum of values[index] over (index, weight), always in new memory."""
+        total = None
+        for index, weight in terms:
+            term = (
+                apply(weight, values[index]) if type(weight) is Matrix else weight * values[index]
+            )
+            if total is None:
+                total = term
+            else:
+                total += term
+        return total
+
+    def stack(self, states: Sequence[Any]) -> Any:
+        return (
+            self.xp.stack(states) if states else self.cast(np.empty((0, *self.shape)), self.dtype)
+        )
+
+    def is_finite(self, x: Any) -> bool:
+        """True as well where there are no values to look at."""
+        return bool(self.xp.isfinite(x).all())
+
+
+class NumberBackend(Backend):
+    """A Python number stays one."""
+
+    def __init__(self, x: Any) -> None:
+        super().__init__(x)
+        self.start, self._number = self.start.item(), complex if type(x) is complex else float
+
+    def narrow(self, x: Any) -> Any:
+        return self._number(x)
+
+    def accept(self, output: Any, source: str = "model") -> Any:
+        return output if type(output) is float else self.narrow(super().accept(output, source))
+
+
+class JaxBackend(Backend):
+    def __init__(self, x: Any) -> None:
+        jax = sys.modules["jax"]
+        xp, self._tracer = jax.numpy, jax.core.Tracer
+        self._adopt(x, xp, x.dtype if xp.issubdtype(x.dtype, xp.inexact) else xp.result_type(float))
+        self.key = None  # a constant made under jit must not outlive the trace
+
+    def accept(self, output: Any, source: str = "model") -> Any:
+        same = isinstance(output, self.xp.ndarray) and output.dtype == self.working
+        return output if same and output.shape == self.shape else super().accept(output, source)
+
+    def is_finite(self, x: Any) -> bool:
+        finite = self.xp.isfinite(x).all()
+        return isinstance(finite, self._tracer) or bool(finite)
+
+
+class TorchBackend(Backend):
+    def __init__(self, x: Any) -> None:
+        torch = sys.modules["torch"]
+        self.device = x.device
+        floating = x.is_floating_point() or x.is_complex()
+        self._adopt(x, torch, x.dtype if floating else torch.get_default_dtype())
+        self._time_dtype = torch.float64 if self.is_double else torch.float32
+        self._traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+        cacheable = not self._traced and type(self.start) is torch.Tensor
+        self.key = (
+            (self.working, x.device, torch.is_inference_mode_enabled()) if cacheable else None
+        )
+
+    def cast(self, x: Any, dtype: Any, *, copy: bool = False) -> Any:
+        if not isinstance(x, self.xp.Tensor):
+            x = self.xp.tensor(np.array(x))
+        return x.to(self.device, dtype, copy=copy)
+
+    def accept(self, output: Any, source: str = "model") -> Any:
+        same = type(output) is self.xp.Tensor and output.dtype is self.working
+        return output if same and output.shape == self.shape else super().accept(output, source)
+
+    def time(self, t: float) -> Any:
+        return self.xp.full((), t, dtype=self._time_dtype, device=self.device)
+
+    def pack_times(self, times: Sequence[float]) -> Any:
+        return self.xp.tensor(times, dtype=self._time_dtype, device=self.device)
+
+    def unpack_times(self, packed: Any) -> Sequence[Any]:
+        return packed.clone().unbind()  # type: ignore[no-any-return]  # models may scale t in place
+
+    def combine(self, terms: Terms, values: Sequence[Any]) -> Any:
+        index, weight = terms[0]
+        total = values[index]
+        owned = type(weight) is not float or weight != 1.0 or len(terms) == 1
+        if owned:
+            total = total * weight if type(weight) is float else self._apply(weight, total)
+        for index, weight in terms[1:]:
+            if type(weight) is not float:
+                total = total + self._apply(weight, values[index])
+            elif owned and not self._traced:
+                total.add_(values[index], alpha=weight)
+            else:
+                total = total.add(values[index], alpha=weight)
+            owned = True
+        return total
+
+    def _apply(self, weight: Weight, x: Any) -> Any:
+        if type(weight) is not Matrix:
+            return weight * x
+        with self.xp.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
+            return apply(weight, x)
+
+    def is_finite(self, x: Any) -> bool:
+        if self._traced or x.is_meta or (x.is_cuda and self.xp.cuda.is_current_stream_capturing()):
+            return True
+        # The sum is one pass without a mask; only if it overflows do the entries need a look.
+        return cmath.isfinite(x.detach().sum().item()) or bool(x.isfinite().all())
+
+
+def backend_for(x: Any) -> Backend:
+    """Neither torch nor JAX is imported here: whoever holds such an array has done it."""
+    if "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor):
+        return TorchBackend(x)
+    if "jax" in sys.modules and isinstance(x, sys.modules["jax"].Array):
+        return JaxBackend(x)
+    return NumberBackend(x) if type(x) in (bool, int, float, complex) else Backend(x)
+
+
+def to_host(x: Any) -> Any:
+    """A NumPy copy in float64 or complex128, cut off from any gradient."""
+    if hasattr(x, "detach"):
+        x = x.detach().cpu().resolve_conj()
+        x = x.numpy() if x.is_complex() else x.double().numpy()
+    x = np.asarray(x)
+    return x.astype(complex if x.dtype.kind == "c" else float)
+
+
+def wants_gradient(x: Any) -> bool:
+    """Whether a copy to the host would lose a derivative that the caller is recording."""
+    if getattr(x, "requires_grad", False):
+        return bool(sys.modules["torch"].is_grad_enabled())
+    return "jax" in sys.modules and isinstance(x, sys.modules["jax"].core.Tracer)

@@ -1,0 +1,159 @@
+"""Applying a plan to arrays: bind it to an ODE's prediction type, then move a cursor over it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from flowsolve.backends import Backend, Terms
+from flowsolve.ode import ODE, FlowODE
+from flowsolve.plan import OUTPUT, STATE, Plan, Row
+from flowsolve.recording import Recorder
+
+T = TypeVar("T")
+
+
+class Instruction(NamedTuple):
+    """A row for one prediction type, with lags turned into negative indices of the tape."""
+
+    keep: Terms | None
+    """What replaces the raw output if a later row needs it: models reuse their buffers."""
+    next: Terms
+    reached: tuple[Terms | None, ...]
+    release: tuple[int, ...]
+
+
+class Program:
+    """A plan bound to one ODE's schedule and prediction type."""
+
+    def __init__(self, plan: Plan, ode: ODE) -> None:
+        plan.check_ode(ode)
+        self.nodes, self.order = plan.times, plan.convergence_order
+        self.wants_forcing = plan.rows[0].form == "forcing"
+        self.times = list(plan.query_times)
+        self.instructions: list[Instruction] = []
+        self._on_backend: dict[Any, Any] = {}
+
+        needed_later = [0]
+        for row in plan.rows[:0:-1]:
+            needed_later.append((needed_later[-1] | row.lags) >> 2)
+        unconverted = all(row.form in (ode.prediction, "forcing") for row in plan.rows)
+        scales: list[float] = []
+        shared: dict[tuple[int, int], Instruction] = {}
+        for call, (row, needed) in enumerate(zip(plan.rows, needed_later[::-1], strict=True)):
+            if not unconverted:
+                t = min(max(self.times[call], 0.0), 1.0)
+                self.times[call], c, d = ode.query(row.form, t, _step_near(plan.times, t))
+                scales += [1.0, (d or c) if needed & 1 else 1.0]
+                self.instructions.append(_bind(row, needed, c, d, scales))
+                continue
+            if (id(row), needed) not in shared:
+                shared[id(row), needed] = _bind(row, needed, 0.0, 1.0, None)
+            self.instructions.append(shared[id(row), needed])
+        self._has_arrays = plan.green is not None
+
+    def instructions_on(self, backend: Backend) -> list[Instruction]:
+        if not self._has_arrays:
+            return self.instructions
+        return self._once("instructions", backend, lambda: _move(self.instructions, backend))
+
+    def times_on(self, backend: Backend) -> Sequence[Any]:
+        return backend.unpack_times(
+            self._once("times", backend, lambda: backend.pack_times(self.times))
+        )
+
+    def _once(self, name: str, backend: Backend, make: Callable[[], T]) -> T:
+        """Constants are copied to a device on first use only, so a later solve can be captured."""
+        if backend.key is None:
+            return make()
+        if (name, backend.key) not in self._on_backend:
+            self._on_backend[name, backend.key] = make()
+        return self._on_backend[name, backend.key]  # type: ignore[no-any-return]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_on_backend": {}}
+
+
+def _step_near(nodes: Sequence[float], t: float) -> float:
+    first = abs(t - nodes[0]) < abs(t - nodes[-1])
+    return abs(nodes[1] - nodes[0] if first else nodes[-1] - nodes[-2])
+
+
+def _bind(row: Row, needed: int, c: float, d: float, scales: list[float] | None) -> Instruction:
+    """Express a row, whose output is N = c x + d model(x, t), in what the tape really holds.
+
+    A kept output is stored as N / scale, so that storing it takes one array operation.
+    """
+    keep = None
+    if needed & 1:
+        keep = ((-1, 1.0), (-2, c / d)) if c and d else ((-1 if d else -2, 1.0),)
+
+    def bound(terms: Terms) -> Terms:
+        weights = dict(terms)
+        if scales:
+            weights = {lag: weight * scales[~lag] for lag, weight in terms}
+            if not keep and OUTPUT in weights:
+                weights[STATE] = weights.get(STATE, 0.0) + weights[OUTPUT] * c
+                weights[OUTPUT] *= d
+        # States first: the sum takes their memory layout, and a weight of 1 saves a pass.
+        order = sorted(weights, key=lambda lag: (lag % 2 == OUTPUT, lag))
+        return tuple((~lag, weights[lag]) for lag in order)
+
+    unneeded = (row.lags | 0b11) & ~needed
+    return Instruction(
+        keep,
+        bound(row.next),
+        tuple(terms and bound(terms) for terms in row.reached),
+        tuple(~lag for lag in range(unneeded.bit_length()) if unneeded >> lag & 1),
+    )
+
+
+def _move(instructions: list[Instruction], backend: Backend) -> list[Instruction]:
+    def terms_moved(terms: Terms) -> Terms:
+        return tuple((index, backend.constant(weight)) for index, weight in terms)
+
+    moved = {
+        key: each._replace(
+            next=terms_moved(each.next),
+            reached=tuple(terms and terms_moved(terms) for terms in each.reached),
+        )
+        for key, each in {id(each): each for each in instructions}.items()
+    }
+    return [moved[id(each)] for each in instructions]
+
+
+class Cursor:
+    """One run of a program. Call the model at `x`, and hand its output to `advance`."""
+
+    def __init__(
+        self, program: Program, ode: ODE, backend: Backend, recorder: Recorder | None = None
+    ) -> None:
+        self.x = backend.start
+        """The state for the next call, in the working dtype. A caller may replace it."""
+        self.calls = 0
+        self.instructions = program.instructions_on(backend)
+        self._program, self._ode, self._backend, self._recorder = program, ode, backend, recorder
+        self._tape: list[Any] = []
+
+    def predicted_data(self, output: Any) -> Any:
+        """What the output of the next call says about the data; None unless this is a flow."""
+        if not isinstance(self._ode, FlowODE):
+            return None
+        c, d = self._ode.data_weights(self._program.times[self.calls])
+        return self._backend.combine(((0, c), (1, d)), (self.x, output))
+
+    def advance(self, output: Any) -> None:
+        keep, terms, reached, release = self.instructions[self.calls]
+        tape, combine = self._tape, self._backend.combine
+        output = self._backend.accept(output)
+        tape += self.x, output
+        if keep:
+            tape[-1] = combine(keep, tape)
+        x = combine(terms, tape)
+        if reached and (recorder := self._recorder):
+            data = self.predicted_data(output) if recorder.wants_data else None
+            for node in reached:
+                t = self._program.nodes[recorder.index + 1]
+                recorder.reach(t, x if node is None else combine(node, tape), data)
+        for index in release:
+            tape[index] = None
+        self.x = x
+        self.calls += 1

@@ -1,0 +1,33 @@
+"""The built-in solvers."""
+
+from flowsolve.solvers.base import SOLVERS
+from flowsolve.solvers.default import Default
+from flowsolve.solvers.integrators import Adaptive
+from flowsolve.solvers.runge_kutta import ETDRK4, RungeKutta
+from flowsolve.solvers.unipc import DDIM, DPMPP, IPNDM, UniPC
+
+__all__ = ["SOLVERS"]
+
+# Entered directly: `register` would search the installed packages on every import.
+SOLVERS.entries.update(
+    default=Default(),
+    euler=RungeKutta(a=[], b=[1], c=[0], order=1),
+    heun=RungeKutta(a=[[1]], b=[1 / 2, 1 / 2], c=[0, 1], order=2),
+    midpoint=RungeKutta(a=[[1 / 2]], b=[0, 1], c=[0, 1 / 2], order=2),
+    rk4=RungeKutta(
+        a=[[1 / 2], [0, 1 / 2], [0, 0, 1]],
+        b=[1 / 6, 1 / 3, 1 / 3, 1 / 6],
+        c=[0, 1 / 2, 1 / 2, 1],
+        order=4,
+    ),
+    etdrk4=ETDRK4(),
+    ddim=DDIM,
+    dpmpp=DPMPP,
+    ipndm=IPNDM,
+    unipc=UniPC(),
+    adaptive_heun=Adaptive("adaptive_heun", 2),
+    fehlberg2=Adaptive("fehlberg2", 2),
+    bosh3=Adaptive("bosh3", 3),
+    dopri5=Adaptive("dopri5", 5),
+    dopri8=Adaptive("dopri8", 8),
+)

@@ -1,0 +1,223 @@
+"""Multistep methods: an author gives the weights of one step, and the builder makes the rows."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from flowsolve.checks import one_of, whole_number
+from flowsolve.ode import ODE
+from flowsolve.operators import Weight
+from flowsolve.plan import Plan, Row
+from flowsolve.propagators import Integrals
+from flowsolve.solvers.base import PlannedSolver, is_uniform
+from flowsolve.solvers.frames import FORMS, Frame, LogSNRFrame, make_frame
+
+Sum = dict[int, Weight]
+"""Weights by position on the executor's tape."""
+
+
+@dataclass(frozen=True)
+class Window:
+    """One step, x <- G x + sum_j w_j N_j, as a function that gives the weights w sees it."""
+
+    nodes: tuple[float, ...]
+    """Where the outputs N_j lie, newest first. The step starts at 0 and ends at 1."""
+    h: float
+    """The step's length: in t, or for a flow in the coordinate of the solver's form."""
+    moments: Sequence[Weight]
+    """The exact step for N = 1, s, s^2, ... With A = 0 they are h, h / 2, h / 3, ..."""
+    kernel: Callable[[int | None], Weight]
+    """The factor of N_j under the integral, G(end, node j); None for the step's end."""
+    in_log_snr: bool
+
+
+Weights = Callable[[Window], Sequence[Weight]]
+
+
+def polynomial_weights(nodes: Sequence[float], moments: Sequence[Weight]) -> list[Weight]:
+    """The w with sum_j w_j nodes_j^k = moments_k, by Bjorck and Pereyra's algorithm."""
+    count = len(nodes)
+    weights = list(moments[:count])
+    for k in range(count - 1):
+        if nodes[k]:
+            for i in range(count - 1, k, -1):
+                weights[i] = weights[i] - nodes[k] * weights[i - 1]
+    for k in range(count - 2, -1, -1):
+        for i in range(k + 1, count):
+            weights[i] = weights[i] / (nodes[i] - nodes[i - k - 1])
+        for i in range(k, count - 1):
+            weights[i] = weights[i] - weights[i + 1]
+    return weights
+
+
+def exact_weights(window: Window) -> list[Weight]:
+    """Integrate the polynomial through the outputs exactly."""
+    return polynomial_weights(window.nodes, window.moments)
+
+
+@dataclass(frozen=True)
+class Multistep(PlannedSolver):
+    """A linear multistep method from its weights, at one model call a step.
+
+    `predictor(window)` gives a weight for each of up to `history` past outputs. The optional
+    `corrector(window)` redoes the step with the output at its end as well, which the next step
+    needs anyway. `form` is what a flow's outputs are turned into: "data", "noise" or "straight".
+    """
+
+    predictor: Weights
+    history: int
+    order: int
+    corrector: Weights | None = None
+    form: str = "straight"
+    start: str = "ramp"
+    """"ramp" begins with one output. "full" spends extra calls to begin at full order."""
+    lower_order_final: bool = False
+
+    def __post_init__(self) -> None:
+        if not callable(self.predictor):
+            raise TypeError("predictor must be a function from a Window to a list of weights")
+        whole_number("history", self.history, 1, 12)
+        one_of("form", self.form, FORMS)
+        one_of("start", self.start, ("ramp", "full"))
+        self.__dict__["convergence_order"] = whole_number("order", self.order)
+
+    def plan(self, ode: ODE, times: Sequence[float]) -> Plan:
+        return self._assemble(ode, times, *Builder(self, make_frame(ode, self.form), times).build())
+
+
+class Builder:
+    """Lays out a multistep method on one grid.
+
+    The corrector is folded into the next predictor's row: the corrected state is the predicted
+    one plus (corrector - predictor) weights, so a step is one sum, with no inverse of G.
+    """
+
+    def __init__(self, method: Multistep, frame: Frame, times: Sequence[float]) -> None:
+        self.method, self.frame, self.times = method, frame, times
+        self.steps = len(times) - 1
+        self.repeats = frame.autonomous and is_uniform(times)
+        self.u = times if frame.autonomous else [frame.coordinate(t) for t in times]
+        # A first output in another form cannot be mixed with the rest.
+        self.oldest = 0 if frame.form_at(times[0]) == frame.form else 1
+        full = method.start == "full" and math.isfinite(self.u[0])
+        self.opening = min(method.history, self.steps) - 1 if full else 0
+        self.extra_calls = self.opening * (self.opening - 1) // 2
+        self._integrals: dict[int, Integrals] = {}
+        self._weights: dict[tuple[object, ...], Sequence[Weight]] = {}
+
+    def build(self) -> tuple[list[float], list[Row]]:
+        queries, rows = self._open() if self.opening else ([], [])
+        first = len(rows) - self.extra_calls
+        steady = range(self.opening + self.method.history + 1, self.steps - self.method.history)
+        if self.repeats and steady:
+            rows += map(self._row, range(first, steady.start))
+            rows += [self._row(steady.start)] * len(steady)
+            rows += map(self._row, range(steady.stop, self.steps))
+        else:
+            rows += map(self._row, range(first, self.steps))
+        return [*queries, *self.times[first:-1]], rows
+
+    def _row(self, node: int) -> Row:
+        """After the call at a node: correct the step that led here, and predict the next."""
+        state: Sum = {self._position(node) - 1: 1.0}
+        if not self.method.corrector:
+            return self._emit(node, state, [], reaches_next=True)
+        if node > self.oldest:
+            past = self._past(node - 1)
+            corrected = self._weigh(self.method.corrector, node - 1, [node, *past])
+            predicted = self._weigh(self.method.predictor, node - 1, past)
+            changes = [
+                corrected[0],
+                *(c - p for c, p in zip(corrected[1:], predicted, strict=True)),
+            ]
+            state.update(zip(map(self._position, [node, *past]), changes, strict=True))
+        return self._emit(node, state, [state] if node else [], node == self.steps - 1)
+
+    def _emit(self, node: int, state: Sum, reached: list[Sum], reaches_next: bool) -> Row:
+        past = self._past(node)
+        weights = self._weigh(self.method.predictor, node, past)
+        predicted = self._advance(state, node, map(self._position, past), weights)
+        end = self._position(node)
+        nodes = [_by_lag(each, end) for each in reached] + [None] * reaches_next
+        return Row(self.frame.form_at(self.times[node]), _by_lag(predicted, end), tuple(nodes))
+
+    def _open(self) -> tuple[list[float], list[Row]]:
+        """start="full": sweep the first nodes again and again, one node and one order further."""
+        queries, positions = [self.times[0]], [1]
+        rows: list[Row] = []
+
+        def sweep(reach: int) -> list[Sum]:
+            states: list[Sum] = [{0: 1.0}]
+            known = range(len(positions))
+            for step in range(reach):
+                weights = self._weigh(exact_weights, step, known)
+                states.append(self._advance(states[-1], step, positions, weights))
+            return states[1:]
+
+        for reach in range(1, self.opening + 1):
+            states, positions = sweep(reach), [1]
+            for node, state in enumerate(states, 1):
+                rows.append(Row(self.frame.form, _by_lag(state, 2 * len(rows) + 1), ()))
+                queries.append(self.times[node])
+                positions.append(2 * len(rows) + 1)
+        states = sweep(self.opening)
+        reaches_next = not self.method.corrector or self.opening == self.steps - 1
+        return queries, [*rows, self._emit(self.opening, states[-1], states, reaches_next)]
+
+    def _position(self, node: int) -> int:
+        """Where the output at a node lies on the tape."""
+        return 2 * (node + self.extra_calls) + 1 if node else 1
+
+    def _past(self, step: int) -> Sequence[int]:
+        """The nodes whose outputs predict a step, newest first."""
+        count = min(self.method.history, step + 1 - self.oldest)
+        if self.method.lower_order_final:
+            count = min(count, self.steps - step)
+        if math.isinf(self.u[step + 1] - self.u[step]):
+            count = 1
+        return range(step, step - count, -1)
+
+    def _step_integrals(self, step: int) -> Integrals:
+        step = 0 if self.repeats else step
+        if step not in self._integrals:
+            s, t = self.times[step], self.times[step + 1]
+            self._integrals[step] = self.frame.integrals(s, t, self.method.history + 1)
+        return self._integrals[step]
+
+    def _advance(
+        self, state: Sum, step: int, positions: Iterable[int], weights: Sequence[Weight]
+    ) -> Sum:
+        G = self._step_integrals(step)[0]
+        result = {position: G * weight for position, weight in state.items()}
+        for position, weight in zip(positions, weights, strict=True):
+            result[position] = result[position] + weight if position in result else weight
+        return result
+
+    def _weigh(self, rule: Weights, step: int, nodes: Sequence[int]) -> Sequence[Weight]:
+        offsets = tuple(node - step for node in nodes)
+        key = id(rule), 0 if self.repeats else step, offsets
+        if key not in self._weights:
+            start, end = self.u[step], self.times[step + 1]
+            h, moments = self.u[step + 1] - start, self._step_integrals(step)[1]
+            if math.isinf(h):  # DDIM, or as a corrector the trapezoid rule in exp(u)
+                return [moments[0] / len(nodes)] * len(nodes)
+            window = Window(
+                # An output at an infinite end is merely very far, which gives its limit.
+                tuple(max((self.u[node] - start) / h, -1e20) for node in nodes),
+                h,
+                moments,
+                lambda j: self.frame.kernel(end, end if j is None else self.times[nodes[j]]),
+                isinstance(self.frame, LogSNRFrame),
+            )
+            weights = [float(w) if isinstance(w, int | float) else w for w in rule(window)]
+            if len(weights) != len(nodes):
+                raise ValueError(
+                    f"{rule} gave {len(weights)} weights for {len(nodes)} outputs; give one for "
+                    "each of window.nodes, which are fewer during the first steps"
+                )
+            self._weights[key] = weights
+        return self._weights[key]
+
+
+def _by_lag(weights: Sum, newest: int) -> tuple[tuple[int, Weight], ...]:
+    return tuple((newest - position, weight) for position, weight in weights.items())

@@ -1,0 +1,1 @@
+"""Check solvers and schedules in your own test suite."""

@@ -1,0 +1,213 @@
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.integrate import solve_ivp
+from scipy.linalg import expm
+
+import flowsolve as fs
+
+RNG = np.random.default_rng(0)
+B, C = RNG.normal(size=(2, 4, 4))
+NILPOTENT = np.array([[0.0, 1], [0, 0]])
+MATRICES = {
+    "dense": B,
+    "symmetric": B + B.T,
+    "singular": np.outer(B[0], B[1]),
+    "defective": np.diag([-2.0] * 4) + np.diag([30.0] * 3, 1),
+    "complex": B + 2j * C,
+    "stiff": B @ np.diag([-1, -30, -1e3, -1e5]) @ np.linalg.inv(B),
+    "commuting": lambda t: math.cos(3 * t) * B,
+    "not commuting": lambda t: B + math.sin(4 * t) * C,
+    "complex varying": lambda t: 1j * (B + B.T) * t + C,
+    "stiff varying": lambda t: np.diag([-1, -50, -1e3, -1e4]) * (1 + t) + math.cos(t) * C,
+    "dipping": lambda t: -40 * math.cos(2.5 * t) * np.eye(4) + t * C,
+}
+EXPONENTIAL = ["default", "ddim", "etdrk4", "unipc", fs.UniPC(5, start="full")]
+
+
+def at(A, t):
+    return A(t) if callable(A) else A
+
+
+def tight(f, y, span):
+    """SciPy's answer. LSODA takes no complex states, so they are split."""
+    y = np.asarray(y, complex)
+
+    def real(t, z):
+        return np.asarray(f(t, z.view(complex).reshape(y.shape)), complex).ravel().view(float)
+
+    end = solve_ivp(real, span, y.ravel().view(float), "LSODA", rtol=3e-13, atol=1e-20).y[:, -1]
+    return end.copy().view(complex).reshape(y.shape)
+
+
+@pytest.mark.parametrize("name", MATRICES)
+def test_the_propagator_matches_a_tight_solve(name):
+    A = MATRICES[name]
+    truth = (
+        expm(1.1 * A)
+        if name == "stiff"
+        else tight(lambda t, G: at(A, t) @ G, np.eye(4), (0.1, 1.2))
+    )
+    G = fs.LinearODE(A).propagator(1.2, 0.1)
+    assert np.abs(G - truth).max() < 1e-9 * max(1, np.abs(truth).max())
+    assert np.iscomplexobj(G) == ("complex" in name)
+
+
+@given(
+    st.sampled_from(["dense", "singular", "defective", "complex", "not commuting"]),
+    st.lists(st.floats(0, 1), min_size=3, max_size=3),
+)
+def test_identity_and_composition(name, times):
+    G, (s, u, t) = fs.LinearODE(MATRICES[name]).propagator, times
+    np.testing.assert_array_equal(G(s, s), np.eye(4))
+    np.testing.assert_allclose(
+        G(t, u) @ G(u, s), G(t, s), atol=1e-9 * np.abs(G(t, u)).max() * np.abs(G(u, s)).max()
+    )
+
+
+@pytest.mark.parametrize("switch", [1.0, 0.013, 1.37])
+def test_time_ordering(switch):
+    ode = fs.LinearODE(lambda t: NILPOTENT if t < switch else NILPOTENT.T)
+    truth = np.array([[1, 0], [2 - switch, 1]]) @ [[1, switch], [0, 1]]
+    np.testing.assert_allclose(ode.propagator(2, 0), truth, atol=1e-9)
+    np.testing.assert_allclose(fs.solve(ode, np.eye(2), steps=3, span=(0, 2)).x.T, truth, atol=1e-9)
+
+
+def test_the_propagator_is_of_the_kind_of_A():
+    assert fs.LinearODE(2).propagator(1, 0) == pytest.approx(math.exp(2))
+    assert type(fs.LinearODE(lambda t: t).propagator(1, 0)) is float
+    np.testing.assert_allclose(fs.LinearODE(lambda t: [t, 1]).propagator(2, 0), np.exp([2, 2]))
+    np.testing.assert_allclose(fs.LinearODE(fs.Diagonal(B)).propagator(1, 0).values, np.exp(B))
+    torch.testing.assert_close(
+        fs.LinearODE(torch.tensor(B)).propagator(1, 0), torch.tensor(expm(B))
+    )
+    np.testing.assert_allclose(
+        fs.LinearODE(B).propagate(torch.tensor(C), 1, 0).tolist(), C @ expm(B).T
+    )
+
+
+def test_a_closed_form_propagator_is_used():
+    ode = fs.LinearODE(lambda t: -1 / (1 - t), propagator=lambda t, s: (1 - t) / (1 - s))
+    assert ode.propagator(1, 0.5) == 0
+    assert fs.solve(ode, 1.0, steps=2, span=(0, 0.5)).x == pytest.approx(0.5, abs=1e-15)
+
+
+@pytest.mark.parametrize("solver", EXPONENTIAL)
+@pytest.mark.parametrize("varying", [False, True])
+@pytest.mark.parametrize(
+    ("A", "b", "truth"),
+    [
+        (0, 2, [2, 2]),
+        (1e-12, 1, [1.0000000000005] * 2),
+        (NILPOTENT, [0, 1], [0.5, 1]),
+        ([-250, -6000], 1, [1 / 250, 1 / 6000]),
+        (np.diag([-250, -6000]), 1, [1 / 250, 1 / 6000]),
+        ([[-1e9, 1], [0, -1e9]], [0, 1e9], [1e-9, 1]),
+    ],
+)
+def test_constant_forcing_is_exact(A, b, truth, varying, solver):
+    ode = fs.LinearODE((lambda t: A) if varying else A, b)
+    end = fs.solve(ode, np.zeros(2), solver=solver, steps=3).x
+    np.testing.assert_allclose(end, truth, rtol=1e-9 if varying else 1e-13)
+
+
+@pytest.mark.parametrize("convert", [np.asarray, torch.tensor])
+@pytest.mark.parametrize("name", ["dense", "complex", "not commuting"])
+def test_every_solver_runs_on_a_batch(name, convert):
+    A, x = MATRICES[name], C[:3] + 0j * (name == "complex") if name == "complex" else C[:3]
+    truth = tight(lambda t, x: x @ at(A, t).T + math.cos(t) - 0.1 * x * x, x, (0, 0.3))
+    ode = fs.LinearODE(A, lambda x, t: math.cos(t) - 0.1 * x * x)
+    for solver in [
+        *fs.solver_names(),
+        fs.UniPC(3, "lawson"),
+        fs.UniPC(2, "bh1"),
+        fs.UniPC(2, "bh2"),
+    ]:
+        adaptive = solver in ("adaptive_heun", "bosh3", "dopri5", "dopri8", "fehlberg2")
+        end = fs.solve(
+            ode, convert(x), solver=solver, steps=None if adaptive else 30, span=(0, 0.3)
+        ).x
+        tolerance = 0.06 if fs.get_solver(solver).convergence_order == 1 else 5e-3
+        np.testing.assert_allclose(end.tolist(), truth, atol=tolerance, err_msg=str(solver))
+
+
+@pytest.mark.parametrize("order", [1, 2, 3, 4, 5])
+@pytest.mark.parametrize("stiffness", [1e2, 1e5, 1e12])
+def test_stiffness_leaves_order_p(order, stiffness):
+    """x = sin(3 t + 1) solves it whatever A is."""
+    A = -np.array([1, stiffness])
+
+    def b(x, t):
+        truth = math.sin(3 * t + 1)
+        return 3 * math.cos(3 * t + 1) - A * truth + np.sin(x - truth)
+
+    solver = fs.UniPC(order, start="full")
+    coarse, fine = (
+        np.abs(
+            fs.solve(fs.LinearODE(A, b), np.full(2, math.sin(1)), solver=solver, steps=n).x
+            - math.sin(4)
+        ).max()
+        for n in (32, 128)
+    )
+    assert math.log(coarse / fine, 4) > order - 0.25
+
+
+def test_saved_states_follow_a_stiff_transient():
+    A, wanted = np.array([-2.0, -250]), np.array([0.004, 0.5, 1])
+    solution = fs.solve(fs.LinearODE(A, 1), np.zeros(2), steps=3, save_at=wanted)
+    np.testing.assert_allclose(solution.trajectory, np.expm1(A * wanted[:, None]) / A)
+
+
+@pytest.mark.parametrize("solver", [*EXPONENTIAL, "rk4"])
+def test_equal_steps_share_their_rows(solver):
+    short, long = (fs.make_plan(fs.LinearODE(B, 1), solver=solver, steps=n) for n in (30, 3000))
+    assert len(set(map(id, long.rows))) == len(set(map(id, short.rows)))
+
+
+def test_A_gets_the_right_gradient_or_a_refusal():
+    a = torch.tensor(0.5, dtype=torch.float64, requires_grad=True)
+    x = torch.ones(1, dtype=torch.float64)
+    for A in (a, lambda t: a):
+        (gradient,) = torch.autograd.grad(fs.solve(fs.LinearODE(A), x, solver="rk4", steps=20).x, a)
+        assert gradient == pytest.approx(1.6487213)
+        for use in (lambda ode: fs.solve(ode, x, steps=2), lambda ode: ode.propagator(1, 0)):
+            with pytest.raises(ValueError, match="rk4"):
+                use(fs.LinearODE(A))
+    with pytest.raises(ValueError, match="rk4"):
+        jax.grad(lambda a: fs.solve(fs.LinearODE(a), jnp.ones(()), steps=2).x)(0.5)
+
+
+def test_an_A_changed_in_place_is_noticed():
+    A = np.array([1.0])
+    ode = fs.LinearODE(A)
+    plan = fs.make_plan(ode, steps=2)
+    assert fs.solve(ode, np.ones(1), steps=2).x == pytest.approx(
+        fs.solve(ode, np.ones(1), solver=plan).x
+    )
+    A *= 2
+    assert fs.solve(ode, np.ones(1), steps=2).x == pytest.approx(math.exp(2))
+    with pytest.raises(ValueError, match="another A"):
+        fs.solve(ode, np.ones(1), solver=plan)
+
+
+@pytest.mark.parametrize(
+    ("A", "b", "error", "message"),
+    [
+        (np.ones((2, 3)), None, ValueError, "fs.Diagonal"),
+        (np.ones(2), None, ValueError, r"\(2,\).*\(2, 3\)"),
+        (np.eye(2), None, ValueError, "last axis"),
+        (1j, None, TypeError, "complex"),
+        (math.nan, None, ValueError, "finite"),
+        ("fast", None, TypeError, "number"),
+        (1, np.ones(2), ValueError, "b has shape"),
+    ],
+)
+def test_bad_linear_odes(A, b, error, message):
+    with pytest.raises(error, match=message):
+        fs.solve(fs.LinearODE(A, b), np.ones((2, 3)), steps=2)

@@ -1,0 +1,89 @@
+import itertools
+import math
+
+import pytest
+
+import flowsolve as fs
+from tests.gaussian import PREDICTIONS, SCHEDULES, Spy, exact, flow, velocity
+
+NAMED = ["default", "euler", "heun", "midpoint", "rk4", "etdrk4", "ddim", "unipc", "dpmpp", "ipndm"]
+UNIPC = [
+    fs.UniPC(order, variant, form, corrector, start)
+    for order, variant, form, (corrector, start) in itertools.product(
+        range(1, 6),
+        ["exact", "lawson", "bh1", "bh2"],
+        ["data", "noise", "straight"],
+        [(True, "ramp"), (False, "ramp"), (True, "full")],
+    )
+]
+HEUN_STEP = fs.StepSolver(lambda f, x, t, h: x + h / 2 * (f(x, t) + f(x + h * f(x, t), t + h)), 2)
+
+
+@pytest.mark.parametrize("prediction", PREDICTIONS)
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_named_solvers_are_finite_and_converge(name, prediction):
+    ode, truth = flow(SCHEDULES[name], prediction), exact(SCHEDULES[name])
+    for solver in [*NAMED, HEUN_STEP]:
+        for steps in range(1, 21):
+            assert math.isfinite(fs.solve(ode, 1.0, solver=solver, steps=steps).x)
+        assert fs.solve(ode, 1.0, solver=solver, steps=400).x == pytest.approx(truth, abs=6e-3), (
+            solver
+        )
+
+
+@pytest.mark.parametrize(
+    ("name", "prediction"),
+    [
+        ("rf", "velocity"),
+        ("rf", "noise"),
+        ("table", "noise"),
+        ("zero-snr", "v"),
+        ("cosine", "data"),
+    ],
+)
+def test_every_unipc_is_finite_and_converges(name, prediction):
+    ode, truth = flow(SCHEDULES[name], prediction), exact(SCHEDULES[name])
+    for solver in UNIPC:
+        for steps in (1, 2, 3, 4, 6, 7):
+            assert math.isfinite(fs.solve(ode, 1.0, solver=solver, steps=steps).x)
+        assert fs.solve(ode, 1.0, solver=solver, steps=120).x == pytest.approx(truth, abs=2e-2), (
+            solver
+        )
+
+
+@pytest.mark.parametrize("prediction", PREDICTIONS)
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_dopri5(name, prediction):
+    ode = flow(SCHEDULES[name], prediction)
+    solution = fs.solve(ode, 1.0, solver="dopri5", rtol=1e-7, atol=1e-9)
+    assert solution.x == pytest.approx(exact(SCHEDULES[name]), abs=1e-5)
+    assert solution.calls < 1500
+    assert (solution.times[0], solution.times[-1]) == (0, 1)
+
+
+@pytest.mark.parametrize("grid", [None, "uniform", "karras", "logsnr"])
+@pytest.mark.parametrize("name", ["rf", "zero-snr"])
+def test_noise_prediction_at_zero_alpha_leaves_no_fixed_offset(name, grid):
+    ode = flow(SCHEDULES[name], "noise")
+    coarse, fine = (abs(fs.solve(ode, 1.0, steps=n, grid=grid).x - 0.5) for n in (100, 2000))
+    assert fine < coarse / 10
+
+
+@pytest.mark.parametrize("solver", ["default", "ddim", "euler", "heun", "unipc", "dpmpp"])
+@pytest.mark.parametrize(
+    "ode",
+    [velocity, flow(), flow(prediction="data"), flow(SCHEDULES["table"], "noise")],
+    ids=["bare", "velocity", "data", "table"],
+)
+def test_inversion_returns_to_the_start(ode, solver):
+    def error(steps):
+        there = fs.solve(ode, 1.0, solver=solver, steps=steps).x
+        return abs(fs.solve(ode, there, solver=solver, steps=steps, span=(1, 0)).x - 1)
+
+    assert error(640) < min(error(20) / 4, 2e-2)
+
+
+def test_the_model_is_moved_off_the_node_only_where_it_cannot_tell():
+    spy = Spy(flow(prediction="noise").model)
+    fs.solve(fs.FlowODE(spy, prediction="noise"), 1.0, solver="ddim", steps=4)
+    assert spy.times == [0.025, 0.25, 0.5, 0.75]

@@ -1,0 +1,104 @@
+import math
+import subprocess
+import sys
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+
+import flowsolve as fs
+from tests.gaussian import SCHEDULES, Spy, exact, flow
+
+METHODS = ["dopri5", "dopri8", "bosh3", "fehlberg2", "adaptive_heun"]
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("x", [np.zeros(1), torch.zeros(1)])
+def test_no_call_leaves_the_span(method, x):
+    spy = Spy(lambda x, t: 0 * x + math.sqrt(1 - t))
+    solution = fs.solve(spy, x, solver=method, rtol=1e-6)
+    assert solution.x.item() == pytest.approx(2 / 3, abs=2e-3 if method == "fehlberg2" else 1e-4)
+    assert solution.calls == len(spy.times)
+
+
+@pytest.mark.parametrize("span", [(0, 1e-3), (1e-3, 0)])
+def test_the_first_probe_stays_inside(span):
+    spy = Spy(lambda x, t: 1e-3 * x)
+    fs.solve(spy, 1.0, solver="dopri5", span=span)
+    assert 0 <= min(spy.times) < max(spy.times) <= 1e-3
+
+
+def test_a_batch_does_not_dilute_the_tolerance():
+    def error(rows):
+        x = np.zeros((rows, 1))
+        x[0] = 1.5
+        end = fs.solve(lambda x, t: 4 * x**2 * math.cos(8 * t), x, solver="dopri5").x
+        return abs(end[0, 0] - 5.8143746)
+
+    assert error(1000) == pytest.approx(error(1), rel=1e-3)
+    assert error(1) < 5e-3
+
+
+def test_the_budget():
+    spy = Spy(lambda x, t: -1e6 * x)
+    with pytest.raises(fs.SolveError, match="max_calls=50"):
+        fs.solve(spy, 1.0, solver="dopri5", max_calls=50)
+    assert len(spy.times) == 50
+
+
+def test_the_models_own_assertion_is_not_swallowed():
+    def model(x, t):
+        raise AssertionError("mine")
+
+    with pytest.raises(AssertionError, match="mine"):
+        fs.solve(model, 1.0, solver="dopri5")
+
+
+@pytest.mark.parametrize(
+    ("name", "prediction"), [("rf", "noise"), ("rf", "data"), ("table", "noise")]
+)
+def test_singular_ends_in_float32(name, prediction):
+    wanted = [1e-5, 0.5, 1 - 1e-5]
+    ode = flow(SCHEDULES[name], prediction)
+    solution = fs.solve(ode, torch.ones(2), solver="dopri5", save_at=wanted)
+    assert solution.x.tolist() == pytest.approx([exact(SCHEDULES[name])] * 2, abs=3e-4)
+    truth = [exact(SCHEDULES[name], 0, t) for t in wanted]
+    assert solution.trajectory[:, 0].tolist() == pytest.approx(truth, abs=3e-4)
+
+
+class Growth(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a = torch.nn.Parameter(torch.tensor(0.5, dtype=torch.float64))
+
+    def forward(self, x, t):
+        assert 0 <= t <= 1
+        return self.a * x
+
+
+@pytest.mark.parametrize("how", ["module", "listed", "linear"])
+def test_the_adjoint(how):
+    net, x = Growth(), torch.ones(1, dtype=torch.float64, requires_grad=True)
+    ode = {"module": net, "listed": lambda x, t: net(x, t), "linear": fs.LinearODE(net.a)}[how]
+    adjoint = net.parameters() if how == "listed" else True
+    fs.solve(ode, x, solver="dopri5", rtol=1e-8, adjoint=adjoint).x.backward()
+    assert (net.a.grad, x.grad) == pytest.approx((1.6487213, 1.6487213), rel=1e-6)
+
+
+def test_the_adjoint_refuses_to_lose_a_closures_parameters():
+    with pytest.raises(TypeError, match="list them"):
+        fs.solve(lambda x, t: x, torch.ones(1), solver="dopri5", adjoint=True)
+
+
+def test_jax_is_refused():
+    with pytest.raises(TypeError, match="fixed-grid"):
+        fs.solve(lambda x, t: x, jnp.ones(1), solver="dopri5")
+
+
+def test_without_torch_the_error_says_what_to_install():
+    code = "import sys, flowsolve as fs; sys.modules['torchdiffeq'] = None; fs.solve(max, 1.0, solver='dopri5')"
+    assert (
+        "pip install"
+        in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    )

@@ -1,0 +1,156 @@
+import diffusers
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import flowsolve as fs
+import flowsolve_torch as ft
+from tests.gaussian import velocity
+
+
+class Net(nn.Module):
+    def __init__(self, rule=lambda x, t: velocity(x, t[:, None])):
+        super().__init__()
+        self.rule, self.calls = rule, []
+        self.scale = nn.Parameter(torch.ones(()))
+        self.dropout = nn.Dropout(0.5)
+
+    def forward(self, x, t, **kwargs):
+        self.calls.append((x, t, kwargs))
+        return self.dropout(self.scale * self.rule(x, t, **kwargs))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+def test_any_precision_in_eval_mode_without_autograd(dtype):
+    net = Net()
+    ode = ft.wrap(net)
+    net.to(dtype)
+    end = fs.solve(ode, torch.ones(3, 2), steps=30).x
+    x, t, _ = net.calls[-1]
+    assert (x.dtype, t.shape, t.dtype.itemsize) == (dtype, (3,), max(4, dtype.itemsize))
+    assert (end.dtype, end.requires_grad, net.training, net.dropout.training) == (
+        torch.float32,
+        False,
+        True,
+        True,
+    )
+    torch.testing.assert_close(end, torch.full((3, 2), 0.5), atol=5e-3, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_half_network_may_feed_t_to_a_layer(dtype):
+    layer = nn.Linear(3, 2)
+    net = Net(lambda x, t: layer(torch.cat([x, t[:, None]], 1)))
+    net.layer = layer
+    full = fs.solve(ft.wrap(net), torch.ones(4, 2), steps=5).x
+    half = fs.solve(ft.wrap(net.to(dtype)), torch.ones(4, 2, dtype=dtype), steps=5).x
+    torch.testing.assert_close(half.float(), full, atol=0.05, rtol=0)
+
+
+@pytest.mark.parametrize("arguments", [{"steps": 100}, {"solver": "dopri5", "adjoint": True}])
+def test_gradients_on_request(arguments):
+    net = Net(lambda x, t: x / 2)
+    fs.solve(ft.wrap(net, grad=True), torch.ones(1, 1), **arguments).x.backward()
+    assert net.scale.grad == pytest.approx(1.6487213 / 2, rel=1e-3)
+
+
+@pytest.mark.parametrize(("clock", "top"), [("reversed", 1000), ((1, 0), 1)])
+def test_the_opposite_clock(clock, top):
+    net = Net(lambda x, t: -velocity(x, 1 - t[:, None] / top))
+    assert fs.solve(ft.wrap(net, clock=clock), torch.ones(1, 1), steps=30).x == pytest.approx(
+        0.5, abs=1e-3
+    )
+
+
+@pytest.mark.parametrize("blank", [0, torch.zeros(1), torch.zeros(2)])
+def test_guidance_is_one_batched_call_inside_the_interval(blank):
+    net = Net(lambda x, t, label, extra, gain: 0 * x + gain * label[:, None] + extra["shift"])
+    ode = ft.wrap(net, guidance=3, uncond={"label": blank}, interval=(0.2, 0.6))
+    kwargs = {
+        "label": torch.tensor([1, 2]),
+        "extra": {"shift": torch.tensor([[10], [20]])},
+        "gain": 1,
+    }
+    end = fs.solve(ode, torch.zeros(2, 1), solver="euler", steps=4, kwargs=kwargs).x
+    assert [len(x) for x, _, _ in net.calls] == [2, 4, 4, 2]
+    assert end.flatten().tolist() == [12, 24]
+
+
+def test_guidance_reads_nothing_back_from_the_device():
+    net = Net(lambda x, t, label: x).to("meta")
+    ode = ft.wrap(net, guidance=2, uncond={"label": 0}, interval=(0.2, 0.6))
+    x = torch.ones(2, 1, device="meta")
+    assert fs.solve(ode, x, steps=5, kwargs={"label": x[:, 0]}).x.is_meta
+
+
+def test_bad_guidance():
+    with pytest.raises(ValueError, match="uncond="):
+        ft.wrap(Net(), guidance=3)
+    with pytest.raises(ValueError, match="'label'"):
+        fs.solve(ft.wrap(Net(), guidance=3, uncond={"label": 0}), torch.ones(1, 1), steps=1)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {},
+        {"beta_schedule": "scaled_linear", "beta_start": 0.00085, "beta_end": 0.012},
+        {"beta_schedule": "squaredcos_cap_v2", "num_train_timesteps": 100},
+        {"beta_schedule": "sigmoid"},
+        {"rescale_betas_zero_snr": True},
+        {"trained_betas": np.geomspace(1e-3, 0.3, 50), "num_train_timesteps": 50},
+    ],
+)
+@pytest.mark.parametrize("prediction", ["v_prediction", "sample"])
+def test_from_diffusers_reads_vp_configs(config, prediction):
+    stock = diffusers.DDPMScheduler(prediction_type=prediction, **config)
+    ddim = diffusers.DDIMScheduler(
+        len(stock.betas),
+        trained_betas=stock.betas.numpy(),
+        prediction_type=prediction,
+        clip_sample=False,
+        timestep_spacing="trailing",
+    )
+    net = Net(lambda x, t: torch.sin(x + t / 300))
+    x = torch.tensor([0.3, -1.0])
+    ours = fs.solve(ft.from_diffusers(net, stock), x, solver="ddim", steps=10).x
+    ddim.set_timesteps(10)
+    for t in ddim.timesteps:
+        x = ddim.step(net.rule(x, t), t, x).prev_sample
+    torch.testing.assert_close(ours, x, atol=1e-4, rtol=0)
+
+
+def test_a_table_model_is_never_told_an_index_below_zero():
+    net = Net(lambda x, t: x)
+    fs.solve(
+        ft.from_diffusers(net, diffusers.DDPMScheduler()), torch.ones(1), solver="heun", steps=500
+    )
+    assert (net.calls[0][1], net.calls[-1][1]) == (999, 0)
+
+
+@pytest.mark.parametrize(
+    "scheduler",
+    [
+        diffusers.FlowMatchEulerDiscreteScheduler(shift=3),
+        diffusers.UniPCMultistepScheduler(use_flow_sigmas=True, prediction_type="flow_prediction"),
+    ],
+)
+def test_from_diffusers_reads_flow_configs(scheduler):
+    net = Net(lambda x, t: -velocity(x, 1 - t / 1000))
+    assert fs.solve(ft.from_diffusers(net, scheduler), torch.ones(1), steps=30).x == pytest.approx(
+        0.5, abs=1e-3
+    )
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "key"),
+    [
+        (diffusers.DDPMScheduler(thresholding=True), "thresholding"),
+        (diffusers.EDMEulerScheduler(), "sigma_data"),
+        (diffusers.LCMScheduler(), "original_inference_steps"),
+    ],
+)
+def test_what_cannot_be_done_is_refused_by_name(scheduler, key):
+    with pytest.raises(ValueError, match=key):
+        ft.from_diffusers(Net(), scheduler)
