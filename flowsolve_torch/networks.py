@@ -1,0 +1,97 @@
+"""A velocity network for data of up to a few thousand dimensions."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from flowsolve.checks import whole_number
+
+_FREQUENCIES = 8
+_HORIZON = 1.02  # just past t = 1, which keeps 1 / (1 - t) bounded
+
+
+class MLP(nn.Module):
+    """A residual MLP `v(x, t, label=None)` for samples of any shape with `dim` values.
+
+    Its output is gate (aim - x) / (1 - t), with an aim and a gate for each coordinate. So the noise
+    need not pass through the hidden layers, and the steep field near thin data is easy to learn.
+
+    With `classes`, `label` is an integer below it. The label `classes`, or none, is unconditional;
+    in training mode it replaces a share `label_dropout` of the labels, as guidance requires.
+    """
+
+    frequencies: Tensor
+
+    def __init__(
+        self,
+        dim: int,
+        width: int = 256,
+        depth: int = 6,
+        classes: int = 0,
+        label_dropout: float = 0.1,
+    ) -> None:
+        super().__init__()
+        self.dim, self.width = whole_number("dim", dim), whole_number("width", width, 2)
+        self.depth, self.classes = whole_number("depth", depth), whole_number("classes", classes, 0)
+        if not 0 <= label_dropout < 1:
+            raise ValueError(f"label_dropout must be in [0, 1), not {label_dropout}")
+        self.label_dropout = float(label_dropout)
+        self.register_buffer("frequencies", torch.arange(1, _FREQUENCIES + 1) * math.pi / 2)
+        self.stem = nn.Linear(dim + 2 * _FREQUENCIES + 1, width)
+        self.labels = nn.Embedding(classes + 1, width) if classes else None
+        self.blocks = nn.Sequential(*(_GatedBlock(width) for _ in range(depth)))
+        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, 2 * dim)
+        nn.init.zeros_(self.head.weight)
+        nn.init.zeros_(self.head.bias)
+
+    def arguments(self) -> dict[str, float]:
+        """What builds this network again."""
+        names = ("dim", "width", "depth", "classes", "label_dropout")
+        return {name: getattr(self, name) for name in names}
+
+    def forward(self, x: Tensor, t: Tensor | float, label: Tensor | int | None = None) -> Tensor:
+        if x.ndim == 0 or math.prod(x.shape[1:]) != self.dim:
+            raise ValueError(
+                f"MLP(dim={self.dim}) needs a batch of samples with {self.dim} values each, "
+                f"not the shape {tuple(x.shape)}"
+            )
+        flat = x.reshape(len(x), self.dim)
+        t = torch.as_tensor(t).to(self.frequencies).clamp(0, 1).reshape(-1, 1).expand(len(x), 1)
+        angles, gain = t * self.frequencies, 1 / (_HORIZON - t)
+        hidden = self.stem(torch.cat([flat, angles.sin(), angles.cos(), gain.log()], dim=1))
+        if self.labels is not None:
+            hidden = hidden + self.labels(self._labels(label, x))
+        elif label is not None:
+            raise ValueError("this MLP takes no labels; build it with classes=, or leave them out")
+        aim, gate = self.head(functional.silu(self.norm(self.blocks(hidden)))).chunk(2, dim=1)
+        velocity: Tensor = (aim - flat) * gate.sigmoid() * (2 * gain)
+        return velocity.reshape(x.shape)
+
+    def _labels(self, label: Tensor | int | None, x: Tensor) -> Tensor:
+        labels = torch.as_tensor(self.classes if label is None else label, device=x.device)
+        if labels.is_floating_point() or labels.numel() not in (1, len(x)):
+            raise ValueError(
+                f"label must hold one integer a sample, not {labels.dtype} of the shape "
+                f"{tuple(labels.shape)}"
+            )
+        labels = labels.long().reshape(-1).expand(len(x))
+        if not self.training:
+            return labels
+        if ((labels < 0) | (labels > self.classes)).any():
+            raise ValueError(f"labels must be from 0 to {self.classes - 1}; build it with classes=")
+        dropped = torch.rand(len(x), device=x.device) < self.label_dropout
+        return labels.masked_fill(dropped, self.classes)
+
+
+class _GatedBlock(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(width)
+        self.up, self.down = nn.Linear(width, width // 2 * 2), nn.Linear(width // 2, width)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        gate, value = self.up(self.norm(hidden)).chunk(2, dim=1)
+        update: Tensor = self.down(functional.silu(gate) * value)
+        return hidden + update

@@ -1,0 +1,91 @@
+"""The samples that the command line trains on: a .npy file or a built-in set, and their units."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from flowsolve_torch.training.inputs import checked_rows
+
+_BUILT_IN_SAMPLES = 20_000
+
+
+def _ring(u: Any) -> Any:
+    return np.exp(2j * np.pi * np.floor(8 * u) / 8)
+
+
+def _moons(u: Any) -> Any:
+    return np.exp(2j * np.pi * u) + np.where(u < 0.5, -0.5 - 0.25j, 0.5 + 0.25j)
+
+
+def _spiral(u: Any) -> Any:
+    return 1.5 * np.sqrt(u) * np.exp(4j * np.pi * np.sqrt(u))
+
+
+# Each maps uniform numbers to points in the complex plane, which are then blurred a little.
+BUILT_IN: dict[str, Callable[[Any], Any]] = {"ring": _ring, "moons": _moons, "spiral": _spiral}
+
+
+def read_samples(name: str) -> np.ndarray:
+    """Finite real samples, one a row. A file is mapped, not loaded."""
+    if name in BUILT_IN:
+        random = np.random.RandomState(0)
+        points = BUILT_IN[name](random.rand(_BUILT_IN_SAMPLES))
+        return random.normal(np.stack([points.real, points.imag], axis=1), 0.07)
+    if not Path(name).is_file():
+        raise FileNotFoundError(
+            f"{name} is neither a .npy file nor a built-in set ({', '.join(BUILT_IN)})"
+        )
+    try:
+        samples: np.ndarray = checked_rows("it", np.lib.format.open_memmap(name, mode="r"))
+    except (ValueError, TypeError) as error:
+        raise ValueError(
+            f"cannot use {name}: {error}. Write one numeric array with numpy.save"
+        ) from None
+    if len(samples) < 2:
+        raise ValueError(f"{name} has the shape {samples.shape}; it needs one row for each sample")
+    for start, rows in _chunks(samples):
+        if len(bad := np.argwhere(~np.isfinite(rows))):
+            raise ValueError(
+                f"row {start + bad[0, 0]} of {name} holds NaN or infinity; drop or fill such rows"
+            )
+    return samples
+
+
+def _chunks(samples: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    rows = max(1, 2**20 * len(samples) // samples.size)
+    for start in range(0, len(samples), rows):
+        yield start, np.array(samples[start : start + rows], float, order="C")
+
+
+@dataclass(frozen=True)
+class Units:
+    """sample = center + scale x, for each coordinate. A constant coordinate has the scale 0."""
+
+    center: np.ndarray
+    scale: np.ndarray
+
+    @staticmethod
+    def of(samples: np.ndarray) -> "Units":
+        """Standardises, but keeps rare spikes within 8. Sums are taken in [-1, 1]: no overflow."""
+        low, high = (np.asarray(ends, float) for ends in (samples.min(0), samples.max(0)))
+        box = Units(low + (high / 2 - low / 2), high / 2 - low / 2)
+        mean = sum(box._reduce(rows).sum(0) for _, rows in _chunks(samples)) / len(samples)
+        squares = sum(((box._reduce(rows) - mean) ** 2).sum(0) for _, rows in _chunks(samples))
+        spread = np.maximum(np.sqrt(squares / len(samples)), (1 + np.abs(mean)) / 8)
+        return Units(np.asarray(box.restore(mean)), np.asarray(box.scale * spread))
+
+    def _reduce(self, rows: np.ndarray) -> Any:
+        return (rows - self.center) / np.where(self.scale > 0, self.scale, 1)
+
+    def standardise(self, samples: np.ndarray) -> np.ndarray:
+        result = np.empty(samples.shape, np.float32)
+        for start, rows in _chunks(samples):
+            result[start : start + len(rows)] = self._reduce(rows)
+        return result
+
+    def restore(self, x: Any) -> np.ndarray:
+        restored: np.ndarray = self.center + self.scale * np.asarray(x, float)
+        return restored

@@ -1,0 +1,62 @@
+"""Trained networks: saving, loading, and the Euler plan that a student carries."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from flowsolve.planning import make_plan
+from flowsolve_torch.networks import MLP
+from flowsolve_torch.training.randomness import seeded
+from flowsolve_torch.training.storage import load_tensors, save_tensors
+
+MODEL = "model.safetensors"
+
+
+def set_sample_steps(net: nn.Module, steps: int | None) -> None:
+    """Mark a network as distilled for that many Euler steps, or with None as an ordinary flow."""
+    vars(net).pop("flowsolve_plan", None)
+    if steps is not None:
+        vars(net)["flowsolve_plan"] = make_plan(net, solver="euler", steps=steps)
+        if _one_time_a_sample not in net._forward_pre_hooks.values():
+            net.register_forward_pre_hook(_one_time_a_sample)
+
+
+def _one_time_a_sample(net: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """`solve` passes a bare network one t for the batch; it was trained with one a sample."""
+    match arguments:
+        case (Tensor() as x, Tensor(ndim=0) as t, *others):
+            return x, t.expand(len(x)), *others
+    return arguments
+
+
+def save(net: nn.Module, folder: Path) -> None:
+    plan = getattr(net, "flowsolve_plan", None)
+    save_tensors(
+        folder / MODEL,
+        "model",
+        net.state_dict(),
+        mlp=net.arguments() if type(net) is MLP else None,
+        sample_steps=plan and plan.steps,
+    )
+
+
+def load(path: str | os.PathLike[str], net: nn.Module | None = None) -> nn.Module:
+    """The network that a run left in its `out` folder, in eval mode. A student keeps its plan.
+
+    An `MLP` is rebuilt from the file. For any other class, pass an instance as `net` to be filled.
+    """
+    path = Path(path)
+    weights, facts = load_tensors(path / MODEL if path.is_dir() else path, "model")
+    if net is None:
+        if facts["mlp"] is None:
+            raise ValueError(f"{path} holds a network of your own class; pass load(path, net)")
+        with seeded(0):
+            net = MLP(**facts["mlp"]).to(weights["head.weight"].dtype)
+    try:
+        net.load_state_dict(weights)
+    except RuntimeError as error:
+        raise ValueError(f"{path} holds the weights of another architecture. {error}") from None
+    set_sample_steps(net, facts["sample_steps"])
+    return net.eval()

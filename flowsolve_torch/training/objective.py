@@ -1,0 +1,112 @@
+"""The rectified-flow loss, and the ways to draw its time."""
+
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from flowsolve.checks import one_of
+
+Times = Callable[[int], Tensor]
+Loss = Callable[..., Tensor]
+
+
+def _exponential(count: int, rate: float) -> Tensor:
+    """Density exp(rate t) on [0, 1], by its inverse CDF."""
+    return torch.log1p(torch.rand(count) * math.expm1(rate)) / rate
+
+
+def _u_shaped(count: int) -> Tensor:
+    """Density exp(4t) + exp(4(1 - t))."""
+    rising = _exponential(count, 4)
+    return torch.where(torch.rand(count) < 0.5, rising, 1 - rising)
+
+
+def _pseudo_huber(velocity: Tensor, target: Tensor) -> Tensor:
+    """Each sample's RMS error, rounded off near zero."""
+    squares = (velocity - target).square().reshape(len(target), -1).mean(dim=1)
+    return (squares + 0.01**2).sqrt().mean() - 0.01
+
+
+def _keep_spread(velocity: Tensor, target: Tensor, x: Tensor, t: Tensor) -> Tensor:
+    """Pseudo-Huber, plus the gap in each coordinate's standard deviation at the paths' ends.
+
+    A regression's outputs vary less than its targets, which blurs a student's samples.
+    """
+    remaining = 1 - _beside(t, x)
+    ends = torch.stack([x + remaining * velocity, x + remaining * target])
+    variances = (ends - ends.mean(dim=1, keepdim=True)).square().mean(dim=1)
+    gaps = (variances + 1e-6).sqrt().diff(dim=0)
+    return _pseudo_huber(velocity, target) + 0.5 * gaps.abs().mean()
+
+
+def _beside(t: Tensor, x: Tensor) -> Tensor:
+    return t.reshape(-1, *[1] * (x.ndim - 1)).to(x.dtype)
+
+
+TIMES: dict[str, Times] = {
+    "uniform": torch.rand,
+    "logit-normal": lambda count: torch.randn(count).sigmoid(),
+    "u-shaped": _u_shaped,
+    "early": lambda count: _exponential(count, -2),
+}
+LOSSES: dict[str, Loss] = {
+    "mse": functional.mse_loss,
+    "pseudo-huber": _pseudo_huber,
+    "keep-spread": _keep_spread,
+}
+
+
+def resolve_times(times: str | Times) -> Times:
+    return times if callable(times) else TIMES[one_of("times", times, TIMES)]
+
+
+def resolve_loss(loss: str | Loss) -> Loss:
+    return loss if callable(loss) else LOSSES[one_of("loss", loss, LOSSES)]
+
+
+def flow_loss(
+    net: Callable[..., Any],
+    data: Tensor,
+    noise: Tensor | None = None,
+    *,
+    times: str | Times | Tensor = "uniform",
+    loss: str | Loss = "mse",
+    conditions: Mapping[str, Any] | None = None,
+) -> Tensor:
+    """loss(net(x, t, **conditions), data - noise) at x = t data + (1 - t) noise, for one batch.
+
+    Args:
+        noise: the partner of each sample; by default fresh Gaussian noise.
+        times: "uniform", "logit-normal", "u-shaped", "early", a function of the count, or a
+            tensor with one t a sample.
+        loss: "mse", "pseudo-huber", "keep-spread", or a function of (velocity, target). If that
+            has further parameters named `x` and `t`, it is passed those too.
+    """
+    noise = torch.randn_like(data) if noise is None else noise
+    t = times if isinstance(times, Tensor) else resolve_times(times)(len(data))
+    if noise.shape != data.shape or t.shape != data.shape[:1]:
+        raise ValueError(
+            f"data of the shape {tuple(data.shape)} needs noise of that shape and one t a sample, "
+            f"not the shapes {tuple(noise.shape)} and {tuple(t.shape)}"
+        )
+    t = t.to(data.device, torch.promote_types(data.dtype, torch.float32))
+    target = data - noise
+    x = torch.addcmul(noise, _beside(t, data), target)
+    velocity = net(x, t, **(conditions or {}))
+    velocity = getattr(velocity, "sample", velocity)  # diffusers' models return a record
+    if not isinstance(velocity, Tensor) or velocity.shape != x.shape:
+        found = tuple(velocity.shape) if isinstance(velocity, Tensor) else type(velocity).__name__
+        raise ValueError(f"the network must return x's shape {tuple(x.shape)}, not {found}")
+    measure = resolve_loss(loss)
+    extras = {"x": x, "t": t} if _wants_state(measure) else {}
+    return measure(velocity, target, **extras).mean()
+
+
+def _wants_state(loss: Loss) -> bool:
+    function = loss.forward if isinstance(loss, torch.nn.Module) else loss
+    return {"x", "t"} <= set(list(inspect.signature(function).parameters)[2:])

@@ -1,0 +1,109 @@
+"""CPU time for reflow to reach a given straightness, beside rectified-flow-pytorch.
+
+    pip install --no-deps --target peer rectified-flow-pytorch==0.14.0 \
+        einops einx frozendict ema-pytorch x-unet torch-einops-utils
+    PYTHONPATH=peer python -m tests.benchmarks.training_peer [--seconds 30]
+
+Both start from one network trained on digits. The peer runs in each of several set-ups for a fixed
+time; the best straightness it ever shows is the target, and flowsolve's defaults have to match it.
+"""
+
+import argparse
+import copy
+import importlib.util
+import sys
+from functools import partial
+from unittest.mock import MagicMock
+
+import torch
+
+import flowsolve as fs
+import flowsolve_torch as ft
+from flowsolve_torch.training.measures import sliced_wasserstein
+from tests.benchmarks.training_digits import digits, held_out_noise, timed
+
+# (teacher's nodes, learning rate, loss, noise schedule). Its midpoint rule makes two calls a step.
+PEER_SETUPS = [
+    (16, 3e-4, "mse", None),  # its defaults
+    (5, 1e-3, "mse", None),
+    (5, 3e-3, "mse", None),
+    (5, 8e-3, "mse", None),
+    (5, 3e-3, "pseudo_huber", None),
+    (5, 3e-3, "mse", "cosmap"),
+    (9, 3e-3, "mse", None),
+]
+
+
+def import_peer():
+    """Only its reflow modules. They use torchvision just for pictures and a perceptual loss."""
+    for name in ("", ".utils", ".models", ".transforms"):
+        sys.modules[f"torchvision{name}"] = MagicMock()
+    spec = importlib.util.find_spec("rectified_flow_pytorch")
+    sys.modules[spec.name] = importlib.util.module_from_spec(spec)  # skips its other models
+    return importlib.import_module("rectified_flow_pytorch.reflow")
+
+
+def run_peer(peer, teacher, setup, seconds):
+    """The steps of its ReflowTrainer, which itself needs images. Yields (CPU seconds, network)."""
+    nodes, rate, loss, schedule = setup
+    flow = peer.RectifiedFlow(
+        copy.deepcopy(teacher),
+        time_cond_kwarg="t",
+        data_shape=(64,),
+        loss_fn=loss,
+        noise_schedule=schedule or (lambda t: t),
+        data_normalize_fn=None,
+        data_unnormalize_fn=None,
+    )
+    reflow = peer.Reflow(flow, batch_size=256)
+    reflow.device = "cpu"  # a method in 0.14.0, but used as a value
+    reflow.frozen_model.sample = partial(reflow.frozen_model.sample, steps=nodes)
+    average = peer.EMA(flow.model, update_after_step=0, update_every=1, beta=0.99)
+    optimizer = torch.optim.Adam(flow.parameters(), rate, fused=True)
+
+    def step():
+        reflow().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        average.update()
+
+    spent = 0.0
+    for mark in (seconds / 2, seconds):
+        while spent < mark:
+            spent += timed(step)[1]
+        yield spent, average.ema_model
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=30, help="for each of the peer's set-ups")
+    seconds = parser.parse_args().seconds
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    data, noise, teacher = digits(), held_out_noise(2000), ft.MLP(dim=64, depth=2)
+    ft.train(teacher, data)
+    peer = import_peer()
+
+    def report(name, spent, net):
+        value = ft.straightness(net, noise, steps=50).value
+        distance = sliced_wasserstein(fs.solve(ft.wrap(net), noise, steps=20).x, data)
+        print(f"{name:44} {spent:5.1f} s  straightness {value:.3f}  SW {distance:.4f}", flush=True)
+        return value
+
+    report("teacher", 0, teacher)
+    target, peer_seconds = min(
+        (report(f"peer {setup}", spent, net), spent)
+        for setup in PEER_SETUPS
+        for spent, net in run_peer(peer, teacher, setup, seconds)
+    )
+    for steps in (250, 500, 750, 1000, 1500, 2000, 3000, 4000):
+        pairs = steps * 25 // 2  # the defaults' proportion
+        net, spent = timed(partial(ft.reflow, teacher, shape=(64,), steps=steps, pairs=pairs))
+        if report(f"flowsolve, {steps} steps", spent, net) <= target:
+            print(f"straightness {target:.3f} in {spent / peer_seconds:.2f} of the peer's time")
+            return
+    print(f"flowsolve did not reach {target:.3f}")
+
+
+if __name__ == "__main__":
+    main()

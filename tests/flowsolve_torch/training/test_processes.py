@@ -1,0 +1,83 @@
+"""Real processes: two under torchrun, and one that is killed."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import flowsolve_torch as ft
+from tests.flowsolve_torch.training import worker
+from tests.flowsolve_torch.training.toys import Noisy, same_weights
+
+ROOT = Path(__file__).parents[3]
+
+
+def launch(*arguments, **environment):
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        cwd=ROOT,
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""} | environment,
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+
+
+def test_a_run_killed_while_it_saves_resumes_to_the_same_weights(tmp_path):
+    result = launch("-m", worker.__name__, "killed", tmp_path)
+    assert result.returncode == -signal.SIGKILL, result.stderr
+    assert list(tmp_path.glob(".checkpoint*"))
+    steps = []
+    resumed = worker.resumable(tmp_path, callback=lambda step, _: steps.append(step))
+    assert steps == [4, 5, 6, 7, 8, 9]
+    assert same_weights(resumed, worker.resumable(None))
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["model.safetensors", "run.json"]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("torchrun")
+    result = launch(
+        *("-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"),
+        *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"),
+        *("-m", worker.__name__, "together", folder),
+        ACCELERATE_MIXED_PRECISION="bf16",
+        GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
+    )
+    assert result.returncode == 0, result.stderr
+    return folder
+
+
+@pytest.fixture(scope="module")
+def notes(folder):
+    return [load_file(folder / f"notes-{rank}") for rank in (0, 1)]
+
+
+def test_two_processes_end_with_the_weights_on_disk(folder, notes):
+    for name, weight in ft.load(folder / "student", Noisy()).state_dict().items():
+        assert all(torch.equal(each[name], weight) for each in notes), name
+
+
+@pytest.mark.parametrize("kind", ["tensor", "dataset"])
+def test_two_processes_split_each_batch_and_draw_their_own_noise(kind, notes):
+    assert sorted(torch.cat([each[f"{kind} rows"] for each in notes]).tolist()) == list(range(12))
+    assert torch.cdist(*(each[f"{kind} noise"] for each in notes)).min() > 1e-2
+
+
+def test_two_processes_make_disjoint_parts_of_one_set_of_pairs(folder, notes):
+    alone = ft.make_pairs(lambda x, t: x, shape=(2,), pairs=5000, solver_steps=1).noise
+    parts = [each["own starts"] for each in notes]
+    assert sorted(map(len, parts)) == [2048, 2952]
+    assert torch.equal(torch.cat(parts).unique(dim=0), alone.unique(dim=0))
+    assert all(torch.equal(each["all starts"], alone) for each in notes)
+    assert torch.equal(ft.Pairs.open(folder / "pairs").noise, alone)
+
+
+def test_mixed_precision_keeps_full_weights(notes):
+    assert notes[0]["computed in bf16"]
+    assert notes[0]["layers.0.weight"].dtype == torch.float32

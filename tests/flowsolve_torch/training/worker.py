@@ -1,0 +1,64 @@
+"""What test_processes.py runs in processes of their own: worker.py JOB FOLDER."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from torch.utils.data import TensorDataset
+
+import flowsolve_torch as ft
+from tests.flowsolve_torch.training.toys import Noisy, Watcher, points
+
+
+def resumable(folder, **options):
+    ft.train(net := Noisy(), points(50), steps=9, out=folder, checkpoint_every=3, **options)
+    return net
+
+
+def killed(folder):
+    """Dies in the middle of writing the second checkpoint."""
+
+    def arm(step, loss):
+        if step == 5:
+            os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+
+    resumable(folder, callback=arm)
+
+
+def together(folder):
+    """Notes what this one of several processes saw and ended with."""
+    notes, starts, rows = {}, [], torch.arange(12)
+    for name, data, conditions in [
+        ("tensor", points(12), {"label": rows}),
+        ("dataset", TensorDataset(points(12), rows), None),
+    ]:
+        watcher = Watcher()
+        ft.train(watcher, data, conditions=conditions, steps=2, batch_size=6, loss=watcher.loss)
+        notes |= {f"{name} rows": watcher["label"], f"{name} noise": watcher["noise"]}
+
+    def teacher(x, t):
+        starts.append(x)
+        return torch.ones_like(x)
+
+    request = {"shape": (2,), "pairs": 5000, "solver": "euler", "solver_steps": 1}
+    notes["all starts"] = ft.make_pairs(teacher, **request).noise
+    notes["own starts"] = torch.cat(starts)
+    ft.make_pairs(teacher, out=folder / "pairs", **request)
+
+    net, dtypes = Noisy(), set()
+    net.layers[0].weight.data += int(os.environ["RANK"])  # processes may start apart
+    hook = net.layers[0].register_forward_hook(lambda _, x, output: dtypes.add(output.dtype))
+    ft.train(net, points(50), steps=5, out=folder / "train", checkpoint_every=2)
+    hook.remove()
+    notes["computed in bf16"] = torch.tensor(dtypes == {torch.bfloat16})
+    student = ft.distill(net, shape=(2,), pairs=100, steps=5, out=folder / "student")
+    notes |= student.state_dict()
+    save_file(notes, folder / f"notes-{os.environ['RANK']}")
+    torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    {"killed": killed, "together": together}[sys.argv[1]](Path(sys.argv[2]))
