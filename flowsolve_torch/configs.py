@@ -7,16 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from flowsolve.checks import one_of
+from flowsolve.checks import one_of, positive_number, whole_number
 from flowsolve.schedules import RF, VP, Schedule
 
 _VP_PREDICTIONS = {"epsilon": "noise", "sample": "data", "v_prediction": "v"}
-_UNSUPPORTED = {
+_FLOW_PREDICTIONS = {"epsilon": "noise", "sample": "data", "flow_prediction": "velocity"}
+UNSUPPORTED = {
     "thresholding": "dynamic thresholding is not linear in the model's outputs",
     "invert_sigmas": "its clock runs the other way",
     "sigma_data": "it belongs to an EDM-preconditioned or consistency model",
     "original_inference_steps": "it belongs to a latent consistency model",
     "snr": "it belongs to a variance-exploding model",
+    "euler_update_form": "it belongs to a model whose clock runs the other way",
+    "n_grid": "it belongs to a model that predicts a policy",
+    "stages": "it belongs to a model that changes resolution as it samples",
+    "scale_factors": "it belongs to a model that changes resolution as it samples",
 }
 
 
@@ -36,6 +41,10 @@ class Clock:
         time = self.noise + (self.data - self.noise) * t
         return time if self.floor is None else time.clip(min=self.floor)
 
+    def time_at(self, reading: float) -> float:
+        """The t at which the clock shows `reading`."""
+        return (reading - self.noise) / (self.data - self.noise)
+
     @property
     def is_reversed(self) -> bool:
         return self.data < self.noise
@@ -43,15 +52,24 @@ class Clock:
 
 def read_config(config: Mapping[str, Any]) -> tuple[Schedule, str, Clock]:
     """The model's schedule, prediction type and clock. Keys about the old solver are ignored."""
-    for key, reason in _UNSUPPORTED.items():
+    for key, reason in UNSUPPORTED.items():
         if config.get(key):
             raise ValueError(f"the config's {key}={config[key]!r} is not supported: {reason}")
-    count = config.get("num_train_timesteps", 1000)
-    prediction = config.get("prediction_type") or "epsilon"
+    if config.get("timestep_type") == "continuous":
+        raise ValueError(
+            "the config's timestep_type='continuous' is not supported: it belongs to an "
+            "EDM-preconditioned model"
+        )
+    count = whole_number("num_train_timesteps", config.get("num_train_timesteps", 1000))
+    named = config.get("prediction_type")
     if is_flow(config):
-        return RF(), "data" if prediction == "sample" else "velocity", Clock(count, 0)
+        # Without use_flow_sigmas, these two are left over from a VP scheduler's defaults.
+        stale = named in ("epsilon", "v_prediction") and not config.get("use_flow_sigmas")
+        named = "flow_prediction" if stale or not named else named
+        prediction = _FLOW_PREDICTIONS[one_of("prediction_type", named, _FLOW_PREDICTIONS)]
+        return RF(), prediction, Clock(count, 0)
     betas = _betas(config, count)
-    prediction = _VP_PREDICTIONS[one_of("prediction_type", prediction, _VP_PREDICTIONS)]
+    prediction = _VP_PREDICTIONS[one_of("prediction_type", named or "epsilon", _VP_PREDICTIONS)]
     return VP(betas=betas), prediction, Clock(len(betas) - 1, -1, floor=0)
 
 
@@ -59,8 +77,8 @@ def is_flow(config: Mapping[str, Any]) -> bool:
     return bool(
         config.get("use_flow_sigmas")
         or config.get("prediction_type") == "flow_prediction"
-        or "Flow" in config.get("_class_name", "")
-        or ("shift" in config and not config.get("beta_schedule"))
+        or ("Flow" in config.get("_class_name", "") and "flowsolve_version" not in config)
+        or "shift" in config  # no VP scheduler has this key, but any may carry it along
     )
 
 
@@ -69,7 +87,12 @@ def _betas(config: Mapping[str, Any], count: int) -> Any:
     kinds = ("linear", "scaled_linear", "squaredcos_cap_v2", "sigmoid")
     if config.get("trained_betas") is not None:
         betas = np.asarray(config["trained_betas"], float)
-    elif (kind := one_of("beta_schedule", config.get("beta_schedule"), kinds)) == "linear":
+    elif "beta_schedule" not in config:
+        raise ValueError(
+            "the config describes neither a VP model nor a flow: it needs beta_schedule or "
+            'trained_betas, or else shift or prediction_type="flow_prediction"'
+        )
+    elif (kind := one_of("beta_schedule", config["beta_schedule"], kinds)) == "linear":
         betas = np.linspace(start, end, count)
     elif kind == "scaled_linear":
         betas = np.linspace(math.sqrt(start), math.sqrt(end), count) ** 2
@@ -78,8 +101,11 @@ def _betas(config: Mapping[str, Any], count: int) -> Any:
     else:
         alphas = VP("cosine").alpha(np.linspace(1, 0, count + 1))
         betas = np.minimum(1 - (alphas[1:] / alphas[:-1]) ** 2, 0.999)
+    divisor = positive_number("snr_shift_scale", config.get("snr_shift_scale", 1))
+    if divisor == 1 and not config.get("rescale_betas_zero_snr"):
+        return betas
+    signal = np.cumprod(1 - betas)
+    alphas = np.sqrt(signal / (signal + divisor * (1 - signal)))
     if config.get("rescale_betas_zero_snr"):  # move alpha's last value to 0, and keep its first
-        alphas = np.sqrt(np.cumprod(1 - betas))
         alphas = (alphas - alphas[-1]) * alphas[0] / (alphas[0] - alphas[-1])
-        betas = 1 - (alphas / np.append(1, alphas[:-1])) ** 2
-    return betas
+    return 1 - (alphas / np.append(1, alphas[:-1])) ** 2

@@ -1,0 +1,261 @@
+"""Any solver that has a plan, as a diffusers scheduler."""
+
+import math
+import os
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from diffusers.configuration_utils import ConfigMixin
+
+# Loading a pipeline looks this name up in the module of its scheduler.
+from diffusers.schedulers.scheduling_utils import SchedulerMixin
+from torch import Tensor
+
+from flowsolve.checks import finite_numbers, positive_number, whole_number
+from flowsolve.ode import FlowODE
+from flowsolve.plan import Plan
+from flowsolve.planning import MAX_STEPS, choose_solver, make_plan
+from flowsolve.schedules import RF
+from flowsolve.solvers.unipc import UniPC
+from flowsolve_torch.configs import read_config
+from flowsolve_torch.scheduling.nodes import flow_nodes, karras_nodes, passed_nodes
+from flowsolve_torch.scheduling.settings import check_can_save, make_config, restore
+from flowsolve_torch.scheduling.stepping import Run, StepOutput
+from flowsolve_torch.scheduling.timetable import Timetable, calls_a_step
+
+
+class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all of diffusers
+    """`pipe.scheduler = Scheduler.from_config(pipe.scheduler.config, solver=..., grid=...)`.
+
+    `solver` and `grid` are as in `flowsolve.solve`. `plan_mu` is the `mu` that a plan was made
+    for. Any other option replaces a key of the config that describes the model, such as `shift`.
+    """
+
+    init_noise_sigma = 1.0
+    ode: FlowODE
+    """The config's schedule and prediction type, in flowsolve's time. It has no model to call."""
+    order: int
+    """Model calls for each step that the pipeline counts."""
+
+    def __init__(self, config: Mapping[str, Any] | None = None, /, **options: Any) -> None:
+        config = make_config({} if config is None else config, options)
+        self.register_to_config(**config)  # type: ignore[no-untyped-call]
+        self._read_config()
+        self.num_inference_steps: int | None = None
+        self.timesteps, self.sigmas = torch.empty(0), torch.empty(0)
+        self.begin_index: int | None = None
+        self._timetable: Timetable | None = None
+        self._run: Run | None = None
+
+    @classmethod
+    def from_config(  # type: ignore[override]
+        cls, config: Mapping[str, Any], return_unused_kwargs: bool = False, **options: Any
+    ) -> Any:
+        # diffusers' own would drop the keys left at their defaults, which tell a flow from VP.
+        scheduler = cls(config, **options)
+        return (scheduler, {}) if return_unused_kwargs else scheduler
+
+    def _read_config(self) -> None:
+        schedule, prediction, self._clock = read_config(self.config)
+        self.ode = FlowODE(_no_model, schedule, prediction)
+        self._solver = choose_solver(self.ode, restore(self.config, "solver"))
+        self._grid = restore(self.config, "grid")
+        if isinstance(self._solver, Plan) and self._grid is not None:
+            raise ValueError("a plan has its own grid; leave grid= out")
+        self.order = calls_a_step(self.ode, self._solver)
+        self._config_read = self.config
+
+    @property
+    def plan(self) -> Plan | None:
+        """The plan of the current run; after a late start, of the calls that are made."""
+        return self._timetable.bound.plan if self._timetable else None
+
+    @property
+    def step_index(self) -> int | None:
+        """The index in `timesteps` of the next call; None before the first."""
+        return self._table().first + self._run.calls if self._run else None
+
+    @property
+    def alphas_cumprod(self) -> Tensor:
+        """alpha^2 at each whole timestep."""
+        times = map(self._clock.time_at, range(self.config["num_train_timesteps"]))
+        return torch.tensor([self.ode.schedule.scales(t)[0] ** 2 for t in times])
+
+    def set_timesteps(
+        self,
+        num_inference_steps: int | None = None,
+        device: str | torch.device | None = None,
+        sigmas: Any = None,
+        mu: float | None = None,
+        timesteps: Any = None,
+        shift: float | None = None,
+        use_kerras_sigma: bool = False,
+    ) -> None:
+        """Plan a run. `shift` and `use_kerras_sigma` are Wan's and Cosmos's arguments."""
+        if self.config is not self._config_read:  # register_to_config was called
+            self._read_config()
+        solver, is_flow = self._solver, isinstance(self.ode.schedule, RF)
+        has_both = sigmas is not None and timesteps is not None
+        if not is_flow and (shift is not None or use_kerras_sigma or has_both):
+            raise ValueError(
+                "shift=, use_kerras_sigma= and sigmas= with timesteps= are for flows, and this "
+                "config is VP; choose the spacing with grid="
+            )
+        mu = None if mu is None else finite_numbers("mu", [mu])[0]
+        shift = None if shift is None else positive_number("shift", shift)
+        passed = passed_nodes(self.ode.schedule, self._clock, sigmas, timesteps)
+        steps = self._count_steps(num_inference_steps, passed)
+        is_fixed = self._grid is not None or isinstance(solver, Plan)
+        if isinstance(solver, Plan):
+            self._check_mu(mu)
+
+        nodes: Any = passed
+        if use_kerras_sigma:
+            nodes = karras_nodes(steps + 1, 0.01, 200)  # Cosmos makes one call more than asked
+        elif is_flow and (has_both or (timesteps is None and not is_fixed)):
+            as_published = isinstance(solver, UniPC) and solver.variant.startswith("bh")
+            nodes = flow_nodes(self.config, steps, passed, mu, shift, as_published)
+        clock: Any = self._clock
+        if has_both:  # the model's clock shows these timesteps at the shifted nodes
+            readings = [*finite_numbers("timesteps", timesteps), 0.0][: steps + 1]
+            if not steps <= len(timesteps) <= len(sigmas):
+                raise ValueError("sigmas= and timesteps= must be of one length")
+            clock = partial(np.interp, xp=nodes, fp=readings)
+        if is_fixed or nodes is None:
+            plan = make_plan(self.ode, solver=solver, steps=steps, grid=self._grid)
+        else:
+            plan = make_plan(self.ode, solver=solver, times=nodes)
+
+        table = Timetable(self.ode, solver, plan, clock, may_move=nodes is None and not is_fixed)
+        self._timetable, self._run, self.begin_index = table, None, None
+        self.timesteps, self.sigmas = table.timesteps.to(device, copy=True), table.sigmas
+        self.num_inference_steps = plan.steps
+        # A pipeline that passes its own grid goes on to count len(timesteps) steps.
+        self.order = table.stages if passed is None else 1
+
+    def _count_steps(self, asked: int | None, passed: list[float] | None) -> int:
+        if passed is not None:
+            if asked not in (None, len(passed) - 1):
+                raise ValueError(
+                    f"sigmas= or timesteps= gives {len(passed) - 1} steps, not {asked}; "
+                    "leave num_inference_steps out"
+                )
+            asked = len(passed) - 1
+        if isinstance(self._solver, Plan):
+            if asked not in (None, self._solver.steps):
+                raise ValueError(
+                    f"this plan takes {self._solver.steps} steps, not {asked}; pass "
+                    f"num_inference_steps={self._solver.steps}, or calibrate for that count"
+                )
+            return self._solver.steps
+        return whole_number("num_inference_steps", asked, 1, MAX_STEPS)
+
+    def _check_mu(self, mu: float | None) -> None:
+        made_for = self.config["plan_mu"]
+        if made_for is None and (mu is None or not self.config.get("use_dynamic_shifting")):
+            return
+        if mu is None or made_for is None or not math.isclose(mu, made_for, rel_tol=1e-6):
+            raise ValueError(
+                f"this plan was made for mu={made_for}, not mu={mu}, which follows the image size; "
+                f"calibrate at this size, or pass plan_mu={mu} to use the plan as it is"
+            )
+
+    def set_begin_index(self, begin_index: int = 0) -> None:
+        """Begin the run at this index of `timesteps`."""
+        table = self._table()
+        self.begin_index = whole_number("begin_index", begin_index, 0, len(table.timesteps))
+        if begin_index < len(table.timesteps):  # else nothing is left, which the pipeline reports
+            self._timetable = table.starting_at(self.begin_index)
+        self._run = None
+
+    def scale_model_input(self, sample: Tensor, timestep: Any = None) -> Tensor:
+        return sample
+
+    def step(
+        self,
+        model_output: Tensor,
+        timestep: Any,
+        sample: Tensor,
+        return_dict: bool = True,
+        generator: Any = None,
+        eta: float = 0.0,
+        use_clipped_model_output: Any = None,
+    ) -> StepOutput:
+        """Take in one model call. Calls are counted: only a run's first `timestep` is looked at.
+
+        The result serves both as the record and as the tuple. No noise is drawn, and nothing is
+        clipped.
+        """
+        if eta:
+            raise ValueError(f"eta={eta} asks for noise, but this is an ODE solver; pass eta=0")
+        run = self._run
+        if run is None or run.x is None:
+            run = self._begin(timestep, sample)
+        return run.step(model_output, sample)
+
+    def _begin(self, timestep: Any, sample: Tensor) -> Run:
+        table, is_rerun = self._table(), self._run is not None
+        if is_rerun or table.has_moved or self.begin_index is None:
+            call = table.locate(timestep, self.timesteps)
+            if is_rerun and call != table.first:
+                raise ValueError(
+                    "the run is over: step takes one call for each of scheduler.timesteps; "
+                    "call set_timesteps to begin another"
+                )
+            if table.has_moved and call != table.first:
+                raise ValueError(
+                    "add_noise moved the timesteps to suit the strength, and this one is from an "
+                    'older copy; read scheduler.timesteps after add_noise, or pass grid="uniform"'
+                )
+            table = table.starting_at(call)
+        has_variance = str(self.config.get("variance_type")).startswith("learned")
+        self._timetable, self._run = table, Run(table.bound, sample, has_variance)
+        return self._run
+
+    def add_noise(self, original_samples: Tensor, noise: Tensor, timesteps: Any) -> Tensor:
+        """alpha data + sigma noise at a timestep, or at one for each sample."""
+        readings = torch.as_tensor(timesteps).flatten().tolist()
+        times = [self._clock.time_at(reading) for reading in readings]
+        if table := self._timetable:
+            calls = [table.call_at(reading, self.step_index or table.first) for reading in readings]
+            is_start = self._run is None and set(calls) == {self.begin_index}
+            if is_start and (moved := table.at_expected_strength()):
+                self._timetable = table = moved
+                self.timesteps.copy_(moved.timesteps)  # the pipeline's slice is a view of it
+                self.sigmas.copy_(moved.sigmas)
+            times = [
+                t if call is None else table.state_times[call]
+                for t, call in zip(times, calls, strict=True)
+            ]
+        if not all(0 <= t <= 1 for t in times):
+            raise ValueError(f"timesteps must lie between {self._clock.noise} and 0: {readings}")
+        working = torch.promote_types(original_samples.dtype, torch.float32)
+        scales = torch.tensor([self.ode.schedule.scales(t) for t in times], dtype=working)
+        shape = 2, -1, *[1] * (original_samples.ndim - 1)
+        alpha, sigma = scales.T.reshape(shape).to(original_samples.device)
+        noisy: Tensor = alpha * original_samples + sigma * noise
+        return noisy.to(original_samples.dtype)
+
+    def scale_noise(self, sample: Tensor, timestep: Any, noise: Tensor) -> Tensor:
+        """`add_noise`, in the argument order of diffusers' flow schedulers."""
+        return self.add_noise(sample, noise, timestep)
+
+    def _table(self) -> Timetable:
+        if self._timetable is None:
+            raise ValueError("no run is planned; call set_timesteps first")
+        return self._timetable
+
+    def to_json_file(self, json_file_path: str | os.PathLike[str]) -> None:
+        check_can_save(self.config)  # before the file is opened
+        super().to_json_file(json_file_path)
+
+    def __repr__(self) -> str:
+        grid = "" if self._grid is None else f" on {self._grid!r}"
+        return f"<{type(self).__name__} {self._solver!r}{grid} for {self.ode.schedule.name}>"
+
+
+def _no_model(x: Any, t: Any) -> Any:
+    raise TypeError("a scheduler has no model; use ft.from_diffusers(net, scheduler) with fs.solve")

@@ -1,0 +1,124 @@
+"""The scheduler's config: the old scheduler's keys, and the solver and grid as JSON values."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from flowsolve.checks import one_of, positive_number
+from flowsolve.grids import GRIDS, Karras, LogSNR, Shifted
+from flowsolve.plan import Plan
+from flowsolve.registry import Registry
+from flowsolve.solvers import SOLVERS
+from flowsolve.solvers.runge_kutta import RungeKutta
+from flowsolve.solvers.unipc import UniPC
+from flowsolve_torch.configs import UNSUPPORTED, is_flow
+
+VERSION = 1
+_OWN_KEYS = ("solver", "grid", "plan_mu")
+_SHIFT_KEYS = ("shift", "flow_shift")
+_MODEL_KEYS = (
+    *("num_train_timesteps", "prediction_type", "beta_schedule", "beta_start", "beta_end"),
+    *("trained_betas", "rescale_betas_zero_snr", "snr_shift_scale", "use_flow_sigmas"),
+    *(*_SHIFT_KEYS, "shift_terminal", "use_dynamic_shifting", "time_shift_type"),
+    *("base_shift", "max_shift", "base_image_seq_len", "max_image_seq_len"),
+)
+_REGISTRIES: dict[str, Registry[Any]] = {"solver": SOLVERS, "grid": GRIDS}
+# A file can name only these classes.
+_TYPES: dict[str, type] = {
+    each.__name__: each for each in (UniPC, RungeKutta, Shifted, Karras, LogSNR)
+}
+
+
+def make_config(old: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    """Every old key is kept: pipelines read them, and so does the old scheduler on the way back."""
+    if not isinstance(old, Mapping):
+        raise TypeError(
+            f"the config must be a mapping such as pipe.scheduler.config, not {type(old).__name__}"
+            "; load a saved one with from_pretrained"
+        )
+    if old.get("flowsolve_version", VERSION) != VERSION:
+        raise ValueError(
+            f"this scheduler config has format version {old['flowsolve_version']!r}, and this "
+            f"release reads version {VERSION}; upgrade flowsolve"
+        )
+    _check_options(old, options)
+
+    config: dict[str, Any] = {"num_train_timesteps": 1000, **dict.fromkeys(_OWN_KEYS), **old}
+    if "solver" in options:  # what went with the old solver does not bind a new one
+        config["plan_mu"] = None
+        if isinstance(restore(options, "solver"), Plan):
+            config["grid"] = None
+    config.update(options, flowsolve_version=VERSION)
+    config = {key: _plain(value) for key, value in config.items()}
+    for key, registry in _REGISTRIES.items():
+        config[key] = _describe(config[key], registry)
+    if is_flow(config):
+        config.setdefault("prediction_type", "flow_prediction")
+        shift = read_shift(options) or read_shift(config)
+        config.update({key: shift for key in _SHIFT_KEYS if key in config})
+    config.pop("_class_name", None)
+    # diffusers leaves the keys in this list behind when it builds another scheduler.
+    defaulted = {*old.get("_use_default_values", ())} - {*options, *_SHIFT_KEYS}
+    config["_use_default_values"] = sorted({*defaulted, *_OWN_KEYS, "flowsolve_version"})
+    return config
+
+
+def _check_options(old: Mapping[str, Any], options: Mapping[str, Any]) -> None:
+    """An option is never ignored, and never turns a VP model into a flow in passing."""
+    for name in options:
+        if name not in UNSUPPORTED:
+            one_of("scheduler option", name, _OWN_KEYS + _MODEL_KEYS)
+    unshifted = {**old, **{key: each for key, each in options.items() if key not in _SHIFT_KEYS}}
+    is_vp = "beta_schedule" in unshifted and not is_flow(unshifted)
+    if is_vp and options.keys() & _SHIFT_KEYS:
+        raise ValueError("a shift is for flows, and this config is VP; use grid=fs.Shifted(shift)")
+    is_vp_type = options.get("prediction_type") in ("epsilon", "v_prediction")
+    if is_vp_type and is_flow({**old, **options}) and not unshifted.get("use_flow_sigmas"):
+        raise ValueError(
+            "this config is a flow, which predicts its velocity; leave prediction_type= out, or "
+            "add use_flow_sigmas=True for one that predicts the noise"
+        )
+
+
+def read_shift(config: Mapping[str, Any]) -> float | None:
+    """A flow's static shift. A config that has passed through two schedulers may hold two."""
+    keys = [key for key in config if key in _SHIFT_KEYS and config[key] is not None]
+    if "_class_name" in config:  # saving sorts the keys; else the last scheduler's come first
+        keys.sort(reverse="Flow" in config["_class_name"])
+    shifts = [positive_number(key, config[key]) for key in keys]
+    return next((shift for shift in shifts if shift != 1), 1.0) if shifts else None
+
+
+def restore(config: Mapping[str, Any], key: str) -> Any:
+    """The object that the config's "solver" or "grid" stands for, or None."""
+    entry = config[key]
+    if isinstance(entry, Mapping):
+        if "type" not in entry:
+            return _REGISTRIES[key].resolve(Plan.from_dict(entry))
+        fields = dict(entry)
+        entry = _TYPES[one_of(f"{key} type", fields.pop("type"), _TYPES)](**fields)
+    return None if entry is None else _REGISTRIES[key].resolve(entry)
+
+
+def check_can_save(config: Mapping[str, Any]) -> None:
+    for key in _REGISTRIES:
+        if not isinstance(config[key], str | Mapping | None):
+            raise ValueError(
+                f"the {key} {config[key]!r} holds code, so it cannot be saved; give it a name "
+                f"with fs.register_{key} and pass that, or pass a plan from fs.make_plan"
+            )
+
+
+def _describe(entry: Any, registry: Registry[Any]) -> Any:
+    """JSON values where that is possible, and else the object itself."""
+    if isinstance(entry, Plan):
+        return entry.to_dict()
+    if type(entry) in _TYPES.values():
+        fields = {"order": getattr(entry, "convergence_order", None), **vars(entry)}
+        names = inspect.signature(type(entry)).parameters
+        return {"type": type(entry).__name__, **{name: _plain(fields[name]) for name in names}}
+    return next((name for name, known in registry.entries.items() if known is entry), entry)
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
