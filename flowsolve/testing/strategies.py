@@ -1,0 +1,53 @@
+"""Hypothesis strategies. What they draw is smooth and not stiff, so that orders show on it."""
+
+from collections.abc import Sequence
+
+from flowsolve.checks import one_of
+from flowsolve.grids import Grid, Karras, LogSNR, Shifted, uniform
+from flowsolve.schedules import RF, VP, Schedule
+from flowsolve.testing.cases import KINDS, Problem, Uneven
+
+try:
+    from hypothesis import strategies as st
+except ImportError as error:
+    raise ImportError("the strategies need Hypothesis: pip install hypothesis") from error
+
+__all__ = ["grids", "problems", "schedules"]
+
+
+def schedules() -> st.SearchStrategy[Schedule]:
+    """RF, VP, and power laws given by alpha and sigma alone."""
+    return st.one_of(
+        st.sampled_from([RF(), VP("cosine")]),
+        st.builds(VP, beta_min=st.floats(0.05, 0.5), beta_max=st.floats(5, 20)),
+        st.builds(_power_law, st.floats(1, 2), st.floats(1, 2)),
+    )
+
+
+def grids() -> st.SearchStrategy[Grid]:
+    """Rough grids, whose neighbouring steps differ up to threefold, and the built-in ones."""
+    lengths = st.floats(0.5, 1.5)
+    return st.one_of(
+        st.builds(Uneven, st.tuples(lengths, lengths, lengths, lengths)),
+        st.builds(Shifted, st.floats(0.5, 3)) | st.sampled_from([uniform, Karras(), LogSNR()]),
+    )
+
+
+def problems(
+    kinds: str | Sequence[str] = ("bare", "flow", "linear"),
+    schedule: st.SearchStrategy[Schedule] | None = None,
+) -> st.SearchStrategy[Problem]:
+    """`Problem.random` of these kinds, forwards or backwards. Flows draw from `schedule`."""
+    kinds = [kinds] if isinstance(kinds, str) else kinds
+    early, late = st.floats(0.1, 0.2), st.floats(0.8, 0.9)
+    return st.builds(
+        Problem.random,
+        st.sampled_from([one_of("kind of problem", kind, KINDS) for kind in kinds]),
+        st.integers(0, 2**16),
+        schedule=schedules() if schedule is None else schedule,
+        span=st.tuples(early, late) | st.tuples(late, early),
+    )
+
+
+def _power_law(p: float, q: float) -> Schedule:
+    return Schedule(lambda t: t**p, lambda t: (1 - t) ** q, name=f"t^{p:g}, (1 - t)^{q:g}")
