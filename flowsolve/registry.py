@@ -40,7 +40,14 @@ class Registry(Generic[T]):
             return self._checked(entry)
         if entry not in self.entries:
             one_of(self.kind, entry, self.names())
-            self.entries[entry] = self._checked(self._entry_points()[entry].load())
+            point = self._entry_points()[entry]
+            try:
+                self.entries[entry] = self._checked(point.load())
+            except Exception as error:  # a plug-in may raise anything
+                raise ImportError(
+                    f"the {self.kind} {entry!r} failed to load from {point.value}: {error}. "
+                    "Mend or uninstall the package that provides it"
+                ) from error
         return self.entries[entry]
 
     def _checked(self, entry: T) -> T:
