@@ -123,14 +123,14 @@ class PairMaker:
         with on_device(teachers.network_of(self.flow)), seeded(0):
             start = self._rows(self.order[[0, -1]], noise=self.draw(2))
             teacher = teachers.describe(self.flow, start["noise"], conditions_in(start))
-        solver = self.solver["solver"]
+            ends = self._follow(start, "noise", "data")["data"]
         return teacher | {
             "rows": self.rows,
             "shard rows": self.shard_rows,
             "shape": self.shape,
             "source": sketch(start["noise"]),
             "conditions or inverted data": digest([self.given]),
-            "solver": solver if isinstance(solver, str | None) else type(solver).__name__,
+            "solutions": sketch(ends),
             "solver_steps": self.solver["steps"],
             "seed": self.seed,
         }
@@ -144,7 +144,7 @@ class PairMaker:
             ours = [index for index in ours if not _shard_path(folder, index).exists()]
         kept = []
         bar = progress_bar("pairs", sum(sizes[index] for index in ours), progress)
-        with bar, on_device(teachers.network_of(self.flow)), torch.no_grad():
+        with bar, on_device(teachers.network_of(self.flow)):
             for index in ours:
                 with seeded(derive(self.seed, "pairs", index), state.device):
                     shard = self._shard(index, sizes[index], batch_size, bar.update)
@@ -167,21 +167,21 @@ class PairMaker:
         for start in range(0, len(drawn), batch_size):
             chosen = slice(start, start + batch_size)
             batch = self._rows(self.order[drawn[chosen]], noise=noise[chosen])
-            parts.append(self._follow(batch, "noise", "data", None, tick))
+            parts.append(self._follow(batch, "noise", "data"))
+            tick(len(batch["noise"]))
         for start in range(real[0], real[-1], batch_size):
             batch = self._rows(self.order[start : min(start + batch_size, real[-1])])
-            parts.append(self._follow(batch, "data", "noise", (1, 0), tick))
+            parts.append(self._follow(batch, "data", "noise", span=(1, 0)))
+            tick(len(batch["data"]))
         return concatenate(parts)
 
     def _rows(self, rows: Any, **more: Tensor) -> Columns:
         return placed(take(self.given, rows) | more, processes().device, self.dtype)
 
-    def _follow(
-        self, batch: Columns, start: str, end: str, span: Any, tick: Callable[[int], Any]
-    ) -> Columns:
+    @torch.no_grad()
+    def _follow(self, batch: Columns, start: str, end: str, span: Any = None) -> Columns:
         x, kwargs = batch[start], conditions_in(batch)
         batch[end] = solve(self.flow, x, span=span, kwargs=kwargs, **self.solver).x
-        tick(len(x))
         return placed(batch, CPU, self.dtype)
 
 

@@ -20,9 +20,9 @@ def plot_panels(panels: Mapping[str, np.ndarray]) -> bytes:
     for axis, samples in zip(axes, panels.values(), strict=True):
         samples = np.asarray(samples[:_MOST_POINTS], float)
         flat = samples.reshape(len(samples), -1)
-        if (tiles := _as_tiles(samples)) is not None:
+        if (images := _as_images(samples)) is not None:
             low, high = np.quantile(np.asarray(first, float), [0.002, 0.998])
-            shades = ((tiles - low) / (high - low or 1)).clip(0, 1)
+            shades = _tiled(((images - low) / (high - low or 1)).clip(0, 1))
             axis.imshow(shades, cmap="gray", vmin=0, vmax=1, interpolation="nearest")
             axis.set_axis_off()
         elif flat.shape[1] == 1:
@@ -48,15 +48,20 @@ def plot_paths(panels: Mapping[str, np.ndarray]) -> bytes:
     return _png(figure)
 
 
-def _as_tiles(samples: np.ndarray) -> np.ndarray | None:
-    """One image of many, for (H, W) samples and for 1 or 3 channels first or last."""
+def _as_images(samples: np.ndarray) -> np.ndarray | None:
+    """Channels last, if the samples are (H, W) or have 1 or 3 channels first or last."""
     images = samples[..., None] if samples.ndim == 3 else samples
     if images.ndim == 4 and images.shape[-1] not in (1, 3):
         images = np.moveaxis(images, 1, -1)
     if images.ndim != 4 or images.shape[-1] not in (1, 3) or min(images.shape[1:3]) < 4:
         return None
+    return images[: _MOST_TILES**2]
+
+
+def _tiled(images: np.ndarray) -> np.ndarray:
+    images = np.pad(images, [(0, 0), (0, 1), (0, 1), (0, 0)], constant_values=1)
     columns = min(_MOST_TILES, len(images))
-    rows = min(_MOST_TILES, len(images) // columns)
+    rows = len(images) // columns
     grid = images[: rows * columns].reshape(rows, columns, *images.shape[1:])
     return np.block([[[image] for image in row] for row in grid])
 

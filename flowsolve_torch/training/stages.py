@@ -17,7 +17,7 @@ from flowsolve.schedules import RF
 from flowsolve_torch.training import models, teachers
 from flowsolve_torch.training.batches import as_batches
 from flowsolve_torch.training.inputs import resolve_source
-from flowsolve_torch.training.loop import Recipe, fit, is_finished, trainable
+from flowsolve_torch.training.loop import Recipe, default_learning_rate, fit, is_finished, trainable
 from flowsolve_torch.training.pairs import PairMaker, Pairs
 from flowsolve_torch.training.processes import claim_together
 from flowsolve_torch.training.randomness import derive, seeded
@@ -120,8 +120,8 @@ def distill(
 ) -> nn.Module:
     """A new network for exactly `sample_steps` Euler steps, a plan that it carries into `solve`.
 
-    This is `reflow` with t pinned to the nodes of that plan, and takes the same arguments. For a
-    single step `loss` defaults to "keep-spread".
+    This is `reflow` with t pinned to the nodes of that plan, and takes the same arguments. The
+    default learning rate is a third of `train`'s; for a single step `loss` is "keep-spread".
     """
     nodes = whole_number("sample_steps", sample_steps)
     if "times" in options:
@@ -150,6 +150,8 @@ def _teach(
             f"ready Pairs serve one round as they are; leave out rounds= and {sorted(request)}"
         )
     net = _copy_to_train(teacher, student)
+    if sample_steps and recipe.learning_rate is None:
+        recipe = replace(recipe, learning_rate=default_learning_rate(net) / 3)
 
     def coupling(teacher: Any, seed: int) -> Pairs | PairMaker:
         if isinstance(pairs, Pairs):

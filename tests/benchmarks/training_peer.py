@@ -25,12 +25,13 @@ from tests.benchmarks.training_digits import digits, held_out_noise, timed
 # (teacher's nodes, learning rate, loss, noise schedule). Its midpoint rule makes two calls a step.
 PEER_SETUPS = [
     (16, 3e-4, "mse", None),  # its defaults
-    (5, 1e-3, "mse", None),
-    (5, 3e-3, "mse", None),
-    (5, 8e-3, "mse", None),
     (5, 3e-3, "pseudo_huber", None),
-    (5, 3e-3, "mse", "cosmap"),
+    (7, 3e-3, "pseudo_huber", None),
     (9, 3e-3, "mse", None),
+    (9, 3e-3, "pseudo_huber", None),
+    (9, 8e-3, "pseudo_huber", None),
+    (9, 3e-3, "pseudo_huber", "cosmap"),
+    (16, 3e-3, "pseudo_huber", None),
 ]
 
 
@@ -38,6 +39,7 @@ def import_peer():
     """Only its reflow modules. They use torchvision just for pictures and a perceptual loss."""
     for name in ("", ".utils", ".models", ".transforms"):
         sys.modules[f"torchvision{name}"] = MagicMock()
+    sys.modules["rectified_flow_pytorch.fit"] = MagicMock()  # a transformer, also unused
     spec = importlib.util.find_spec("rectified_flow_pytorch")
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)  # skips its other models
     return importlib.import_module("rectified_flow_pytorch.reflow")
@@ -78,11 +80,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=30, help="for each of the peer's set-ups")
     seconds = parser.parse_args().seconds
+    peer = import_peer()
     torch.set_num_threads(1)
     torch.manual_seed(0)
     data, noise, teacher = digits(), held_out_noise(2000), ft.MLP(dim=64, depth=2)
     ft.train(teacher, data)
-    peer = import_peer()
 
     def report(name, spent, net):
         value = ft.straightness(net, noise, steps=50).value

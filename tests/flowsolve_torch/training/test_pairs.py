@@ -14,7 +14,6 @@ from tests.flowsolve_torch.training.toys import (
     Noisy,
     Watcher,
     interrupt_at,
-    points,
     shift_by_label,
 )
 
@@ -82,7 +81,7 @@ def test_an_interrupted_run_makes_only_the_missing_shards(tmp_path):
         return ft.make_pairs(teacher, shape=(2,), pairs=5000, solver_steps=1, out=out)
 
     with pytest.raises(Interrupt):
-        make(interrupt_at(15), tmp_path)
+        make(interrupt_at(16), tmp_path)
     with pytest.raises(FileNotFoundError, match="start it again"):
         _ = ft.Pairs.open(tmp_path).data
     resumed = make(rows.append, tmp_path)

@@ -63,6 +63,8 @@ def test_a_folder_of_another_teacher_is_refused(tmp_path):
     ft.reflow(gaussian.velocity, **options)
     with pytest.raises(ValueError, match="teacher's output"):
         ft.reflow(lambda x, t: 1.1 * gaussian.velocity(x, t), **options)
+    with pytest.raises(ValueError, match="differs in its solutions"):
+        ft.reflow(gaussian.velocity, solver="euler", **options)
     with pytest.raises(ValueError, match="not written by flowsolve for 'distill'"):
         ft.distill(gaussian.velocity, **options)
 

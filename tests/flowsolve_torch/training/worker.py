@@ -54,6 +54,7 @@ def together(folder):
     ft.train(net, points(50), steps=5, out=folder / "train", checkpoint_every=2)
     hook.remove()
     notes["computed in bf16"] = torch.tensor(dtypes == {torch.bfloat16})
+    net = ft.reflow(net, shape=(2,), pairs=100, steps=3, rounds=2)
     student = ft.distill(net, shape=(2,), pairs=100, steps=5, out=folder / "student")
     notes |= student.state_dict()
     save_file(notes, folder / f"notes-{os.environ['RANK']}")
