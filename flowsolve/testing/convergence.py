@@ -165,8 +165,8 @@ def _refine(
 def _has_settled(report: OrderReport, min_steps: int, needed: float) -> bool:
     """Error terms of two orders may cancel for a while, so a low slope needs firmer evidence."""
     slope, drift, steps = report.slope, report.drift, report.steps[-1]
-    if slope + 2 * min(drift, 0) >= needed:
-        return steps >= min_steps and abs(drift) < (0.03 if steps < 2 * min_steps else 0.2)
+    if steps >= min_steps and slope + min(drift, 0) >= needed:
+        return abs(drift) < (0.03 if steps < 2 * min_steps else 0.2 if steps < 4 * min_steps else 1)
     return steps >= min_steps and abs(drift) < 0.03 and abs(slope - round(slope)) < 0.1
 
 
