@@ -188,7 +188,8 @@ class Builder:
         self, state: Sum, step: int, positions: Iterable[int], weights: Sequence[Weight]
     ) -> Sum:
         G = self._step_integrals(step)[0]
-        result = {position: G * weight for position, weight in state.items()}
+        # Sharing G where the weight is 1 spares an array for every step.
+        result = {at: G if type(w) is float and w == 1 else G * w for at, w in state.items()}
         for position, weight in zip(positions, weights, strict=True):
             result[position] = result[position] + weight if position in result else weight
         return result
