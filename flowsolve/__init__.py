@@ -1,5 +1,6 @@
 """Solvers for flow and diffusion models, and for any x' = A(t) x + b(x, t)."""
 
+from flowsolve.calibration.calibrating import calibrate
 from flowsolve.grids import GRIDS as _GRIDS
 from flowsolve.grids import Karras, LogSNR, Shifted
 from flowsolve.ode import FlowODE, LinearODE
@@ -38,6 +39,7 @@ __all__ = [
     "Step",
     "StepSolver",
     "UniPC",
+    "calibrate",
     "get_solver",
     "make_plan",
     "register_grid",

@@ -4,6 +4,7 @@ import cmath
 import copy
 import sys
 from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -80,6 +81,8 @@ class Backend:
 
     def constant(self, weight: Weight) -> Weight:
         """A weight or forcing term on this backend, ready to meet the state."""
+        if self.xp is np and type(weight) is np.ndarray and weight.dtype == self.working:
+            return weight
         values = self.refuse_complex(entries(weight))
         if isinstance(values, float | complex):
             return complex(values) if isinstance(values, complex) else float(values)
@@ -113,6 +116,9 @@ class Backend:
             else:
                 total += term
         return total
+
+    def no_grad(self) -> AbstractContextManager[Any]:
+        return getattr(self.xp, "no_grad", nullcontext)()
 
     def stack(self, states: Sequence[Any]) -> Any:
         return (
@@ -216,9 +222,9 @@ class TorchBackend(Backend):
 
 def backend_for(x: Any) -> Backend:
     """Neither torch nor JAX is imported here: whoever holds such an array has done it."""
-    if "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor):
+    if (torch := sys.modules.get("torch")) and isinstance(x, torch.Tensor):
         return TorchBackend(x)
-    if "jax" in sys.modules and isinstance(x, sys.modules["jax"].Array):
+    if (jax := sys.modules.get("jax")) and isinstance(x, jax.Array):
         return JaxBackend(x)
     return NumberBackend(x) if type(x) in (bool, int, float, complex) else Backend(x)
 

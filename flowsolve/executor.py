@@ -49,11 +49,19 @@ class Program:
                 shared[id(row), needed] = _bind(row, needed, 0.0, 1.0, None)
             self.instructions.append(shared[id(row), needed])
         self._has_arrays = plan.green is not None
+        self._modes = plan.green.modes if plan.green else None
 
     def instructions_on(self, backend: Backend) -> list[Instruction]:
         if not self._has_arrays:
             return self.instructions
         return self._once("instructions", backend, lambda: _move(self.instructions, backend))
+
+    def basis_on(self, backend: Backend) -> Sequence[Terms] | None:
+        """The maps into and back from A's eigenbasis, if the weights act there."""
+        if self._modes is None:
+            return None
+        maps = self._modes.into, self._modes.back
+        return self._once("basis", backend, lambda: [((0, backend.constant(m)),) for m in maps])
 
     def times_on(self, backend: Backend) -> Sequence[Any]:
         return backend.unpack_times(
@@ -132,6 +140,8 @@ class Cursor:
         self.instructions = program.instructions_on(backend)
         self._program, self._ode, self._backend, self._recorder = program, ode, backend, recorder
         self._tape: list[Any] = []
+        self._basis = basis = program.basis_on(backend)
+        self._amplitudes = backend.combine(basis[0], [self.x]) if basis else None
 
     def predicted_data(self, output: Any) -> Any:
         """What the output of the next call says about the data; None unless this is a flow."""
@@ -144,15 +154,21 @@ class Cursor:
         keep, terms, reached, release = self.instructions[self.calls]
         tape, combine = self._tape, self._backend.combine
         output = self._backend.accept(output)
-        tape += self.x, output
-        if keep:
-            tape[-1] = combine(keep, tape)
-        x = combine(terms, tape)
+        if basis := self._basis:  # two matrix products a call, however long the row
+            tape += self._amplitudes, combine(basis[0], [output])
+            self._amplitudes = combine(terms, tape)
+            x = combine(basis[1], [self._amplitudes])
+        else:
+            tape += self.x, output
+            if keep:
+                tape[-1] = combine(keep, tape)
+            x = combine(terms, tape)
         if reached and (recorder := self._recorder):
             data = self.predicted_data(output) if recorder.wants_data else None
             for node in reached:
                 t = self._program.nodes[recorder.index + 1]
-                recorder.reach(t, x if node is None else combine(node, tape), data)
+                state = x if node is None else combine(node, tape)
+                recorder.reach(t, combine(basis[1], [state]) if basis and node else state, data)
         for index in release:
             tape[index] = None
         self.x = x

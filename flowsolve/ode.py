@@ -249,7 +249,7 @@ def as_ode(ode: ODE | Model) -> ODE:
 
 def takes_float_time(model: Any) -> bool:
     """Whether a model asks for t as a Python float on every backend."""
-    return hasattr(model, "takes_float_time")
+    return getattr(model, "takes_float_time", False)
 
 
 def _call(model: Model, backend: Backend, x: Any, t: float, kwargs: Mapping[str, Any]) -> Any:

@@ -8,7 +8,7 @@
 import math
 from collections.abc import Callable
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -70,6 +70,18 @@ class ConstantGreen:
         return self.propagator(t, s), [h * moment for moment in moments]
 
     @cached_property
+    def modes(self) -> "Modes | None":
+        """Where a matrix A is diagonal, if the state can go there without loss and stay real."""
+        if not isinstance(self.A, Matrix) or self._spectrum is None:
+            return None
+        values, vectors, inverse = self._spectrum
+        stays_real = np.iscomplexobj(self.A.values) or not np.iscomplexobj(vectors)
+        # The columns of `vectors` have length 1, so long rows of the inverse amplify round-off.
+        if not stays_real or np.linalg.norm(inverse, axis=1).max() > 10:
+            return None
+        return Modes(ConstantGreen(values), Matrix(inverse), Matrix(vectors))
+
+    @cached_property
     def _spectrum(self) -> tuple[Any, Any, Any] | None:
         matrix = self.A.values
         if np.abs(matrix - matrix.conj().T).max() <= 1e-15 * np.abs(matrix).max():
@@ -85,6 +97,14 @@ class ConstantGreen:
         _, vectors, inverse = self._spectrum
         matrix = (vectors * values) @ inverse
         return Matrix(matrix if np.iscomplexobj(self.A.values) else matrix.real.copy())
+
+
+class Modes(NamedTuple):
+    """A's eigenbasis. Plans are made there, so that their weights are diagonals."""
+
+    green: ConstantGreen
+    into: Matrix
+    back: Matrix
 
 
 def _doubled_moments(z: Matrix, count: int) -> list[Matrix]:
@@ -113,6 +133,7 @@ class VaryingGreen:
 
     TOLERANCE = 1e-12
     MAX_TRIALS = 20_000
+    modes = None
 
     def __init__(
         self, A: Callable[[float], Weight], closed_form: Callable[[float, float], Weight] | None

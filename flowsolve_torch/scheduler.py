@@ -46,6 +46,7 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all
         self._read_config()
         self.num_inference_steps: int | None = None
         self.timesteps, self.sigmas = torch.empty(0), torch.empty(0)
+        self.mu: float | None = None
         self.begin_index: int | None = None
         self._timetable: Timetable | None = None
         self._run: Run | None = None
@@ -132,7 +133,7 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all
         table = Timetable(self.ode, solver, plan, clock, may_move=nodes is None and not is_fixed)
         self._timetable, self._run, self.begin_index = table, None, None
         self.timesteps, self.sigmas = table.timesteps.to(device, copy=True), table.sigmas
-        self.num_inference_steps = plan.steps
+        self.num_inference_steps, self.mu = plan.steps, mu
         # A pipeline that passes its own grid goes on to count len(timesteps) steps.
         self.order = table.stages if passed is None else 1
 

@@ -87,7 +87,7 @@ class WrappedNetwork:
         self.net, self.clock, self.flips, self.grad = net, clock, flips, grad
         self.guidance, self.uncond, self.interval = guidance, uncond, interval
         self.flowsolve_plan = getattr(net, "flowsolve_plan", None)
-        self.__name__ = type(net).__name__
+        self.__name__ = getattr(getattr(net, "config", None), "_name_or_path", type(net).__name__)
         self._modules = list(net.modules())
         # Where the first floating weight lives; it is looked up anew, as `net.to` may replace it.
         self._weight = next(
@@ -103,6 +103,10 @@ class WrappedNetwork:
         for module in self._modules:
             for name, tensor in getattr(module, f"named_{kind}")(recurse=False):
                 yield module, name, tensor
+
+    @property
+    def device(self) -> torch.device:
+        return getattr(*self._weight).device if self._weight else torch.device("cpu")
 
     def parameters(self) -> Iterator[nn.Parameter]:
         if not self.grad:

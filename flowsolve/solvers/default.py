@@ -1,17 +1,100 @@
-"""The default solver."""
+"""The default solver: one rule from the schedule and the step count.
 
+A flow is solved in the coordinates that make it a rectified flow (`StraightFrame`), by an Adams
+predictor-corrector whose higher differences fade as the steps grow long: extrapolating over a long
+step is what fails under strong guidance. Over the longest steps the data prediction extrapolates
+better than the velocity, so there it is UniPC's bh2. docs/benchmarks.md says what it was tuned on.
+"""
+
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
 
-from flowsolve.ode import ODE, LinearODE
+import numpy as np
+
+from flowsolve.grids import Grid, Span, uniform
+from flowsolve.ode import ODE, FlowODE, LinearODE
+from flowsolve.operators import Weight
 from flowsolve.plan import Plan
+from flowsolve.schedules import RF, Schedule
 from flowsolve.solvers.base import PlannedSolver
+from flowsolve.solvers.frames import Frame, StraightFrame
+from flowsolve.solvers.multistep import Builder, Multistep, Window, polynomial_weights
 from flowsolve.solvers.unipc import UniPC
 
 
 @dataclass(frozen=True)
 class Default(PlannedSolver):
+    """One model call a step. A `LinearODE` gets third-order exponential UniPC on equal steps."""
+
     convergence_order = 2
 
+    def default_grid(self, ode: ODE) -> Grid:
+        return uniform if isinstance(ode, LinearODE) else tuned_grid
+
     def plan(self, ode: ODE, times: Sequence[float]) -> Plan:
-        return UniPC(3 if isinstance(ode, LinearODE) else 2, form="straight").plan(ode, times)
+        if isinstance(ode, LinearODE):
+            return UniPC(3).plan(ode, times)
+        is_flow, is_rf = isinstance(ode, FlowODE), ode.schedule == RF()
+        frame = default_frame(ode.schedule) if is_flow else Frame(ode)
+        u = [frame.coordinate(t) for t in times]
+        unit = max(1.0, abs(u[-1] - u[0]))
+        longest = max(abs(b - a) for a, b in pairwise(u)) / unit
+        if is_flow and (longest > 0.35 or (not is_rf and len(times) <= 9)):
+            return UniPC(2, "bh2").plan(ode, times)
+        curvature = max(0.0, 1 - 12 * longest)
+
+        def predictor(window: Window) -> list[Weight]:
+            return _faded(window, 1 - (3.5 * abs(window.h) / unit) ** 1.5, curvature)
+
+        def corrector(window: Window) -> list[Weight]:
+            # Overweighting the curvature makes up for part of what the predictor lost.
+            return _faded(window, 1.0, 1 + min(0.5, 4 * longest), curvature)
+
+        def final(window: Window) -> list[Weight]:
+            return _faded(window, 1 - 12 * abs(window.h) / unit, 0.0)
+
+        method = Multistep(predictor, 3 if curvature else 2, 2, corrector, final=final)
+        return self._assemble(ode, times, *Builder(method, frame, times).build())
+
+
+def _faded(window: Window, *trust: float) -> list[Weight]:
+    """Adams weights in Newton's form, with the k-th divided difference scaled by trust[k - 1]."""
+    weights = previous = [window.moments[0]]
+    for count in range(2, len(window.nodes) + 1):
+        current = polynomial_weights(window.nodes[:count], window.moments)
+        share = max(0.0, trust[count - 2])
+        triples = zip([*weights, 0.0], current, [*previous, 0.0], strict=True)
+        weights, previous = [w + share * (new - old) for w, new, old in triples], current
+    return weights
+
+
+def tuned_grid(steps: int, span: Span, schedule: Schedule) -> Any:
+    """Steps that shrink towards the data, where detail appears on every scale."""
+    coarse = min(1.0, 4 / steps)
+    if schedule == RF():
+        fractions = warp(steps, 0.8, 0.4 * coarse**3, bulge=1.6 * coarse - 0.6)
+        return span[0] + (span[1] - span[0]) * fractions
+    # The fewer the calls, the more of them go to high noise, where the layout is decided.
+    frame = _balanced(schedule, 0.6 + 1.7 * min(coarse, 0.8) ** 3)
+    first, last = (frame.coordinate(t) for t in span)
+    u = first + (last - first) * warp(steps, 0.3, min(0.2, 2 / steps))
+    return [span[0], *map(frame.time_at, u[1:-1].tolist()), span[1]]
+
+
+def warp(steps: int, start_slope: float, end_slope: float, bulge: float = 0.0) -> Any:
+    """Equal steps through the cubic from 0 to 1 with these slopes, raised in the middle."""
+    s = np.linspace(0, 1, steps + 1)
+    bend = start_slope * (1 - s) - end_slope * s + bulge * s * (1 - s)
+    return s * s * (3 - 2 * s) + s * (1 - s) * bend
+
+
+def default_frame(schedule: Schedule) -> StraightFrame:
+    return _balanced(schedule, 1.0 if schedule == RF() else 1.8)
+
+
+def _balanced(schedule: Schedule, factor: float) -> StraightFrame:
+    """u = 1/2 falls where sigma / alpha is `factor` times its value at t = 1/2."""
+    return StraightFrame(schedule, factor * math.exp(-schedule.log_snr(0.5)))

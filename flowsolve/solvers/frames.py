@@ -21,7 +21,8 @@ class Frame:
     form: Form
 
     def __init__(self, ode: ODE) -> None:
-        self.green = ode.green()
+        green = ode.green()
+        self.green = green.modes.green if green.modes else green
         self.autonomous = isinstance(self.green, ConstantGreen)
         self.form = "forcing" if isinstance(ode, LinearODE) else "velocity"
         self._known: dict[tuple[str, int], Integrals] = {}

@@ -72,6 +72,8 @@ class Multistep(PlannedSolver):
     start: str = "ramp"
     """"ramp" begins with one output. "full" spends extra calls to begin at full order."""
     lower_order_final: bool = False
+    final: Weights | None = None
+    """Replaces the predictor in the last step, which no corrector follows."""
 
     def __post_init__(self) -> None:
         if not callable(self.predictor):
@@ -135,7 +137,8 @@ class Builder:
 
     def _emit(self, node: int, state: Sum, reached: list[Sum], reaches_next: bool) -> Row:
         past = self._past(node)
-        weights = self._weigh(self.method.predictor, node, past)
+        rule = (node == self.steps - 1 and self.method.final) or self.method.predictor
+        weights = self._weigh(rule, node, past)
         predicted = self._advance(state, node, map(self._position, past), weights)
         end = self._position(node)
         nodes = [_by_lag(each, end) for each in reached] + [None] * reaches_next

@@ -170,6 +170,20 @@ def test_equal_steps_share_their_rows(solver):
     assert len(set(map(id, long.rows))) == len(set(map(id, short.rows)))
 
 
+@pytest.mark.parametrize("convert", [np.asarray, torch.tensor, jnp.asarray])
+@pytest.mark.parametrize("solver", ["etdrk4", fs.UniPC(3, "lawson"), fs.UniPC(4, start="full")])
+@pytest.mark.parametrize("A", [B + B.T, np.triu(B / 4, 1) - np.diag([1, 2, 3, 4])])
+def test_steps_in_the_eigenbasis_equal_dense_steps(A, solver, convert):
+    """An A given as a function is never diagonalised."""
+    options = {"solver": solver, "steps": 6, "grid": "shifted"}
+    modal, dense = (fs.LinearODE(each, lambda x, t: t - 0.01 * x * x) for each in (A, lambda t: A))
+    assert np.shape(fs.make_plan(modal, **options).rows[0].next[0][1]) == (4,)
+    x = convert(C[:3])
+    ours, truth = (fs.solve(ode, x, save_at="nodes", **options) for ode in (modal, dense))
+    tolerance = 1e-9 if x.dtype.itemsize == 8 else 1e-4
+    np.testing.assert_allclose(ours.trajectory.tolist(), truth.trajectory.tolist(), atol=tolerance)
+
+
 def test_A_gets_the_right_gradient_or_a_refusal():
     a = torch.tensor(0.5, dtype=torch.float64, requires_grad=True)
     x = torch.ones(1, dtype=torch.float64)

@@ -97,7 +97,8 @@ def test_jax_is_refused():
 
 
 def test_without_torch_the_error_says_what_to_install():
-    code = "import sys, flowsolve as fs; sys.modules['torchdiffeq'] = None; fs.solve(max, 1.0, solver='dopri5')"
+    code = "import sys, flowsolve as fs; sys.modules['torch'] = None\n"
+    code += "fs.solve(max, 1.0, solver='dopri5')"
     assert (
         "pip install"
         in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr

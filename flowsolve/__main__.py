@@ -1,0 +1,3 @@
+from flowsolve.cli import main
+
+raise SystemExit(main())

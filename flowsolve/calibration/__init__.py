@@ -1,0 +1,1 @@
+"""Fitting a plan to one model, from forward calls alone."""

@@ -1,0 +1,88 @@
+"""`flowsolve sample`, `calibrate` and `rectify`."""
+
+import io
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from flowsolve.backends import backend_for, to_host
+from flowsolve.calibration import calibrating
+from flowsolve.checks import one_of, whole_number
+from flowsolve.cli.models import from_torch_package, load_model
+from flowsolve.files import check_writable, write_atomically
+from flowsolve.plan import Plan
+from flowsolve.planning import choose_solver
+from flowsolve.solvers.integrators import Adaptive
+from flowsolve.solving import solve
+
+
+def sample(arguments: Namespace) -> None:
+    """Draw samples from a model."""
+    out, folder = arguments.out, Path(arguments.model)
+    kind = one_of("output format", out.suffix.lower(), (".png", ".npy"))
+    check_writable(out, overwrite=arguments.overwrite)
+    if folder.is_dir() and from_torch_package("training.rectify:is_rectified")(folder):
+        if arguments.solver or arguments.grid or arguments.plan:
+            raise ValueError(
+                "a folder from rectify takes --steps, but no --solver, --grid or --plan"
+            )
+        samples = from_torch_package("training.rectify:sample_rectified")(
+            folder,
+            2000 if arguments.samples is None else arguments.samples,
+            steps=arguments.steps,
+            seed=arguments.seed,
+        )
+        cost = ""
+    else:
+        samples, calls = _solve_in_batches(arguments)
+        cost = f" of {calls} model calls each"
+    if kind == ".npy":
+        np.save(array := io.BytesIO(), samples)
+        content = array.getvalue()
+    elif cost and samples.ndim == 4 and samples.shape[1] in (1, 3):
+        content = from_torch_package("pretrained:contact_sheet")(samples)
+    else:
+        content = from_torch_package("training.rectify:plot_samples")(samples, arguments.model)
+    write_atomically(out, content, overwrite=arguments.overwrite)
+    print(f"wrote {len(samples)} samples{cost} to {out}")
+
+
+def _solve_in_batches(arguments: Namespace) -> tuple[Any, int]:
+    if arguments.plan and arguments.solver:
+        raise ValueError("a plan is a solver; give --plan or --solver, not both")
+    plan = Plan.load(arguments.plan) if arguments.plan else None
+    size = whole_number("--batch-size", arguments.batch_size)
+    ode, noise = load_model(arguments, 16 if arguments.samples is None else arguments.samples)
+    solver, steps = choose_solver(ode, plan or arguments.solver), arguments.steps
+    if steps is None and not isinstance(solver, Plan | Adaptive):
+        steps = 10
+    ends, calls = [], 0
+    with backend_for(noise[:1]).no_grad():
+        for start in range(0, len(noise), size):
+            batch = noise[start : start + size]
+            solution = solve(
+                ode, batch, solver=solver, steps=steps, grid=arguments.grid, progress=True
+            )
+            ends.append(to_host(solution.x))
+            calls = max(calls, solution.calls)
+    return np.concatenate(ends), calls
+
+
+def calibrate(arguments: Namespace) -> None:
+    """Fit a plan to a model, for sample --plan."""
+    check_writable(arguments.out, overwrite=arguments.overwrite)
+    ode, noise = load_model(arguments, arguments.samples)
+    calls: int = arguments.calls
+    plan = calibrating.calibrate(
+        ode, noise, calls, batch_size=arguments.batch_size, history=arguments.history
+    )
+    plan.save(arguments.out, overwrite=arguments.overwrite)
+    print(f"{plan.report}\nwrote {arguments.out}")
+
+
+def rectify(arguments: Namespace) -> None:
+    """Train a flow on data, straighten it, and distil it to one step."""
+    options = {name: getattr(arguments, name) for name in ("rounds", "steps", "pairs", "seed")}
+    from_torch_package("training.rectify:rectify")(arguments.data, arguments.out, **options)

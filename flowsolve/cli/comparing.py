@@ -1,0 +1,108 @@
+"""`flowsolve compare`."""
+
+import io
+import math
+from argparse import Namespace
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from flowsolve.backends import backend_for, to_host
+from flowsolve.calibration.fitting import distances
+from flowsolve.checks import one_of, whole_number
+from flowsolve.cli.models import load_model
+from flowsolve.files import check_writable, write_atomically
+from flowsolve.ode import ODE
+from flowsolve.plan import Plan
+from flowsolve.results import Solution, SolveError
+from flowsolve.solvers import SOLVERS
+from flowsolve.solvers.base import Solver
+from flowsolve.solvers.integrators import Adaptive
+from flowsolve.solving import solve
+
+
+def compare(arguments: Namespace) -> None:
+    """Tabulate error against model calls."""
+    from tqdm.auto import tqdm
+
+    if arguments.plot:
+        kind = one_of("plot format", arguments.plot.suffix.lower(), (".png", ".svg", ".pdf"))
+        check_writable(arguments.plot, overwrite=arguments.overwrite)
+        figure = _figure()
+    budgets = sorted({whole_number("--calls", calls, 1, 10_000) for calls in arguments.calls})
+    ode, noise = load_model(arguments, arguments.samples)
+    solvers = {name: SOLVERS.resolve(name) for name in arguments.solvers or SOLVERS.names()}
+    if not arguments.solvers:
+        solvers = {n: s for n, s in solvers.items() if not isinstance(s, Adaptive | Plan)}
+
+    def flat(solution: Solution) -> Any:
+        return to_host(solution.x).reshape(len(noise), -1)
+
+    steps = max(200, 10 * budgets[-1])
+    table: dict[str, list[float]] = {}
+    with backend_for(noise).no_grad():
+        truth = flat(solve(ode, noise, steps=steps, progress=True))
+        for name, solver in tqdm(solvers.items(), unit="solver"):
+            runs = [
+                (run.calls, distances(flat(run), truth).mean())
+                for run in _runs(ode, noise, solver, arguments.grid, budgets)
+            ]
+            table[name] = [
+                max((run for run in runs if run[0] <= budget), default=(0, math.inf))[1]
+                for budget in budgets
+            ]
+    table = dict(sorted(table.items(), key=lambda row: row[1][::-1]))
+
+    width = max(map(len, ["calls", *table]))
+    print(f"RMS distance from the solution with {steps} calls, mean of {len(noise)} samples")
+    print("calls".ljust(width), *(f"{budget:>9}" for budget in budgets))
+    for name, errors in table.items():
+        print(name.ljust(width), *(f"{e:9.2e}" if e < math.inf else f"{'-':>9}" for e in errors))
+    if arguments.plot:
+        _draw(figure, budgets, table)
+        figure.savefig(picture := io.BytesIO(), format=kind[1:], dpi=130)
+        write_atomically(arguments.plot, picture.getvalue(), overwrite=arguments.overwrite)
+
+
+def _runs(
+    ode: ODE, noise: Any, solver: Solver | Plan, grid: str | None, budgets: Sequence[int]
+) -> Iterator[Solution]:
+    """Solves that come as close to each budget as the solver can without passing it."""
+    if isinstance(solver, Plan):
+        yield solve(ode, noise, solver=solver)
+    elif isinstance(solver, Adaptive):
+        for tolerance in (10 ** (-half / 2) for half in range(1, 17)):
+            try:
+                yield solve(
+                    ode, noise, solver=solver, rtol=tolerance, atol=tolerance, max_calls=budgets[-1]
+                )
+            except SolveError:
+                return
+    else:
+        for budget in budgets:
+            steps = budget
+            # Calls are counted on a free model: stages and start-up make them more than steps.
+            while (
+                steps
+                and (calls := solve(lambda x, t: x, 1.0, solver=solver, steps=steps).calls) > budget
+            ):
+                steps = min(steps - 1, -(-steps * budget // calls))
+            if steps:
+                yield solve(ode, noise, solver=solver, steps=steps, grid=grid)
+
+
+def _figure() -> Any:
+    try:
+        from matplotlib.figure import Figure
+    except ImportError as error:
+        raise ImportError("--plot needs matplotlib: pip install matplotlib") from error
+    return Figure(figsize=(7, 4.5), layout="constrained")
+
+
+def _draw(figure: Any, budgets: Sequence[int], table: Mapping[str, Sequence[float]]) -> None:
+    axes = figure.subplots()
+    lines = [axes.loglog(budgets, errors, "o-")[0] for errors in table.values()]
+    axes.set(xlabel="model calls", ylabel="error")
+    axes.set_xticks(budgets, labels=map(str, budgets))
+    axes.set_xticks([], minor=True)
+    for text in figure.legend(lines, table, loc="outside right upper").get_texts():
+        text.set_parse_math(False)
