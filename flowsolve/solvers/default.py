@@ -2,7 +2,7 @@
 
 A flow is solved in the coordinates that make it a rectified flow (`StraightFrame`), by an Adams
 predictor-corrector whose higher differences fade as the steps grow long: extrapolating over a long
-step is what fails under strong guidance. Over the longest steps the data prediction extrapolates
+step is what fails under strong guidance. With very few steps the data prediction extrapolates
 better than the velocity, so there it is UniPC's bh2. docs/benchmarks.md says what it was tuned on.
 """
 
@@ -37,35 +37,45 @@ class Default(PlannedSolver):
     def plan(self, ode: ODE, times: Sequence[float]) -> Plan:
         if isinstance(ode, LinearODE):
             return UniPC(3).plan(ode, times)
-        is_flow, is_rf = isinstance(ode, FlowODE), ode.schedule == RF()
+        is_flow = isinstance(ode, FlowODE)
+        if len(times) - 1 <= _few_steps(ode.schedule) and min(times) >= 0 and max(times) <= 1:
+            return UniPC(2, "bh2").plan(ode if is_flow else FlowODE(ode.model), times)
         frame = default_frame(ode.schedule) if is_flow else Frame(ode)
         u = [frame.coordinate(t) for t in times]
         unit = max(1.0, abs(u[-1] - u[0]))
-        longest = max(abs(b - a) for a, b in pairwise(u)) / unit
-        if is_flow and (longest > 0.35 or (not is_rf and len(times) <= 9)):
-            return UniPC(2, "bh2").plan(ode, times)
-        curvature = max(0.0, 1 - 12 * longest)
+        longest = min(max(abs(b - a) for a, b in pairwise(u)) / unit, 1 / 3)
+        fine = 1 - 12 * longest
+        if ode.schedule == RF():  # on a coarse grid its predictor leans against the curvature
+            reach, curvature, boost = 2.9, 0.45 * fine * (1 - 3 * longest), 6 * longest
+        else:
+            reach, curvature, boost = 3.7, max(0.0, fine), min(0.5, 4 * longest)
 
         def predictor(window: Window) -> list[Weight]:
-            return _faded(window, 1 - (3.5 * abs(window.h) / unit) ** 1.5, curvature)
+            return _scaled_adams(window, max(0.0, 1 - (reach * window.h / unit) ** 2), curvature)
 
         def corrector(window: Window) -> list[Weight]:
-            # Overweighting the curvature makes up for part of what the predictor lost.
-            return _faded(window, 1.0, 1 + min(0.5, 4 * longest), curvature)
+            # Overweighting the curvature makes up for what the predictor gave away.
+            return _scaled_adams(window, 1.0, 1 + boost, max(0.0, fine))
 
         def final(window: Window) -> list[Weight]:
-            return _faded(window, 1 - 12 * abs(window.h) / unit, 0.0)
+            return _scaled_adams(window, max(0.0, 1 - 15 * abs(window.h) / unit), 0.0)
 
-        method = Multistep(predictor, 3 if curvature else 2, 2, corrector, final=final)
+        method = Multistep(
+            predictor, history=3 if curvature else 2, order=2, corrector=corrector, final=final
+        )
         return self._assemble(ode, times, *Builder(method, frame, times).build())
 
 
-def _faded(window: Window, *trust: float) -> list[Weight]:
+def _few_steps(schedule: Schedule) -> int:
+    return 4 if schedule == RF() else 8
+
+
+def _scaled_adams(window: Window, *trust: float) -> list[Weight]:
     """Adams weights in Newton's form, with the k-th divided difference scaled by trust[k - 1]."""
     weights = previous = [window.moments[0]]
     for count in range(2, len(window.nodes) + 1):
         current = polynomial_weights(window.nodes[:count], window.moments)
-        share = max(0.0, trust[count - 2])
+        share = trust[count - 2]
         triples = zip([*weights, 0.0], current, [*previous, 0.0], strict=True)
         weights, previous = [w + share * (new - old) for w, new, old in triples], current
     return weights
@@ -75,7 +85,9 @@ def tuned_grid(steps: int, span: Span, schedule: Schedule) -> Any:
     """Steps that shrink towards the data, where detail appears on every scale."""
     coarse = min(1.0, 4 / steps)
     if schedule == RF():
-        fractions = warp(steps, 0.8, 0.4 * coarse**3, bulge=1.6 * coarse - 0.6)
+        if steps <= _few_steps(schedule):
+            return uniform(steps, span, schedule)
+        fractions = warp(steps, 1.03 - 0.22 * coarse**2, 0.05 + 0.54 * coarse**4, bulge=-1.0)
         return span[0] + (span[1] - span[0]) * fractions
     # The fewer the calls, the more of them go to high noise, where the layout is decided.
     frame = _balanced(schedule, 0.6 + 1.7 * min(coarse, 0.8) ** 3)
