@@ -95,7 +95,7 @@ def test_a_second_distribution_is_carried_to_the_data():
     source = torch.distributions.Uniform(torch.tensor([2.0]), torch.tensor([3.0]))
     net = small_mlp(1, width=32)
     ft.train(net, 0.5 * points(5000, 1), source=source, steps=1500)
-    student = ft.distill(net, source=source, pairs=2000, steps=300)
+    student = ft.distill(net, source=source, pairs=2000, steps=1000)
     levels = torch.linspace(0.1, 0.9, 9)[:, None]
     # In one dimension the flow is the monotone map: quantile to quantile.
     expected = 0.5 * stats.norm.ppf(levels)
