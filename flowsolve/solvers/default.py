@@ -89,8 +89,10 @@ def tuned_grid(steps: int, span: Span, schedule: Schedule) -> Any:
             return uniform(steps, span, schedule)
         fractions = warp(steps, 1.03 - 0.22 * coarse**2, 0.05 + 0.54 * coarse**4, bulge=-1.0)
         return span[0] + (span[1] - span[0]) * fractions
+    if steps <= 6:  # strong guidance bears no long step, so only the last is shortened
+        return [*(span[0] + (span[1] - span[0]) * np.arange(steps) / (steps - 0.15)), span[1]]
     # The fewer the calls, the more of them go to high noise, where the layout is decided.
-    frame = _balanced(schedule, 0.6 + 1.7 * min(coarse, 0.8) ** 3)
+    frame = _balanced(schedule, 0.6 + 1.7 * coarse**3)
     first, last = (frame.coordinate(t) for t in span)
     u = first + (last - first) * warp(steps, 0.3, min(0.2, 2 / steps))
     return [span[0], *map(frame.time_at, u[1:-1].tolist()), span[1]]
