@@ -41,7 +41,8 @@ def _keep_spread(velocity: Tensor, target: Tensor, x: Tensor, t: Tensor) -> Tens
     ends = torch.stack([x + remaining * velocity, x + remaining * target])
     variances = (ends - ends.mean(dim=1, keepdim=True)).square().mean(dim=1)
     gaps = (variances + 1e-6).sqrt().diff(dim=0)
-    return _pseudo_huber(velocity, target) + 1.5 * gaps.abs().mean()
+    # A weight above 1 would outbid the fit, and widen the bulk to make up for missed tails.
+    return _pseudo_huber(velocity, target) + 0.5 * gaps.abs().mean()
 
 
 def _beside(t: Tensor, x: Tensor) -> Tensor:

@@ -41,7 +41,7 @@ def test_times_have_their_laws(times, cdf):
     [
         ("mse", 9),
         ("pseudo-huber", 2.99),
-        ("keep-spread", 2.99 + 1.5 * 2.999),
+        ("keep-spread", 2.99 + 0.5 * 2.999),
         (torch.nn.L1Loss(reduction="none"), 3),
         (torch.nn.functional.smooth_l1_loss, 2.5),
     ],

@@ -99,7 +99,7 @@ def test_a_second_distribution_is_carried_to_the_data():
     levels = torch.linspace(0.1, 0.9, 9)[:, None]
     # In one dimension the flow is the monotone map: quantile to quantile.
     expected = 0.5 * stats.norm.ppf(levels)
-    np.testing.assert_allclose(fs.solve(ft.wrap(student), 2 + levels).x, expected, atol=0.08)
+    np.testing.assert_allclose(fs.solve(ft.wrap(student), 2 + levels).x, expected, atol=0.055)
 
 
 def test_straightness_of_the_gaussian_flow():
