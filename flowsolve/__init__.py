@@ -1,6 +1,7 @@
 """Solvers for flow and diffusion models, and for any x' = A(t) x + b(x, t)."""
 
-from flowsolve.calibration.calibrating import calibrate
+from typing import TYPE_CHECKING
+
 from flowsolve.grids import GRIDS as _GRIDS
 from flowsolve.grids import Karras, LogSNR, Shifted
 from flowsolve.ode import FlowODE, LinearODE
@@ -16,6 +17,19 @@ from flowsolve.solvers.multistep import Multistep
 from flowsolve.solvers.runge_kutta import RungeKutta
 from flowsolve.solvers.unipc import UniPC
 from flowsolve.solving import solve
+
+if TYPE_CHECKING:
+    from flowsolve.calibration.calibrating import calibrate
+else:
+
+    def __getattr__(name: str) -> object:
+        """Calibration loads on first use, to keep the import short."""
+        if name != "calibrate":
+            raise AttributeError(f"module 'flowsolve' has no attribute {name!r}")
+        from flowsolve.calibration.calibrating import calibrate
+
+        return calibrate
+
 
 register_solver, get_solver, solver_names = _SOLVERS.register, _SOLVERS.resolve, _SOLVERS.names
 register_schedule = _SCHEDULES.register

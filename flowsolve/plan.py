@@ -10,7 +10,6 @@ import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 from flowsolve.backends import Terms
@@ -30,11 +29,12 @@ class Row:
     reached: tuple[Terms | None, ...] = (None,)
     """The states at the nodes that this call completes. None stands for `next`."""
 
-    @cached_property
-    def lags(self) -> int:
-        """The lags that the row reads, as a bit mask."""
+    lags: int = field(init=False, repr=False)
+    """The lags that the row reads, as a bit mask."""
+
+    def __post_init__(self) -> None:
         read = {lag for terms in (self.next, *self.reached) for lag, _ in terms or ()}
-        return sum(1 << lag for lag in read)
+        self.__dict__["lags"] = sum(1 << lag for lag in read)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Hashable
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -71,7 +70,7 @@ class Schedule:
             return 0.0
         return 1.0 if excess(1.0) <= 0 else float(brentq(excess, 0.0, 1.0, xtol=1e-18, maxiter=200))
 
-    @cached_property
+    @property
     def fingerprint(self) -> tuple[float, ...]:
         """(alpha, sigma) at fixed times, by which a saved plan recognises its schedule."""
         return tuple(x for t in (0.0, 0.13, 0.37, 0.61, 0.89, 0.99, 1.0) for x in self.scales(t))
@@ -195,12 +194,13 @@ class _Table:
         # One more piece starts at t = 0, so that both ends are exact.
         last = np.array([0, 0, pieces[-1, :3] @ [3, 2, 1], gaps[-1]])
         self.pieces = np.vstack([pieces, last])
+        self._listed = self.pieces.tolist()
 
     def _piece(self, t: Any) -> tuple[Any, ...]:
         position, xp = self.count * (1 - t), _namespace(t)
         if xp is math:
             index = min(max(int(position), 0), self.count)
-            return position - index, *self.pieces[index].tolist()
+            return position - index, *self._listed[index]
         from array_api_compat import device
 
         start = xp.clip(xp.floor(position), 0, self.count)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from flowsolve_torch.networks import MLP as MLP
     from flowsolve_torch.scheduler import Scheduler as Scheduler
+    from flowsolve_torch.scheduling.calibrating import calibrate_pipeline as calibrate_pipeline
     from flowsolve_torch.training.measures import Straightness as Straightness
     from flowsolve_torch.training.measures import straightness as straightness
     from flowsolve_torch.training.models import load as load
@@ -24,6 +25,7 @@ _HOMES = {
     "Pairs": "training.pairs",
     "Scheduler": "scheduler",
     "Straightness": "training.measures",
+    "calibrate_pipeline": "scheduling.calibrating",
     "distill": "training.stages",
     "flow_loss": "training.objective",
     "from_diffusers": "wrapping",

@@ -123,7 +123,7 @@ class WrappedNetwork:
         inputs = x.to(weight.device, x.dtype if x.is_complex() else weight.dtype)
         if guided:
             inputs, kwargs = torch.cat([inputs, inputs]), self._doubled(kwargs, len(x))
-        time_dtype = torch.promote_types(weight.dtype.to_real(), torch.float32)
+        time_dtype = torch.promote_types(weight.real.dtype, torch.float32)
         if isinstance(t, Tensor):
             times = t.to(inputs.device, time_dtype).expand(len(x)).repeat(1 + guided)
         else:

@@ -18,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
         arguments.run(arguments)
-    except (ValueError, TypeError, OSError, ImportError, SolveError) as error:
+    except (ValueError, TypeError, OSError, ImportError, FloatingPointError, SolveError) as error:
         if arguments.traceback:
             raise
         print(f"flowsolve: error: {error}", file=sys.stderr)

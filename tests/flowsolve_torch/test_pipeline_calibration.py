@@ -3,7 +3,6 @@ import pytest
 import torch
 
 import flowsolve_torch as ft
-from flowsolve_torch.scheduling.calibrating import calibrate_pipeline
 from tests import tiny_pipelines
 
 
@@ -12,7 +11,7 @@ def test_a_pipeline_is_calibrated_with_its_prompts_and_keeps_the_plan(family, tm
     tiny = getattr(tiny_pipelines, family)("text")
     stock = tiny.pipe.scheduler
     runs = [{"prompt_embeds": tiny.inputs["prompt_embeds"] * scale} for scale in (1, 0.9, 1.1, 1)]
-    scheduler = calibrate_pipeline(
+    scheduler = ft.calibrate_pipeline(
         tiny.pipe, 4, runs, progress=False, num_images_per_prompt=4, **tiny.inputs
     )
     assert tiny.pipe.scheduler is stock
@@ -33,8 +32,8 @@ def test_a_pipeline_is_calibrated_with_its_prompts_and_keeps_the_plan(family, tm
 def test_what_cannot_be_calibrated_is_refused_and_the_pipeline_is_left_alone():
     tiny = tiny_pipelines.stable_diffusion("img2img")
     with pytest.raises(ValueError, match="strength=1"):
-        calibrate_pipeline(tiny.pipe, 4, 2, **tiny.inputs)
+        ft.calibrate_pipeline(tiny.pipe, 4, 2, **tiny.inputs)
     with pytest.raises(ValueError, match="seed="):
-        calibrate_pipeline(tiny.pipe, 4, 2, generator=torch.Generator())
+        ft.calibrate_pipeline(tiny.pipe, 4, 2, generator=torch.Generator())
     assert isinstance(tiny.pipe.scheduler, diffusers.SchedulerMixin)
     assert not isinstance(tiny.pipe.scheduler, ft.Scheduler)

@@ -1,0 +1,35 @@
+"""The README's and the manual's examples run, and their links lead somewhere."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+from flowsolve.grids import GRIDS
+from flowsolve.schedules import SCHEDULES
+from flowsolve.solvers import SOLVERS
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for registry in (SOLVERS, SCHEDULES, GRIDS):
+        monkeypatch.setattr(registry, "entries", dict(registry.entries))
+    torch.manual_seed(0)
+    namespace = {"__name__": "example"}
+    for code in examples(page):
+        exec(compile(code, page.name, "exec"), namespace)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
