@@ -203,7 +203,7 @@ class _Table:
             return position - index, *self._listed[index]
         from array_api_compat import device
 
-        start = xp.clip(xp.floor(position), 0, self.count)
+        start = xp.floor(position).clip(0, self.count)
         table = xp.asarray(self.pieces.T, dtype=position.dtype, device=device(t))
         return position - start, *table[:, xp.astype(start, xp.int32)]
 
