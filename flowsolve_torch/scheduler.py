@@ -72,7 +72,9 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all
     @property
     def plan(self) -> Plan | None:
         """The plan of the current run; after a late start, of the calls that are made."""
-        return self._timetable.bound.plan if self._timetable else None
+        if self._timetable:
+            return self._timetable.bound.plan
+        return self._solver if isinstance(self._solver, Plan) else None
 
     @property
     def step_index(self) -> int | None:

@@ -1,7 +1,8 @@
 """Calibration with a diffusers pipeline as the model, prompts and guidance included."""
 
+import inspect
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -40,42 +41,44 @@ def calibrate_pipeline(
             raise ValueError(
                 f"calibration sets {name} itself; leave it out, and use calls= and seed="
             )
+    if arguments.get("latents") is not None:
+        raise ValueError("each run needs its own noise; leave latents= out, or put it in runs")
+    if "output_type" in inspect.signature(pipe).parameters:
+        arguments.setdefault("output_type", "latent")  # the images are not needed
     stock, bar_config = pipe.scheduler, getattr(pipe, "_progress_bar_config", {})
 
-    def run_with(scheduler: _Spy, index: int, steps: int) -> Tensor:
-        pipe.scheduler, generator = scheduler, torch.Generator().manual_seed(seed + index)
-        try:
-            pipe(**{**arguments, **runs[index]}, num_inference_steps=steps, generator=generator)
-        except _Stop as stop:
-            return stop.args[0]  # type: ignore[no-any-return]
-        raise ValueError("the pipeline stopped before its last step; calibrate on whole runs")
+    def run_with(spy: _Spy, index: int, steps: int) -> Tensor:
+        # The call is never cut short: pipelines undo their patches and offloading at its end.
+        pipe.scheduler, generator = spy, torch.Generator().manual_seed(seed + index)
+        pipe(**{**arguments, **runs[index]}, num_inference_steps=steps, generator=generator)
+        if spy.end is None or spy.plan is None or spy.plan.calls != steps:
+            raise ValueError(
+                "the pipeline skips steps; calibrate on whole runs, with strength=1 and no "
+                "denoising_end"
+            )
+        if not spy.end.isfinite().all():
+            raise SolveError("the pipeline's latents are not finite; check its dtype")
+        return spy.end
 
     def batch(index: int) -> Batch:
         def run(plan: Plan, show: Show) -> Tensor:
             spy = _Spy(stock.config, solver=plan, plan_mu=probe.mu)
             spy.show = show
-            end = run_with(spy, index, plan.steps)
-            if not end.isfinite().all():
-                raise SolveError("the pipeline's latents are not finite; check its dtype")
-            return end
+            return run_with(spy, index, plan.steps)
 
         return run
 
+    probe = _Spy(stock.config, solver="default", grid=None)  # learns the pipeline's grid and mu
     try:
         pipe.set_progress_bar_config(disable=True)
-        probe = _Spy(
-            stock.config, solver="default", grid=None
-        )  # learns the grid and the mu of the pipeline
         run_with(probe, 0, calls)
-        if probe.plan is None or probe.plan.calls != calls:
-            raise ValueError("the pipeline skips steps; calibrate on whole runs, with strength=1")
         batches = [batch(index) for index in range(len(runs))]
         split = len(runs) - max(1, round(len(runs) * HELD_OUT))
         (plan,) = fit_plans(
             probe.ode,
             batches[:split],
             batches[split:],
-            [probe.plan],
+            [cast(Plan, probe.plan)],
             history,
             progress,
             type(pipe).__name__,
@@ -83,29 +86,23 @@ def calibrate_pipeline(
     finally:
         pipe.scheduler = stock
         pipe.set_progress_bar_config(**bar_config)
-    scheduler = Scheduler(stock.config, solver=plan, plan_mu=probe.mu)
-    scheduler.set_timesteps(mu=probe.mu)
-    return scheduler
-
-
-class _Stop(Exception):
-    """Leaves the pipeline with the final latent, before it is decoded."""
+    return Scheduler(stock.config, solver=plan, plan_mu=probe.mu)
 
 
 class _Spy(Scheduler):
-    """Shows each call. With nobody to show it to, it stops at the first."""
+    """Shows each call, and keeps the last latent."""
 
     show: Show | None = None
+    end: Tensor | None = None
 
     def step(
         self, model_output: Tensor, timestep: Any, sample: Tensor, *args: Any, **kwargs: Any
     ) -> Any:
         result = super().step(model_output, timestep, sample, *args, **kwargs)
         if self.show:
-            output = model_output.reshape(len(sample), -1)[
-                :, : sample[0].numel()
-            ]  # less a variance
+            size = sample[0].numel()  # a learned variance may follow
+            output = model_output.reshape(len(sample), -1)[:, :size]
             self.show(sample, -output if self.ode.prediction == "velocity" else output)
-        if not self.show or self.step_index == len(self.timesteps):
-            raise _Stop(result.prev_sample)
+        if self.step_index == len(self.timesteps):
+            self.end = result.prev_sample.reshape(sample.shape).clone()
         return result

@@ -104,7 +104,8 @@ class Run(Cursor):
             compute = partial(_unchanged, backend.combine(((0, c), (1, d)), (x, output)))
         result = self.x
         if self.calls == len(self.instructions):
-            self.x = None  # the run is over, and holds no memory
+            self.x = None  # the run is over: it holds no memory, and nothing that pickle refuses
+            del self._backend
         return StepOutput((finish(result), lambda: finish(compute())))
 
     def _adopt(self, sample: Tensor) -> None:

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import diffusers
 import pytest
 import torch
@@ -19,6 +22,7 @@ def test_a_pipeline_is_calibrated_with_its_prompts_and_keeps_the_plan(family, tm
 
     scheduler.save_pretrained(tmp_path)
     loaded = ft.Scheduler.from_pretrained(tmp_path)
+    assert loaded.plan.report == scheduler.plan.report
     fresh = {"seed": 99, "num_images_per_prompt": 4}
     truth = tiny(ft.Scheduler.from_config(tiny.config, grid="uniform"), 150, **fresh)
     default = tiny(ft.Scheduler.from_config(tiny.config), 4, **fresh)
@@ -35,5 +39,42 @@ def test_what_cannot_be_calibrated_is_refused_and_the_pipeline_is_left_alone():
         ft.calibrate_pipeline(tiny.pipe, 4, 2, **tiny.inputs)
     with pytest.raises(ValueError, match="seed="):
         ft.calibrate_pipeline(tiny.pipe, 4, 2, generator=torch.Generator())
+    with pytest.raises(ValueError, match="its own noise"):
+        ft.calibrate_pipeline(tiny.pipe, 4, 2, latents=torch.ones(1, 4, 8, 8))
     assert isinstance(tiny.pipe.scheduler, diffusers.SchedulerMixin)
     assert not isinstance(tiny.pipe.scheduler, ft.Scheduler)
+
+
+def test_a_pipeline_that_patches_its_network_for_a_run_gets_to_undo_that():
+    plain = tiny_pipelines.stable_diffusion()
+    before = plain(steps=2)
+    pipe = diffusers.StableDiffusionPAGPipeline(
+        **plain.pipe.components, requires_safety_checker=False, pag_applied_layers="down"
+    )
+    ft.calibrate_pipeline(pipe, 1, 2, progress=False, pag_scale=2.0, **plain.inputs)
+    assert torch.equal(plain(steps=2), before)
+
+
+def test_a_calibrated_pipeline_gives_the_same_images_in_a_new_process(tmp_path):
+    torch.manual_seed(0)
+    unet = diffusers.UNet2DModel(
+        sample_size=4,
+        block_out_channels=(4,),
+        norm_num_groups=2,
+        layers_per_block=1,
+        add_attention=False,
+        down_block_types=("DownBlock2D",),
+        up_block_types=("UpBlock2D",),
+    )
+    pipe = diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler())
+    pipe.scheduler = ft.calibrate_pipeline(pipe, 2, 2, progress=False, batch_size=2)
+    pipe.save_pretrained(tmp_path)
+    call = "pipe(num_inference_steps=2, generator=torch.manual_seed(7), output_type='np').images"
+    code = (
+        "import diffusers, torch, flowsolve_torch.scheduler;"
+        f"pipe = diffusers.DiffusionPipeline.from_pretrained({str(tmp_path)!r});"
+        f"print({call}.tolist(), pipe.scheduler.plan.report)"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", code], text=True)
+    images = pipe(num_inference_steps=2, generator=torch.manual_seed(7), output_type="np").images
+    assert printed.strip() == f"{images.tolist()} {pipe.scheduler.plan.report}"

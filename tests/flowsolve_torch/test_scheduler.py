@@ -2,6 +2,7 @@
 
 import copy
 import math
+import pickle
 import weakref
 
 import diffusers
@@ -314,3 +315,14 @@ def test_misuse_is_named():
 def test_whole_run_solvers_refuse_a_late_start(solver):
     with pytest.raises(ValueError, match="whole runs only"):
         planned(6, solver=solver).set_begin_index(2)
+
+
+def test_a_used_scheduler_can_be_sent_to_another_process():
+    def run(scheduler):  # x' = x
+        x = torch.ones(1, 1)
+        for t in scheduler.timesteps:
+            x = scheduler.step(-x, t, x).prev_sample
+        return x.item()
+
+    scheduler = planned(4, {"shift": 1.0}, solver="euler")
+    assert run(scheduler) == run(pickle.loads(pickle.dumps(scheduler))) == 2.44140625
