@@ -1,6 +1,7 @@
 """A velocity network for data of up to a few thousand dimensions."""
 
 import math
+import warnings
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +21,7 @@ class MLP(nn.Module):
 
     With `classes`, `label` is an integer below it. The label `classes`, or none, is unconditional;
     in training mode it replaces a share `label_dropout` of the labels, as guidance requires.
+    Training data may hold that label itself only if `label_dropout` is 0.
     """
 
     frequencies: Tensor
@@ -62,7 +64,12 @@ class MLP(nn.Module):
         angles, gain = t * self.frequencies, 1 / (_HORIZON - t)
         hidden = self.stem(torch.cat([flat, angles.sin(), angles.cos(), gain.log()], dim=1))
         if self.labels is not None:
-            hidden = hidden + self.labels(self._labels(label, x))
+            try:
+                hidden = hidden + self.labels(self._labels(label, x))
+            except IndexError:
+                raise ValueError(
+                    f"labels must be from 0 to {self.classes - 1}, or {self.classes} for no class"
+                ) from None
         elif label is not None:
             raise ValueError("this MLP takes no labels; build it with classes=, or leave them out")
         aim, gate = self.head(functional.silu(self.norm(self.blocks(hidden)))).chunk(2, dim=1)
@@ -79,8 +86,20 @@ class MLP(nn.Module):
         labels = labels.long().reshape(-1).expand(len(x))
         if not self.training:
             return labels
-        if ((labels < 0) | (labels > self.classes)).any():
-            raise ValueError(f"labels must be from 0 to {self.classes - 1}; build it with classes=")
+        if label is None:
+            warnings.warn(
+                "this MLP has classes but is trained without labels, so it learns no class; pass "
+                'conditions={"label": labels}',
+                stacklevel=1,
+            )
+            return labels
+        # Labels counted from 1 would otherwise lose their last class to the unconditional label.
+        highest = self.classes - (self.label_dropout > 0)
+        if ((labels < 0) | (labels > highest)).any():
+            raise ValueError(
+                f"labels must be from 0 to {highest}, not {labels.min()} to {labels.max()}; count "
+                "them from 0, or build the MLP with more classes="
+            )
         dropped = torch.rand(len(x), device=x.device) < self.label_dropout
         return labels.masked_fill(dropped, self.classes)
 

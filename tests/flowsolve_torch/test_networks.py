@@ -32,6 +32,7 @@ def test_each_sample_has_its_own_time_and_label():
     assert len(together.unique(dim=0)) == 3
 
 
+@pytest.mark.filterwarnings("ignore:this MLP has classes")
 def test_labels_are_dropped_only_in_training():
     net, x = random_mlp(2, classes=3, label_dropout=0.3), torch.ones(2000, 2)
 
@@ -49,12 +50,25 @@ def test_labels_are_dropped_only_in_training():
         (0, torch.ones(4, 3), None, r"2 values each.*\(4, 3\)"),
         (0, torch.ones(4, 2), 1, "classes="),
         (3, torch.ones(4, 2), 7, "from 0 to 2"),
+        (3, torch.ones(3, 2), torch.tensor([1, 2, 3]), "from 0 to 2, not 1 to 3"),
         (3, torch.ones(4, 2), torch.ones(4), "one integer a sample"),
     ],
 )
 def test_bad_input_is_named(classes, x, label, message):
     with pytest.raises(ValueError, match=message):
         random_mlp(2, classes=classes).train()(x, 0.5, label)
+
+
+def test_the_unconditional_label_may_be_given_where_the_network_drops_none():
+    net, x = random_mlp(2, classes=3, label_dropout=0), torch.ones(4, 2)
+    assert torch.equal(net(x, 0.5), net.train()(x, 0.5, label=3))
+    with pytest.raises(ValueError, match="from 0 to 2, or 3 for no class"):
+        net.eval()(x, 0.5, label=4)
+
+
+def test_forgotten_labels_are_pointed_out():
+    with pytest.warns(UserWarning, match="without labels.*conditions="):
+        ft.distill(random_mlp(2, classes=3), shape=(2,), pairs=4, steps=1)
 
 
 def test_a_network_needs_neither_accelerate_nor_diffusers():
