@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 
 from flowsolve.conditions import take
 from flowsolve_torch.training.inputs import Columns, batch_columns, make_columns, to_tensor
-from flowsolve_torch.training.randomness import derive, seeded
+from flowsolve_torch.training.randomness import derive, if_repeatable, seeded
 from flowsolve_torch.training.storage import digest
 
 
@@ -86,12 +86,9 @@ class Loaded:
         rows = range(0, len(dataset), len(dataset) // 4 + 1)
 
         def some_items() -> str:
-            with seeded(0):
-                return digest(batch_columns(self.loader.collate_fn([dataset[i]])) for i in rows)
+            return digest(batch_columns(self.loader.collate_fn([dataset[i]])) for i in rows)
 
-        # Augmentation that draws on another generator than torch's never repeats.
-        digests = {some_items() for _ in range(5)}
-        return [len(dataset), digests.pop() if len(digests) == 1 else None]
+        return [len(dataset), if_repeatable(some_items)]
 
     def batches(self, draw: Draw) -> Iterator[Columns]:
         loader = self.loader

@@ -38,12 +38,22 @@ def read_samples(name: str) -> np.ndarray:
         raise FileNotFoundError(
             f"{name} is neither a .npy file nor a built-in set ({', '.join(BUILT_IN)})"
         )
+    if Path(name).suffix in (".npz", ".pt", ".pth"):
+        raise ValueError(
+            f"{name} is an archive, not a .npy file; take the samples out of it, and write them "
+            "with numpy.save"
+        )
     try:
-        samples: np.ndarray = checked_rows("it", np.lib.format.open_memmap(name, mode="r"))
+        samples: np.memmap = checked_rows("it", np.lib.format.open_memmap(name, mode="r"))
     except (ValueError, TypeError) as error:
         raise ValueError(
             f"cannot use {name}: {error}. Write one numeric array with numpy.save"
         ) from None
+    if Path(name).stat().st_size > samples.offset + samples.nbytes:
+        raise ValueError(
+            f"{name} goes on after its first array, as when numpy.save is called in a loop; "
+            "concatenate the arrays and save them once"
+        )
     if len(samples) < 2:
         raise ValueError(f"{name} has the shape {samples.shape}; it needs one row for each sample")
     for start, rows in _chunks(samples):

@@ -1,5 +1,6 @@
 """What users pass as samples, conditions and sources, checked and turned into tensors."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
-from torch.utils.data import Dataset, default_collate
+from torch.utils.data import DataLoader, Dataset, default_collate
 
 from flowsolve.checks import whole_number
 from flowsolve_torch.training.randomness import seeded
@@ -15,7 +16,13 @@ from flowsolve_torch.training.randomness import seeded
 Columns = dict[str, Any]
 """Arrays with one row a sample: "data", perhaps "noise", and "condition.NAME" for each of those."""
 Source = Callable[[int], Tensor]
+Folder = str | os.PathLike[str] | None
 _CONDITION = "condition."
+
+
+def check_names(options: Mapping[str, Any], known: set[str]) -> None:
+    if unknown := sorted(options.keys() - known):
+        raise TypeError(f"unknown option {unknown[0]!r}; choose from {', '.join(sorted(known))}")
 
 
 def to_tensor(values: Any) -> Tensor:
@@ -29,8 +36,16 @@ def checked_rows(name: str, values: Any) -> Any:
     """A tensor or array of real numbers with at least one row. A memory map stays one."""
     if isinstance(values, Tensor):
         is_real = not values.is_complex()
+    elif isinstance(values, Dataset | DataLoader):  # NumPy would read (x,) as one more axis
+        raise TypeError(f"{name} cannot be a {type(values).__name__}; pass one tensor or array")
     else:
-        values = np.asanyarray(values)
+        try:
+            values = np.asanyarray(values)
+        except ValueError:
+            raise ValueError(
+                f"the rows of {name} differ in shape; pass one tensor or array, and any labels as "
+                'conditions={"label": labels}'
+            ) from None
         is_real = values.dtype.kind in "biuf"
     if not is_real:
         raise TypeError(f"{name} must be a tensor or array of real numbers, not {values.dtype}")

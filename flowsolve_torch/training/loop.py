@@ -1,6 +1,7 @@
 """The one training loop, with its checkpoints."""
 
 import math
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,10 +15,10 @@ from torch import Tensor, nn
 from flowsolve.checks import positive_number, whole_number
 from flowsolve_torch.training import models
 from flowsolve_torch.training.batches import Draw, Loaded, Table
-from flowsolve_torch.training.inputs import Source, conditions_in, placed, working_dtype
+from flowsolve_torch.training.inputs import Source, conditions_in, placed, to_tensor, working_dtype
 from flowsolve_torch.training.objective import Loss, Times, flow_loss, resolve_loss, resolve_times
 from flowsolve_torch.training.processes import on_device, processes, progress_bar
-from flowsolve_torch.training.randomness import derive, seeded
+from flowsolve_torch.training.randomness import derive, if_repeatable, seeded
 from flowsolve_torch.training.storage import load_tensors, save_tensors, sketch
 
 CHECKPOINT = "checkpoint.safetensors"
@@ -56,8 +57,7 @@ class Recipe:
 
     def describe(self, net: nn.Module) -> dict[str, Any]:
         """What decides the result. Starting weights are left out: a checkpoint replaces them."""
-        with seeded(0):
-            times = sketch(resolve_times(self.times)(64))
+        times = if_repeatable(lambda: sketch(to_tensor(resolve_times(self.times)(64))))
         loss = getattr(self.loss, "__name__", type(self.loss).__name__)
         plain = ("steps", "batch_size", "learning_rate", "weight_decay", "ema", "seed")
         return {name: getattr(self, name) for name in plain} | {
@@ -183,8 +183,14 @@ class _Holder(nn.Module):
         return self.net(*arguments, **conditions)
 
 
-def is_finished(folder: Path | None) -> bool:
-    return folder is not None and (folder / models.MODEL).exists()
+def load_finished(net: nn.Module, folder: Path | None, recipe: Recipe) -> bool:
+    """Fill the network with the result in `folder`, if its run has finished."""
+    if folder is None or not (folder / models.MODEL).exists():
+        return False
+    models.load(folder, net)
+    if recipe.progress:
+        processes().print(f"loaded the finished run in {folder}; nothing to train", file=sys.stderr)
+    return True
 
 
 def fit(

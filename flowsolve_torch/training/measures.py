@@ -16,6 +16,7 @@ from flowsolve.results import Step
 from flowsolve.solving import solve
 from flowsolve_torch.training import teachers
 from flowsolve_torch.training.inputs import conditions_in, make_columns, placed, working_dtype
+from flowsolve_torch.training.randomness import CPU
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +77,7 @@ def straightness(
     """
     flow, columns = teachers.as_flow(model), make_columns(conditions, noise=noise)
     options = teachers.solver_options(flow, solver, steps, default=100)
-    device = noise.device if isinstance(noise, Tensor) else torch.device("cpu")
+    device = noise.device if isinstance(noise, Tensor) else CPU
     is_double = isinstance(noise, Tensor) and noise.dtype == torch.float64
     dtype = torch.float64 if is_double else working_dtype(teachers.network_of(flow))
     count, spreads, costs, sums = len(columns["noise"]), [], [], dict[float, float]()

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from flowsolve.planning import make_plan
 from flowsolve_torch.networks import MLP
@@ -48,15 +49,27 @@ def load(path: str | os.PathLike[str], net: nn.Module | None = None) -> nn.Modul
     An `MLP` is rebuilt from the file. For any other class, pass an instance as `net` to be filled.
     """
     path = Path(path)
+    if not (path / MODEL).exists() and (inner := sorted(path.glob(f"*/{MODEL}"))):
+        raise FileNotFoundError(
+            f"{path} holds no finished network of its own; finish its run, or load one of "
+            + ", ".join(str(each.parent) for each in inner)
+        )
     weights, facts = load_tensors(path / MODEL if path.is_dir() else path, "model")
     if net is None:
         if facts["mlp"] is None:
             raise ValueError(f"{path} holds a network of your own class; pass load(path, net)")
         with seeded(0):
             net = MLP(**facts["mlp"]).to(weights["head.weight"].dtype)
-    try:
-        net.load_state_dict(weights)
-    except RuntimeError as error:
-        raise ValueError(f"{path} holds the weights of another architecture. {error}") from None
+    # Checked first, as load_state_dict overwrites the weights that fit before it complains.
+    ours = net.state_dict()
+    odd = ours.keys() ^ weights.keys() or [
+        name for name in ours if not is_lazy(ours[name]) and ours[name].shape != weights[name].shape
+    ]
+    if odd:
+        raise ValueError(
+            f"{path} holds the weights of another architecture, which differs in {min(odd)}; "
+            "build the network as it was trained"
+        )
+    net.load_state_dict(weights)
     set_sample_steps(net, facts["sample_steps"])
     return net.eval()

@@ -89,7 +89,11 @@ def flow_loss(
             has further parameters named `x` and `t`, it is passed those too.
     """
     noise = torch.randn_like(data) if noise is None else noise
-    t = times if isinstance(times, Tensor) else resolve_times(times)(len(data))
+    t = times if isinstance(times, Tensor) else torch.as_tensor(resolve_times(times)(len(data)))
+    if not isinstance(times, str) and t.is_cpu and ((t < 0) | (t > 1)).any():
+        raise ValueError(
+            f"times= gave t from {t.min():g} to {t.max():g}; scale it to run from 0 (noise) to 1"
+        )
     if noise.shape != data.shape or t.shape != data.shape[:1]:
         raise ValueError(
             f"data of the shape {tuple(data.shape)} needs noise of that shape and one t a sample, "
@@ -110,4 +114,6 @@ def flow_loss(
 
 def _wants_state(loss: Loss) -> bool:
     function = loss.forward if isinstance(loss, torch.nn.Module) else loss
+    if inspect.isbuiltin(function):  # torch's own have no signature
+        return False
     return {"x", "t"} <= set(list(inspect.signature(function).parameters)[2:])

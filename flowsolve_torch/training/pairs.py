@@ -1,5 +1,6 @@
 """Couplings (noise, data): given by the user, or made by following a teacher's flow."""
 
+import inspect
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -18,6 +19,8 @@ from flowsolve_torch.training import teachers
 from flowsolve_torch.training.batches import Table, concatenate
 from flowsolve_torch.training.inputs import (
     Columns,
+    Folder,
+    check_names,
     checked_rows,
     conditions_in,
     make_columns,
@@ -26,7 +29,7 @@ from flowsolve_torch.training.inputs import (
     working_dtype,
 )
 from flowsolve_torch.training.processes import claim_together, on_device, processes, progress_bar
-from flowsolve_torch.training.randomness import CPU, derive, seeded
+from flowsolve_torch.training.randomness import CPU, derive, if_repeatable, seeded
 from flowsolve_torch.training.storage import (
     digest,
     load_tensors,
@@ -120,15 +123,17 @@ class PairMaker:
         self.shard_rows = min(_SHARD_ROWS, math.ceil(_SHARD_VALUES / math.prod(self.shape)))
 
     def describe(self) -> dict[str, Any]:
+        source = if_repeatable(lambda: sketch(self.draw(2)))
         with on_device(teachers.network_of(self.flow)), seeded(0):
-            start = self._rows(self.order[[0, -1]], noise=self.draw(2))
+            noise = self.draw(2) if source else torch.randn(2, *self.shape)
+            start = self._rows(self.order[[0, -1]], noise=noise)
             teacher = teachers.describe(self.flow, start["noise"], conditions_in(start))
             ends = self._follow(start, "noise", "data")["data"]
         return teacher | {
             "rows": self.rows,
             "shard rows": self.shard_rows,
             "shape": self.shape,
-            "source": sketch(start["noise"]),
+            "source": source,
             "conditions or inverted data": digest([self.given]),
             "solutions": sketch(ends),
             "solver_steps": self.solver["steps"],
@@ -185,12 +190,15 @@ class PairMaker:
         return placed(batch, CPU, self.dtype)
 
 
+PAIR_OPTIONS = set(inspect.signature(PairMaker).parameters) - {"teacher", "pairs", "seed"}
+
+
 def make_pairs(
     teacher: Any,
     *,
     pairs: int = 50_000,
     batch_size: int = 256,
-    out: str | os.PathLike[str] | None = None,
+    out: Folder = None,
     progress: bool = True,
     **request: Any,
 ) -> Pairs:
@@ -207,5 +215,6 @@ def make_pairs(
         solver, solver_steps: as `solver` and `steps` in `flowsolve.solve`; 20 steps by default.
         seed: fixes the pairs, whatever the number of processes.
     """
+    check_names(request, PAIR_OPTIONS | {"seed"})
     maker = PairMaker(teacher, pairs=pairs, **request)
     return maker.make(batch_size, None if out is None else Path(out), progress)

@@ -11,6 +11,7 @@ from accelerate import PartialState
 from torch import nn
 from tqdm import tqdm
 
+from flowsolve_torch.training.randomness import CPU
 from flowsolve_torch.training.storage import claim
 
 
@@ -19,17 +20,18 @@ def processes() -> PartialState:
     return PartialState(cpu="LOCAL_RANK" in os.environ and not torch.cuda.is_available())
 
 
-def claim_together(folder: Path, kind: str, settings: Mapping[str, Any]) -> None:
-    if processes().is_main_process:
-        claim(folder, kind, settings)
+def claim_together(folder: Path, kind: str, settings: Mapping[str, Any]) -> bool:
+    """Whether this process has started a new run in the folder."""
+    is_new = bool(processes().is_main_process) and claim(folder, kind, settings)
     processes().wait_for_everyone()
+    return is_new
 
 
 @contextmanager
 def on_device(net: nn.Module | None) -> Iterator[None]:
     """Lend a network to this process's device."""
     net = nn.Identity() if net is None else net
-    home = next((parameter.device for parameter in net.parameters()), torch.device("cpu"))
+    home = next((parameter.device for parameter in net.parameters()), CPU)
     net.to(processes().device)
     try:
         yield

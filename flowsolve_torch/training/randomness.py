@@ -1,9 +1,12 @@
 """Random numbers that depend only on a seed and a position, so that a run can resume anywhere."""
 
+import random
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
+import numpy as np
 import torch
 
 CPU = torch.device("cpu")
@@ -16,9 +19,11 @@ def derive(seed: int, purpose: str, position: int = 0) -> int:
 
 @contextmanager
 def seeded(seed: int, device: torch.device = CPU) -> Iterator[None]:
-    """Seed torch's global generators, which dropout and users' code draw on, then restore them."""
-    saved = torch.get_rng_state()
+    """Seed the global generators, which dropout and users' code draw on, then restore them."""
+    saved = torch.get_rng_state(), np.random.get_state(legacy=False), random.getstate()
     torch.default_generator.manual_seed(seed)
+    np.random.seed(seed)
+    random.seed(seed)
     try:
         if device.type == "cpu":
             yield
@@ -27,4 +32,12 @@ def seeded(seed: int, device: torch.device = CPU) -> Iterator[None]:
                 torch.get_device_module(device).manual_seed(seed)
                 yield
     finally:
-        torch.set_rng_state(saved)
+        torch.set_rng_state(saved[0])
+        np.random.set_state(saved[1])
+        random.setstate(saved[2])
+
+
+def if_repeatable(fingerprint: Callable[[], Any]) -> Any:
+    """Its value under a fixed seed; None if that varies, as with a generator of the user's own."""
+    first, *others = (seeded(0)(fingerprint)() for _ in range(5))
+    return first if all(other == first for other in others) else None

@@ -1,6 +1,7 @@
 """The whole pipeline from samples to a one-step sampler, as the command line runs it."""
 
 import math
+import sys
 from importlib import import_module
 from pathlib import Path
 
@@ -88,6 +89,7 @@ class _Report:
         self.panels = {"data": units.restore(self.data[:_MEASURED])}
         self.paths: dict[str, np.ndarray] = {}
         processes().print(f"{len(samples):,} samples of the shape {tuple(samples.shape[1:])}")
+        _note_squeezed(self.data)
         processes().print(_HEADER, flush=True)
 
     def add(self, name: str, net: nn.Module) -> None:
@@ -117,19 +119,37 @@ class _Report:
             write_atomically(self.out / file, content, overwrite=True)
 
 
+def _note_squeezed(data: Tensor) -> None:
+    """Far outliers set a coordinate's scale. The table, in that scale, cannot show the damage."""
+    low, middle, high = np.quantile(data.reshape(len(data), -1).numpy(), [0.25, 0.5, 0.75], axis=0)
+    squeezed = np.flatnonzero((low < middle) & (middle < high) & (high - low < 0.05))
+    if len(squeezed):
+        processes().print(
+            f"warning: far outliers dwarf the other values in {len(squeezed)} of the coordinates, "
+            f"first in number {squeezed[0]}, so samples will be too spread out there; drop or "
+            "clip the outliers, or take logarithms",
+            file=sys.stderr,
+        )
+
+
 def _follow(net: nn.Module, noise: Tensor, steps: int) -> Tensor:
     flow, solver = wrap(net), "euler" if steps == 1 else None
     return torch.cat([solve(flow, x, solver=solver, steps=steps).x for x in noise.split(_BATCH)])
 
 
 def is_rectified(folder: Path) -> bool:
-    """Whether `rectify` has worked in this folder, to the end or not."""
-    return (folder / _UNITS).is_file()
+    """Whether `rectify` or one of its stages has worked in this folder, to the end or not."""
+    return (folder / storage.SETTINGS).is_file() and not (folder / "model_index.json").exists()
 
 
 def sample_rectified(folder: Path, count: int, *, steps: int | None, seed: int) -> np.ndarray:
     """Samples in the data's units: from the student, or for several steps from the last flow."""
     steps = whole_number("steps", 1 if steps is None else steps)
+    if not (folder / _UNITS).is_file():
+        raise ValueError(
+            f"{folder} does not hold the data's units; name the folder that rectify was given "
+            "with -o, or read a single network in Python with flowsolve_torch.load"
+        )
     rounds = storage.read_settings(folder, "rectify")["rounds"]
     frame, _ = storage.load_tensors(folder / _UNITS, "units")
     units = Units(frame["center"].numpy(), frame["scale"].numpy())

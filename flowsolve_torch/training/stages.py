@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import os
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -14,18 +13,22 @@ from torch.utils.data import DataLoader
 
 from flowsolve.checks import whole_number
 from flowsolve.schedules import RF
-from flowsolve_torch.training import models, teachers
+from flowsolve_torch.training import teachers
 from flowsolve_torch.training.batches import as_batches
-from flowsolve_torch.training.inputs import resolve_source
-from flowsolve_torch.training.loop import Recipe, default_learning_rate, fit, is_finished, trainable
-from flowsolve_torch.training.pairs import PairMaker, Pairs
+from flowsolve_torch.training.inputs import Folder, check_names, resolve_source
+from flowsolve_torch.training.loop import (
+    Recipe,
+    default_learning_rate,
+    fit,
+    load_finished,
+    trainable,
+)
+from flowsolve_torch.training.pairs import PAIR_OPTIONS, PairMaker, Pairs
 from flowsolve_torch.training.processes import claim_together
-from flowsolve_torch.training.randomness import derive, seeded
-from flowsolve_torch.training.storage import sketch
+from flowsolve_torch.training.randomness import derive, if_repeatable
+from flowsolve_torch.training.storage import release, sketch
 
-Folder = str | os.PathLike[str] | None
 _RECIPE_OPTIONS = set(inspect.signature(Recipe).parameters) - {"steps"}
-_PAIR_OPTIONS = set(inspect.signature(PairMaker).parameters) - {"teacher", "pairs", "seed"}
 
 
 def train(
@@ -60,7 +63,7 @@ def train(
         FloatingPointError: if the loss is not finite. The last checkpoint stays as it was.
     """
     trainable(net)
-    _check_names(options, _RECIPE_OPTIONS)
+    check_names(options, _RECIPE_OPTIONS)
     if isinstance(data, DataLoader):
         own = data.batch_size or Recipe.batch_size
         if options.setdefault("batch_size", own) != own:
@@ -71,14 +74,18 @@ def train(
     batches = as_batches(data, conditions, recipe.batch_size)
     draw = None if source is None else resolve_source(source, None)[0]
     folder = None if out is None else Path(out)
+    is_new = False
     if folder:
-        with seeded(0):
-            inputs = {"data": batches.describe(), "source": draw and sketch(draw(4))}
-        claim_together(folder, "train", recipe.describe(net) | inputs)
-    if folder and is_finished(folder):
-        models.load(folder, net)
-    else:
-        fit(net, batches, recipe, folder, name="train", source=draw)
+        drawn = draw and if_repeatable(lambda: sketch(draw(4)))
+        inputs = {"data": batches.describe(), "source": drawn}
+        is_new = claim_together(folder, "train", recipe.describe(net) | inputs)
+    try:
+        if not load_finished(net, folder, recipe):
+            fit(net, batches, recipe, folder, name="train", source=draw)
+    except BaseException:
+        if folder and is_new:
+            release(folder)
+        raise
 
 
 def reflow(
@@ -142,8 +149,8 @@ def _teach(
     rounds: int,
     sample_steps: int | None,
 ) -> nn.Module:
-    _check_names(options, _RECIPE_OPTIONS | _PAIR_OPTIONS)
-    request = {name: value for name, value in options.items() if name in _PAIR_OPTIONS}
+    check_names(options, _RECIPE_OPTIONS | PAIR_OPTIONS)
+    request = {name: value for name, value in options.items() if name in PAIR_OPTIONS}
     recipe = Recipe(steps, **{name: options[name] for name in options.keys() - request.keys()})
     if isinstance(pairs, Pairs) and (request.keys() - {"shape"} or rounds > 1):
         raise ValueError(
@@ -168,9 +175,7 @@ def _teach(
         # The last round's model lies in `out` itself, where `load` looks for it.
         workspace = root and root / f"round-{number}"
         folder = root if number == rounds else workspace
-        if folder and is_finished(folder):
-            models.load(folder, net)
-        else:
+        if not load_finished(net, folder, recipe):
             seed = derive(recipe.seed, stage, number)
             table = coupling(teacher, seed)
             if isinstance(table, PairMaker):
@@ -206,8 +211,3 @@ def _copy_to_train(teacher: Any, student: nn.Module | None) -> nn.Module:
         net.requires_grad_(True)  # a teacher is often frozen whole
     trainable(net)
     return net
-
-
-def _check_names(options: Mapping[str, Any], known: set[str]) -> None:
-    if unknown := sorted(options.keys() - known):
-        raise TypeError(f"unknown option {unknown[0]!r}; choose from {', '.join(sorted(known))}")

@@ -42,6 +42,8 @@ def load_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, An
 
 
 def read_settings(folder: Path, kind: str) -> dict[str, Any]:
+    if not (folder / SETTINGS).is_file():
+        raise FileNotFoundError(f"{folder} holds no run; name the folder that was given as out=")
     return _parse(folder / SETTINGS, kind, (folder / SETTINGS).read_bytes())
 
 
@@ -60,8 +62,8 @@ def _parse(path: Path, kind: str, text: str | bytes) -> dict[str, Any]:
     return facts
 
 
-def claim(folder: Path, kind: str, settings: Mapping[str, Any]) -> None:
-    """Start a run in an empty folder, or check that the run in it is this same one."""
+def claim(folder: Path, kind: str, settings: Mapping[str, Any]) -> bool:
+    """Start a run in an empty folder (True), or check that the run in it is this same one."""
     if (folder / SETTINGS).exists():
         stored = read_settings(folder, kind)
         if changed := [key for key, value in settings.items() if _differ(stored.get(key), value)]:
@@ -71,12 +73,21 @@ def claim(folder: Path, kind: str, settings: Mapping[str, Any]) -> None:
             )
         for draft in folder.glob(".*.safetensors.*.tmp"):  # what a kill in mid-write leaves
             draft.unlink()
-        return
+        return False
+    if folder.is_file():
+        raise FileExistsError(f"{folder} is a file; name a new or empty folder")
     folder.mkdir(parents=True, exist_ok=True)
     if any(not entry.name.startswith(".") for entry in folder.iterdir()):
         raise FileExistsError(f"{folder} holds other files; name a new or empty folder")
     document = {"kind": kind, "version": VERSION, **settings}
     write_atomically(folder / SETTINGS, json.dumps(document, indent=1).encode())
+    return True
+
+
+def release(folder: Path) -> None:
+    """Take back a claim that no work has followed, so that a mended call can use the folder."""
+    if list(folder.iterdir()) == [folder / SETTINGS]:
+        (folder / SETTINGS).unlink()
 
 
 def digest(groups: Iterable[Mapping[str, Any]]) -> str:

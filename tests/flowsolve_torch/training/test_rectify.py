@@ -97,6 +97,25 @@ def test_other_names_and_files_are_refused(tmp_path):
         read_samples(str(tmp_path / "data.csv"))
 
 
+def test_a_file_of_several_arrays_is_not_read_in_part(tmp_path):
+    with (tmp_path / "data.npy").open("wb") as file:
+        for _ in range(3):
+            np.save(file, RANDOM.normal(size=(5, 2)))
+    with pytest.raises(ValueError, match="concatenate"):
+        read_samples(file.name)
+    np.savez(tmp_path / "data.npz", x=np.ones((5, 2)))
+    with pytest.raises(ValueError, match="is an archive"):
+        read_samples(str(tmp_path / "data.npz"))
+
+
+def test_a_coordinate_that_an_outlier_dwarfs_is_pointed_out(tmp_path, capsys):
+    table = RANDOM.normal(size=(500, 3))
+    table[:, 0] = table[:, 0] > 2  # rare, but no outlier to a spread of its own
+    table[7, 2] = -9999  # stands for a missing value
+    rectify(saved(tmp_path, table), tmp_path / "out", rounds=0, steps=1, pairs=4)
+    assert "in 1 of the coordinates, first in number 2" in capsys.readouterr().err
+
+
 def test_built_in_sets():
     assert all(read_samples(name).shape == (20_000, 2) for name in BUILT_IN)
     assert np.linalg.norm(read_samples("ring"), axis=1).mean() == pytest.approx(1, abs=0.01)

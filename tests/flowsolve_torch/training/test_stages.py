@@ -39,7 +39,7 @@ class Stream(IterableDataset):
 
 class Augmented(TensorDataset):
     def __getitem__(self, index):
-        return self.tensors[0][index] + torch.randn(2)
+        return self.tensors[0][index] + torch.randn(2) + np.random.rand() + random.random()
 
 
 @pytest.mark.parametrize(
@@ -158,6 +158,7 @@ def own_generator():
 RUNS = {
     "tensor": train_on(lambda: points(10)),
     "dataset": train_on(lambda: Augmented(points(10))),
+    "numpy source": teach_by(ft.reflow, rounds=2, source=lambda n: np.random.rand(n, 2)),
     "workers": train_on(own_generator),
     "reflow": teach_by(ft.reflow, rounds=2),
     "distill": teach_by(ft.distill, pairs=4200, steps=12, batch_size=700),
@@ -174,6 +175,14 @@ def test_the_seed_alone_decides_and_an_interrupted_run_resumes(run, tmp_path):
     assert same_weights(run(callback=lambda step, loss: steps.append(step), **options), whole)
     assert len(steps) == 2
     assert same_weights(run(callback=interrupt_at(1), **options), whole)
+
+
+def test_the_global_generators_of_numpy_and_python_go_on_undisturbed():
+    np.random.seed(5)
+    random.seed(5)
+    train(Augmented(points(10)), batch_size=4, times=np.random.rand, loss=torch.dist)
+    assert np.random.rand() == np.random.RandomState(5).rand()
+    assert random.random() == random.Random(5).random()
 
 
 def test_the_result_is_the_moving_average():
@@ -228,6 +237,10 @@ def train(data=ROWS, net=None, **options):
         ),
         (lambda: train(net=small_mlp().bfloat16()), ValueError, "net.float"),
         (lambda: train(times="ushaped"), ValueError, "u-shaped"),
+        (lambda: train(times=lambda n: torch.randint(1000, (n,))), ValueError, "from 0 .noise"),
+        (lambda: train((ROWS, LABELS)), ValueError, "differ in shape.*conditions="),
+        (lambda: ft.reflow(Noisy(), invert=TensorDataset(ROWS)), TypeError, "be a TensorDataset"),
+        (lambda: ft.make_pairs(Noisy(), steps=3), TypeError, "solver_steps"),
         (lambda: train(lr=1), TypeError, "learning_rate"),
         (lambda: train(ema=1), ValueError, "ema"),
         (lambda: train(source=points(5, 3)), ValueError, "noise of that shape"),

@@ -2,15 +2,23 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import TensorDataset
 
 import flowsolve as fs
 import flowsolve_torch as ft
-from flowsolve_torch.training.rectify import sample_rectified
+from flowsolve_torch.training.rectify import is_rectified, sample_rectified
 from tests import gaussian
-from tests.flowsolve_torch.training.toys import Noisy, points, same_weights, small_mlp
+from tests.flowsolve_torch.training.toys import (
+    Interrupt,
+    Noisy,
+    interrupt_at,
+    points,
+    same_weights,
+    small_mlp,
+)
 
 VERSION_1 = Path(__file__).with_name("version_1")
 
@@ -67,6 +75,52 @@ def test_a_folder_of_another_teacher_is_refused(tmp_path):
         ft.reflow(gaussian.velocity, solver="euler", **options)
     with pytest.raises(ValueError, match="not written by flowsolve for 'distill'"):
         ft.distill(gaussian.velocity, **options)
+
+
+def test_a_failed_load_leaves_the_network_as_it_was(tmp_path):
+    ft.train(small_mlp(), points(9), steps=2, out=tmp_path)
+    with pytest.raises(ValueError, match=r"differs in blocks\.1"):
+        ft.load(tmp_path, deeper := small_mlp(depth=2))
+    assert same_weights(deeper, small_mlp(depth=2))
+    with pytest.raises(ValueError, match=r"differs in head\.bias"):
+        ft.load(tmp_path, wider := small_mlp(dim=3))
+    assert same_weights(wider, small_mlp(dim=3))
+
+
+def test_a_call_that_failed_before_any_work_can_be_mended(tmp_path, capsys):
+    with pytest.raises(ValueError, match="3 values each"):
+        ft.train(small_mlp(dim=3), points(9), steps=2, out=tmp_path)
+    ft.train(net := small_mlp(), points(9), steps=2, out=tmp_path)
+    assert "finished" not in capsys.readouterr().err
+    ft.train(again := small_mlp(), points(9), steps=2, out=tmp_path)
+    assert "loaded the finished run" in capsys.readouterr().err
+    assert same_weights(again, net)
+
+
+@pytest.mark.parametrize(
+    "stage",
+    [
+        lambda **options: ft.train(small_mlp(), points(9), **options),
+        lambda **options: ft.reflow(small_mlp(), pairs=9, **options),
+    ],
+)
+def test_a_run_resumes_though_its_source_and_times_never_repeat(stage, tmp_path):
+    random, steps = np.random.default_rng(), []
+    options = {"source": lambda n: random.random((n, 2)), "times": random.random}
+    options |= {"steps": 4, "checkpoint_every": 1, "out": tmp_path}
+    with pytest.raises(Interrupt):
+        stage(callback=interrupt_at(2), **options)
+    stage(callback=lambda step, _: steps.append(step), **options)
+    assert steps == [3, 4]
+
+
+def test_a_wrong_level_of_a_rectified_folder_is_explained(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"load one of .*distilled"):
+        ft.load(VERSION_1 / "rectified")
+    ft.train(small_mlp(), points(9), steps=1, out=tmp_path)
+    assert is_rectified(tmp_path)
+    with pytest.raises(ValueError, match="given with -o"):
+        sample_rectified(tmp_path, 5, steps=None, seed=0)
 
 
 def test_a_users_files_are_left_alone(tmp_path):
