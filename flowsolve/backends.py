@@ -25,6 +25,8 @@ class Backend:
     """What converted constants may be cached under; None while tracing."""
 
     def __init__(self, x: Any) -> None:
+        if isinstance(x, list | tuple) and x and hasattr(x[0], "requires_grad"):
+            raise TypeError("the state must be one tensor, not a sequence; stack or concatenate it")
         x = np.asarray(x)
         if x.dtype.kind not in "biufc":
             raise TypeError(f"the state must be a number or an array of numbers, not {x!r}")
@@ -240,6 +242,8 @@ def to_host(x: Any) -> Any:
 
 def wants_gradient(x: Any) -> bool:
     """Whether a copy to the host would lose a derivative that the caller is recording."""
-    if getattr(x, "requires_grad", False):
-        return bool(sys.modules["torch"].is_grad_enabled())
+    if hasattr(x, "requires_grad"):
+        torch = sys.modules["torch"]
+        is_dual = torch.autograd.forward_ad.unpack_dual(x).tangent is not None
+        return is_dual or bool(x.requires_grad and torch.is_grad_enabled())
     return "jax" in sys.modules and isinstance(x, sys.modules["jax"].core.Tracer)

@@ -25,6 +25,8 @@ def positive_number(name: str, value: Any) -> float:
 
 def finite_numbers(name: str, values: Any) -> tuple[float, ...]:
     """The floats in a list, or in a 1-D array of any backend."""
+    if getattr(values, "requires_grad", False):
+        raise ValueError(f"{name} cannot get a gradient, as plans are made on the host; detach it")
     try:
         numbers = tuple(map(float, values.tolist() if hasattr(values, "tolist") else values))
     except (TypeError, ValueError):

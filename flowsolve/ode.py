@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Hashable, Mapping
-from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -27,6 +26,7 @@ class ODE:
 
     schedule: Schedule = RF()
     prediction = "velocity"
+    default_span: tuple[float, float] | None = (0.0, 1.0)
 
     def __init__(self, model: Model) -> None:
         if not callable(model):
@@ -128,7 +128,9 @@ class FlowODE(ODE):
         def time(log_snr: Any) -> float:
             if not low - 1e-5 <= float(log_snr) <= high + 1e-5:
                 raise ValueError(f"log-SNR {log_snr} is outside this schedule's [{low}, {high}]")
-            return schedule.time_at(float(log_snr))
+            if 0 in schedule.scales(t := schedule.time_at(float(log_snr))):
+                raise ValueError(f"at log-SNR {log_snr} the time rounds to an end; stay within 30")
+            return t
 
         def A(log_snr: float) -> float:
             t = time(log_snr)
@@ -144,7 +146,9 @@ class FlowODE(ODE):
         def G(end: float, start: float) -> float:
             return schedule.scales(time(end))[kept] / schedule.scales(time(start))[kept]
 
-        return LinearODE(A, b, propagator=G)
+        linear = LinearODE(A, b, propagator=G)
+        linear.default_span = None
+        return linear
 
 
 class LinearODE(ODE):
@@ -159,11 +163,21 @@ class LinearODE(ODE):
         self, A: Any, b: Any = None, *, propagator: Callable[[float, float], Any] | None = None
     ) -> None:
         self.A, self.b, self._closed_form = A, b, propagator
-        self.model, self._is_constant = b, not (callable(A) or propagator)
+        self._varying = VaryingGreen(
+            self._host_A, self._host_G if propagator else None, self._noise
+        )
         self._green: ConstantGreen | None = None
         self._programs: dict[Hashable, Any] = {}
         if not callable(A):
             as_operator(A)
+
+    @property
+    def model(self) -> Any:  # type: ignore[override]
+        return self.b
+
+    @property
+    def _is_constant(self) -> bool:
+        return not (callable(self.A) or self._closed_form)
 
     def programs(self) -> dict[Hashable, Any] | None:
         """Where to cache plans for the present A. A function may change unseen, so has none."""
@@ -175,19 +189,21 @@ class LinearODE(ODE):
     def green(self) -> Green:
         if not self._is_constant:
             return self._varying
-        A, known = _on_host(self.A), self._green  # compared each time: A may be trained in place
-        if known is None or not np.array_equal(entries(A), entries(known.A)):
-            self._green = known = ConstantGreen(A)
-            self._programs = {}
-        return known
+        present = ConstantGreen(_on_host(self.A))  # compared each time: A may be trained in place
+        if self._green is None or self._green != present:
+            self._green, self._programs = present, {}
+        return self._green
 
-    @cached_property
-    def _varying(self) -> VaryingGreen:
-        closed_form = self._closed_form
-        return VaryingGreen(
-            lambda t: _on_host(self._A_at(t)),
-            closed_form and (lambda t, s: _on_host(closed_form(t, s))),
-        )
+    def _host_A(self, t: float) -> Weight:
+        return _on_host(self._A_at(t))
+
+    def _host_G(self, t: float, s: float) -> Weight:
+        return _on_host(self._closed_form and self._closed_form(t, s))
+
+    def _noise(self, t: float) -> float:
+        """The relative round-off in A(t)."""
+        backend = backend_for(entries(as_operator(self._A_at(t))))
+        return float(backend.xp.finfo(backend.dtype).eps)
 
     def propagator(self, t: float, s: float) -> Any:
         """G(t, s): a number, diagonal or matrix as A is, and on A's backend."""
@@ -264,7 +280,8 @@ def _on_host(A: Any) -> Weight:
     if wants_gradient(entries(A)):
         raise ValueError(
             "A is traced or needs a gradient, which propagators and exponential solvers cannot "
-            'give it. Use solver="rk4" or "dopri5", move the learned part of A into b, or detach A'
+            'give it. Use solver="rk4" or "dopri5", move the learned part of A into b, '
+            "or pass A as a NumPy array"
         )
     values = to_host(entries(A))
     if not np.isfinite(values).all():

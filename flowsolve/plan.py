@@ -98,7 +98,7 @@ class Plan:
 
     def check_ode(self, ode: ODE) -> None:
         """Refuse an ODE that the weights were not made for."""
-        if self.green is not None and self.green is not ode.green():
+        if self.green is not None and self.green != ode.green():
             raise ValueError("this plan's weights hold another A; make a plan for this ODE")
         if isinstance(ode, LinearODE) and isinstance(self.rows[0].form, tuple):
             raise ValueError("this plan was made for a flow; make a plan for this LinearODE")

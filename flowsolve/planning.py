@@ -53,7 +53,9 @@ def choose_solver(ode: ODE, solver: str | Solver | Plan | None) -> Solver | Plan
 
 
 def choose_span(ode: ODE, span: Any) -> Span:
-    ends = (0.0, 1.0) if span is None else finite_numbers("span", span)
+    ends = ode.default_span if span is None else finite_numbers("span", span)
+    if ends is None:
+        raise ValueError("this ODE's time is the log-SNR; say where to solve, as in span=(-5, 5)")
     if len(ends) != 2:
         raise ValueError(f"span must be (start, end), not {span!r}; pass a grid's nodes as times=")
     if isinstance(ode, FlowODE) and not (min(ends) >= 0 and max(ends) <= 1):

@@ -50,6 +50,11 @@ class ConstantGreen:
     def __init__(self, A: Weight) -> None:
         self.A = A
 
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, ConstantGreen) or type(self.A) is not type(other.A):
+            return False
+        return self is other or np.array_equal(entries(self.A), entries(other.A))
+
     def propagator(self, t: float, s: float) -> Weight:
         if not isinstance(self.A, Matrix):
             return np.exp((t - s) * self.A)
@@ -136,21 +141,27 @@ class VaryingGreen:
     modes = None
 
     def __init__(
-        self, A: Callable[[float], Weight], closed_form: Callable[[float, float], Weight] | None
+        self,
+        A: Callable[[float], Weight],
+        closed_form: Callable[[float, float], Weight] | None,
+        noise: Callable[[float], float],
     ) -> None:
-        self.A, self.closed_form = A, closed_form
+        """`noise(t)` is the round-off in A(t), below which no tolerance can be met."""
+        self.A, self.closed_form, self.noise = A, closed_form, noise
 
     def propagator(self, t: float, s: float) -> Weight:
         if self.closed_form:
             return self.closed_form(t, s)
         # Errors count relative to |G| however small, as G may dip and recover over a long span.
-        return self._march(s, t, 0, floor=1e-100)[0]
+        return self._march(s, t, 0, floor=1e-100, longest=1 / 32)[0]
 
     def integrals(self, s: float, t: float, count: int) -> Integrals:
-        G, *moments = self._march(s, t, count, floor=1.0)
+        G, *moments = self._march(s, t, count, floor=1.0, longest=1.0)
         return self.closed_form(t, s) if self.closed_form else G, [(t - s) * m for m in moments]
 
-    def _march(self, s: float, t: float, count: int, floor: float) -> list[Weight]:
+    def _march(self, s: float, t: float, count: int, floor: float, longest: float) -> list[Weight]:
+        """`longest` bounds a step, as a share of the span, so that brief changes of A are seen."""
+        tolerance = max(self.TOLERANCE, self.noise((s + t) / 2))
         sample = self.A((s + t) / 2)
         is_matrix = isinstance(sample, Matrix)
         shape = np.shape(entries(sample))
@@ -176,10 +187,10 @@ class VaryingGreen:
         Y[:, :, 0] = np.eye(size)
         done, h = 0.0, 1.0
         for _ in range(self.MAX_TRIALS):
-            h = min(h, 1 - done)
+            h = min(h, longest, 1 - done)
             rough, fine = advance(Y, done, h), advance(advance(Y, done, h / 2), done + h / 2, h / 2)
             scale = np.maximum(np.abs(fine).max(axis=(1, 2, 3), keepdims=True), floor)
-            error = float((np.abs(fine - rough) / scale).max()) / self.TOLERANCE
+            error = float((np.abs(fine - rough) / scale).max()) / tolerance
             if not math.isfinite(error):
                 break
             if error <= 1 or h < 1e-14:

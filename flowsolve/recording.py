@@ -40,9 +40,12 @@ class Recorder:
         With order 0 that node's state is saved. With None the solver saves its own.
         """
         start, end = nodes[0], nodes[-1]
+        low, high = sorted((start, end))
+        slack = 1e-7 * max(abs(low), abs(high))  # an end may be given in float32
         for t in self.save_times:
-            if not min(start, end) <= t <= max(start, end):
+            if not low - slack <= t <= high + slack:
                 raise ValueError(f"save_at holds {t}, which is outside the span {(start, end)}")
+        self.save_times = tuple(min(max(t, low), high) for t in self.save_times)
         before = [] if order is None else self._interpolate(ode, nodes, order)
         if self._progress:
             from tqdm.auto import tqdm
@@ -79,12 +82,17 @@ class Recorder:
         if self._bar is not None:
             self._bar.update()
         if self._callback:
-            narrow = self._backend.narrow
-            self._callback(Step(self.index, t, narrow(x), None if data is None else narrow(data)))
+            self._callback(
+                Step(self.index, t, self._copy(x), None if data is None else self._copy(data))
+            )
+
+    def _copy(self, x: Any) -> Any:
+        """Callbacks and step functions may write to a state in place."""
+        return self._backend.narrow(1.0 * x)
 
     def _save(self, x: Any) -> None:
         if self.saves_nodes:
-            self.states.append(self._backend.narrow(x))
+            self.states.append(self._copy(x))
         for slot, weight in self._shares.get(self.index, ()):
             so_far = self.states[slot]
             self.states[slot] = weight * x if so_far is None else so_far + weight * x

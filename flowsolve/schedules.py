@@ -76,7 +76,7 @@ class Schedule:
         return tuple(x for t in (0.0, 0.13, 0.37, 0.61, 0.89, 0.99, 1.0) for x in self.scales(t))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Schedule) and self._identity == other._identity
+        return type(other) is type(self) and self._identity == other._identity
 
     def __hash__(self) -> int:
         return hash(self._identity)

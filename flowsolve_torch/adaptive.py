@@ -1,7 +1,7 @@
 """torchdiffeq's adaptive solvers, held inside the span, to a budget, and to each sample's error."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -38,8 +38,8 @@ def integrate(
         "atol": positive_number("atol", atol),
     }
     budget = whole_number("max_calls", max_calls)
-    solver = odeint
-    if adjoint is not False:
+    solver, uses_adjoint = odeint, adjoint is not False and adjoint is not None
+    if uses_adjoint:
         if not isinstance(backend, TorchBackend):
             raise TypeError("adjoint= gives torch gradients, so it needs a torch state")
         solver = odeint_adjoint
@@ -51,7 +51,7 @@ def integrate(
     if start.numel() == 0:
         return [function.outward(start)] * len(stops)
     times = torch.tensor(stops, dtype=torch.float64, device=start.device)
-    if adjoint is not False:
+    if uses_adjoint:
         settings["adjoint_options"]["step_t"] = times[:1]
     try:
         states = solver(
@@ -140,15 +140,21 @@ def _adjoint_parameters(
     adjoint: bool | Iterable[Tensor], learnables: Sequence[Any]
 ) -> list[Tensor]:
     """The listed tensors, with those of every module and tensor that the ODE is seen to use."""
-    found = [] if adjoint is True else [adjoint] if isinstance(adjoint, Tensor) else [*adjoint]  # type: ignore[misc]
-    for each in learnables:
-        if hasattr(each, "parameters"):
-            found += each.parameters()
-        elif isinstance(each, Tensor):
+    found: list[Tensor] = []
+
+    def search(each: Any) -> None:
+        if isinstance(each, Tensor):
             found.append(each)
+        elif hasattr(each, "parameters"):
+            found.extend(each.parameters())
+        elif isinstance(each, Mapping | list | tuple | Iterator):
+            for part in each.values() if isinstance(each, Mapping) else each:
+                search(part)
         elif callable(each) and adjoint is True:
             raise TypeError(
                 "adjoint=True cannot see the parameters inside a plain function; list them, as in "
                 "adjoint=net.parameters(), or pass adjoint=[] for the state's gradient alone"
             )
+
+    search([adjoint, *learnables])
     return [tensor for tensor in dict.fromkeys(found) if tensor.requires_grad]

@@ -73,6 +73,11 @@ def read_config(config: Mapping[str, Any]) -> tuple[Schedule, str, Clock]:
     return VP(betas=betas), prediction, Clock(len(betas) - 1, -1, floor=0)
 
 
+def has_variance(config: Mapping[str, Any]) -> bool:
+    """Whether the model's output may hold a learned variance after the prediction's channels."""
+    return str(config.get("variance_type")).startswith("learned")
+
+
 def is_flow(config: Mapping[str, Any]) -> bool:
     return bool(
         config.get("use_flow_sigmas")

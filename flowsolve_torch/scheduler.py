@@ -20,7 +20,7 @@ from flowsolve.plan import Plan
 from flowsolve.planning import MAX_STEPS, choose_solver, make_plan
 from flowsolve.schedules import RF
 from flowsolve.solvers.unipc import UniPC
-from flowsolve_torch.configs import read_config
+from flowsolve_torch.configs import has_variance, read_config
 from flowsolve_torch.scheduling.nodes import flow_nodes, karras_nodes, passed_nodes
 from flowsolve_torch.scheduling.settings import check_can_save, make_config, restore
 from flowsolve_torch.scheduling.stepping import Run, StepOutput
@@ -214,8 +214,7 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all
                     'older copy; read scheduler.timesteps after add_noise, or pass grid="uniform"'
                 )
             table = table.starting_at(call)
-        has_variance = str(self.config.get("variance_type")).startswith("learned")
-        self._timetable, self._run = table, Run(table.bound, sample, has_variance)
+        self._timetable, self._run = table, Run(table.bound, sample, has_variance(self.config))
         return self._run
 
     def add_noise(self, original_samples: Tensor, noise: Tensor, timesteps: Any) -> Tensor:

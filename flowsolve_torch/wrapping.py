@@ -1,9 +1,10 @@
 """Any `nn.Module` as a model for `flowsolve.solve`."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import nullcontext
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +12,8 @@ from torch import Tensor, nn
 from flowsolve.checks import finite_numbers, one_of
 from flowsolve.ode import FlowODE
 from flowsolve.schedules import Schedule
-from flowsolve_torch.configs import Clock, read_config
+from flowsolve_torch.configs import Clock, has_variance, read_config
+from flowsolve_torch.modes import NoGradient, evaluating
 
 _CLOCKS = {"forward": None, "reversed": Clock(1000, 0)}
 
@@ -36,7 +38,8 @@ def wrap(
         guidance: the classifier-free scale w, in uncond + w (cond - uncond). 1 is no guidance.
         uncond: the keyword arguments to replace in the unconditional half of the batch.
         interval: the times t between which to guide. Elsewhere the batch is not doubled.
-        grad: whether autograd may record the calls.
+        grad: whether autograd may record the calls. If the network checkpoints its activations,
+            call `net.eval()` yourself, as they are computed again outside these calls.
     """
     if not isinstance(net, nn.Module):
         raise TypeError(f"wrap takes an nn.Module, not {net!r}; give a function to fs.FlowODE")
@@ -57,7 +60,9 @@ def from_diffusers(net: nn.Module, scheduler: Any, **options: Any) -> FlowODE:
     """`wrap`, with the schedule, prediction and clock of a diffusers scheduler or its config."""
     config = scheduler if isinstance(scheduler, Mapping) else scheduler.config
     schedule, prediction, clock = read_config(config)
-    return wrap(net, schedule=schedule, prediction=prediction, clock=clock, **options)
+    ode = wrap(net, schedule=schedule, prediction=prediction, clock=clock, **options)
+    cast(WrappedNetwork, ode.model).has_variance = has_variance(config)
+    return ode
 
 
 def _read_clock(clock: Any) -> Callable[[Tensor], Tensor] | None:
@@ -87,26 +92,25 @@ class WrappedNetwork:
         self.net, self.clock, self.flips, self.grad = net, clock, flips, grad
         self.guidance, self.uncond, self.interval = guidance, uncond, interval
         self.flowsolve_plan = getattr(net, "flowsolve_plan", None)
-        self.__name__ = getattr(getattr(net, "config", None), "_name_or_path", type(net).__name__)
-        self._modules = list(net.modules())
-        # Where the first floating weight lives; it is looked up anew, as `net.to` may replace it.
-        self._weight = next(
-            (
-                (module, name)
-                for module, name, tensor in chain(*map(self._owned, ("parameters", "buffers")))
-                if tensor.is_floating_point()
-            ),
-            None,
+        self.__name__ = str(
+            getattr(getattr(net, "config", None), "_name_or_path", type(net).__name__)
         )
+        # diffusers' transformers take the time by name, after their conditions.
+        names = list(inspect.signature(net.forward).parameters) if hasattr(net, "config") else []
+        self._names_time = "timestep" in names[2:]
+        self.has_variance = False
+        """Whether a learned variance follows the prediction's channels."""
 
-    def _owned(self, kind: str) -> Iterator[tuple[nn.Module, str, Tensor]]:
-        for module in self._modules:
-            for name, tensor in getattr(module, f"named_{kind}")(recurse=False):
-                yield module, name, tensor
+    def _weight(self) -> Tensor | None:
+        """The first floating tensor, looked up anew as `net.to` may replace it."""
+        for tensor in chain(self.net.parameters(), self.net.buffers()):
+            if tensor.is_floating_point():
+                return tensor
+        return None
 
     @property
     def device(self) -> torch.device:
-        return getattr(*self._weight).device if self._weight else torch.device("cpu")
+        return torch.device("cpu") if (weight := self._weight()) is None else weight.device
 
     def parameters(self) -> Iterator[nn.Parameter]:
         if not self.grad:
@@ -119,8 +123,9 @@ class WrappedNetwork:
         guided = self.guidance != 1
         if guided and self.interval:
             guided = self.interval[0] <= t <= self.interval[1]
-        weight = getattr(*self._weight) if self._weight else x
-        inputs = x.to(weight.device, x.dtype if x.is_complex() else weight.dtype)
+        weight = x if (weight := self._weight()) is None else weight
+        # A copy, as a first layer may work in place.
+        inputs = x.to(weight.device, x.dtype if x.is_complex() else weight.dtype, copy=True)
         if guided:
             inputs, kwargs = torch.cat([inputs, inputs]), self._doubled(kwargs, len(x))
         time_dtype = torch.promote_types(weight.real.dtype, torch.float32)
@@ -129,33 +134,30 @@ class WrappedNetwork:
         else:
             times = torch.full((len(inputs),), t, dtype=time_dtype, device=inputs.device)
 
-        with torch.set_grad_enabled(self.grad and torch.is_grad_enabled()), self._evaluating():
-            times = self.clock(times) if self.clock else times
-            if weight.dtype in (torch.float16, torch.bfloat16) and not inputs.is_meta:
-                # t keeps its precision up to the first layer that needs the weights' dtype.
-                with torch.autocast(inputs.device.type, weight.dtype):
-                    output = self.net(inputs, times, **kwargs)
+        times = self.clock(times) if self.clock else times
+        # Under autocast, t keeps its precision up to the first layer that needs the weights' dtype.
+        is_half = weight.dtype in (torch.float16, torch.bfloat16) and not inputs.is_meta
+        with (
+            torch.set_grad_enabled(self.grad and torch.is_grad_enabled()),
+            torch.autocast(inputs.device.type, weight.dtype) if is_half else nullcontext(),
+            evaluating(self.net),
+        ):
+            if self._names_time:
+                output = self.net(inputs, timestep=times, **kwargs)
             else:
                 output = self.net(inputs, times, **kwargs)
         output = getattr(output, "sample", output)  # diffusers' models return a record
         if not isinstance(output, Tensor):
             return output  # type: ignore[no-any-return]  # solve names the type
         output = output.to(x.device, torch.promote_types(output.dtype, torch.float32))
+        if self.has_variance:
+            output = output[:, : x.shape[1]]
+        if x.requires_grad and torch.is_grad_enabled() and not self.grad:
+            output = cast(Tensor, NoGradient.apply(x, output))  # type: ignore[no-untyped-call]
         if guided:
             conditional, unconditional = output.chunk(2)
             output = unconditional.lerp(conditional, self.guidance)
         return -output if self.flips else output
-
-    @contextmanager
-    def _evaluating(self) -> Iterator[None]:
-        training = [module for module in self._modules if module.training]
-        for module in training:
-            module.__dict__["training"] = False
-        try:
-            yield
-        finally:
-            for module in training:
-                module.__dict__["training"] = True
 
     def _doubled(self, kwargs: Mapping[str, Any], samples: int) -> dict[str, Any]:
         if missing := [name for name in self.uncond if name not in kwargs]:
@@ -178,6 +180,8 @@ def _join(name: str, given: Any, blank: Any, samples: int) -> Any:
         given = torch.as_tensor(given)
         given = given.expand(samples, *given.shape[1:])
         if isinstance(blank, int | float):
+            if blank % 1 and not given.is_floating_point():
+                raise TypeError(f"{blank} is not an integer")
             return torch.cat([given, torch.full_like(given, blank)])
         return torch.cat([given, torch.as_tensor(blank).to(given).expand_as(given)])
     except (RuntimeError, TypeError) as error:

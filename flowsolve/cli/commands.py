@@ -44,7 +44,7 @@ def sample(arguments: Namespace) -> None:
     elif cost and samples.ndim == 4 and samples.shape[1] in (1, 3):
         content = from_torch_package("pretrained:contact_sheet")(samples)
     else:
-        content = from_torch_package("training.rectify:plot_samples")(samples, arguments.model)
+        content = from_torch_package("training.plots:plot_samples")(samples, arguments.model)
     write_atomically(out, content, overwrite=arguments.overwrite)
     print(f"wrote {len(samples)} samples{cost} to {out}")
 

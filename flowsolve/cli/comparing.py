@@ -4,6 +4,7 @@ import io
 import math
 from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from flowsolve.backends import backend_for, to_host
@@ -80,14 +81,16 @@ def _runs(
     else:
         for budget in budgets:
             steps = budget
-            # Calls are counted on a free model: stages and start-up make them more than steps.
-            while (
-                steps
-                and (calls := solve(lambda x, t: x, 1.0, solver=solver, steps=steps).calls) > budget
-            ):
+            while steps and (calls := _calls(solver, steps)) > budget:
                 steps = min(steps - 1, -(-steps * budget // calls))
-            if steps:
-                yield solve(ode, noise, solver=solver, steps=steps, grid=grid)
+            with suppress(SolveError):  # a solver that fails on this model gets no figure
+                if steps:
+                    yield solve(ode, noise, solver=solver, steps=steps, grid=grid)
+
+
+def _calls(solver: Solver, steps: int) -> int:
+    """Counted on a free model: stages and start-up make them more than the steps."""
+    return solve(lambda x, t: x, 1.0, solver=solver, steps=steps).calls
 
 
 def _figure() -> Any:

@@ -32,6 +32,8 @@ def load_model(arguments: Namespace, samples: int) -> tuple[ODE, Any]:
 
         shape = shape or [16]
         ode = GaussianMixture.random(dimensions=whole_number("--shape", shape[-1])).ode(**flow)
+    elif ".py:" in name:
+        raise ValueError(f"name a module as Python imports it, as in models:velocity, not {name}")
     elif re.fullmatch(r"[\w.]+:[\w.]+", name):
         if not shape:
             raise ValueError(f"say what one sample of {name} looks like, as in --shape 3 32 32")

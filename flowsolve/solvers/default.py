@@ -24,6 +24,8 @@ from flowsolve.solvers.frames import Frame, StraightFrame
 from flowsolve.solvers.multistep import Builder, Multistep, Window, polynomial_weights
 from flowsolve.solvers.unipc import UniPC
 
+_WIDEST = 4.0  # data has about unit scale, whatever noise an exploding schedule has at t = 1/2
+
 
 @dataclass(frozen=True)
 class Default(PlannedSolver):
@@ -89,7 +91,8 @@ def tuned_grid(steps: int, span: Span, schedule: Schedule) -> Any:
             return uniform(steps, span, schedule)
         fractions = warp(steps, 1.03 - 0.22 * coarse**2, 0.05 + 0.54 * coarse**4, bulge=-1.0)
         return span[0] + (span[1] - span[0]) * fractions
-    if steps <= 6:  # strong guidance bears no long step, so only the last is shortened
+    # Strong guidance bears no long step, so of very few only the last is shortened.
+    if steps <= 6 and _middle(schedule) < _WIDEST:
         return [*(span[0] + (span[1] - span[0]) * np.arange(steps) / (steps - 0.15)), span[1]]
     # The fewer the calls, the more of them go to high noise, where the layout is decided.
     frame = _balanced(schedule, 0.6 + 1.7 * coarse**3)
@@ -111,4 +114,8 @@ def default_frame(schedule: Schedule) -> StraightFrame:
 
 def _balanced(schedule: Schedule, factor: float) -> StraightFrame:
     """u = 1/2 falls where sigma / alpha is `factor` times its value at t = 1/2."""
-    return StraightFrame(schedule, factor * math.exp(-schedule.log_snr(0.5)))
+    return StraightFrame(schedule, factor * _middle(schedule))
+
+
+def _middle(schedule: Schedule) -> float:
+    return min(math.exp(-schedule.log_snr(0.5)), _WIDEST)

@@ -17,7 +17,6 @@ from flowsolve_torch.training import models, storage
 from flowsolve_torch.training.datasets import Units, read_samples
 from flowsolve_torch.training.measures import sliced_wasserstein, straightness
 from flowsolve_torch.training.plots import plot_panels, plot_paths
-from flowsolve_torch.training.plots import plot_samples as plot_samples
 from flowsolve_torch.training.processes import claim_together, processes
 from flowsolve_torch.training.randomness import derive, seeded
 from flowsolve_torch.training.stages import distill, reflow, train

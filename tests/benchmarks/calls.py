@@ -133,9 +133,7 @@ def main():
     if networks := [results[name] for name in ("digits", "diabetes", "patches") if name in results]:
         for who in (DEFAULT, FITTED):
             leads = [errors[BEST][n] / errors[who][n] for errors in networks for n in (5, 10, 20)]
-            print(
-                f"{who} on the RF networks, geometric mean of 5, 10, 20 calls: {np.exp(np.log(leads).mean()):.2f}"
-            )
+            print(f"{who}, RF networks at 5, 10, 20 calls: {np.exp(np.log(leads).mean()):.2f}")
     titles = {"cifar": "CIFAR-10 DDPM", "digits": "rectified flow on digits"}
     panels = {title: results[name] for name, title in titles.items() if name in results}
     if panels and arguments.figures:

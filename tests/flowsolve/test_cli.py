@@ -146,3 +146,15 @@ def test_the_default_beats_diffusers_unipc_on_a_pretrained_model(capsys):
         for t in peer.timesteps:
             x = peer.step(pipe.unet(x, t).sample, t, x).prev_sample
     assert np.linalg.norm(np.load("x.npy") - truth) < 0.7 * np.linalg.norm(x.numpy() - truth)
+
+
+def pole(x, t):
+    return (1 - x) / (1 - t)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_compare_goes_on_past_a_solver_that_fails(capsys):
+    assert main(["compare", f"{__name__}:pole", "--shape", "2", "--calls", "4"]) == 0
+    table = read_table(capsys.readouterr().out)
+    assert table["heun"] == ["-"]
+    assert float(table["euler"][0]) < 1e-12

@@ -1,4 +1,6 @@
+import copy
 import math
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -225,3 +227,37 @@ def test_an_A_changed_in_place_is_noticed():
 def test_bad_linear_odes(A, b, error, message):
     with pytest.raises(error, match=message):
         fs.solve(fs.LinearODE(A, b), np.ones((2, 3)), steps=2)
+
+
+@pytest.mark.parametrize("start", [0.07, 0.28, 0.61])
+def test_the_propagator_sees_a_brief_pulse(start):
+    ode = fs.LinearODE(lambda t: 100.0 * (start < t < start + 0.01))
+    assert ode.propagator(1, 0) == pytest.approx(math.e, rel=1e-9)
+
+
+def test_a_float32_A_is_followed_to_its_own_precision():
+    times = []
+
+    def A(t):
+        times.append(t)
+        return torch.tensor([[0, 1], [-1 - t, 0]])
+
+    end = fs.solve(fs.LinearODE(A), torch.ones(2), steps=2).x
+    assert len(times) < 200
+    truth = tight(lambda t, x: [x[1], (-1 - t) * x[0]], [1, 1], (0, 1)).real
+    np.testing.assert_allclose(end.tolist(), truth, atol=1e-6)
+
+
+def test_a_used_ode_can_be_copied_and_changed():
+    ode = fs.LinearODE(np.polynomial.Polynomial([-1.0]))
+    assert fs.solve(ode, 1.0, steps=1).x == pytest.approx(math.exp(-1))
+    for twin in (copy.deepcopy(ode), pickle.loads(pickle.dumps(ode))):
+        twin.A.coef *= 3
+        assert fs.solve(twin, 1.0, steps=1).x == pytest.approx(math.exp(-3))
+
+
+def test_a_forward_mode_gradient_of_A_is_refused_too():
+    with torch.autograd.forward_ad.dual_level():
+        A = torch.autograd.forward_ad.make_dual(torch.tensor(0.5), torch.tensor(1.0))
+        with pytest.raises(ValueError, match="rk4"):
+            fs.solve(fs.LinearODE(A), torch.ones(1), steps=2)

@@ -189,3 +189,31 @@ def test_a_carried_plan_is_used_and_other_step_counts_are_refused():
         fs.solve(student, 1.0, steps=5)
     with pytest.raises(ValueError, match="distilled"):
         fs.solve(student, 1.0, solver="heun")
+
+
+def test_writing_in_place_spoils_neither_the_solve_nor_the_saved_states():
+    def step(f, x, t, h):
+        x += h * f(x, t)
+        return x
+
+    options = {"steps": 2, "save_at": "nodes", "callback": lambda step: step.x.fill(0)}
+    for solver in ("euler", fs.StepSolver(step, 1)):
+        solution = fs.solve(growth, np.ones(1), solver=solver, **options)
+        assert solution.trajectory.ravel().tolist() == [1, 1.5, 2.25]
+
+
+def test_save_at_forgives_rounding_at_the_end():
+    solution = fs.solve(growth, 1.0, steps=5, span=(0, 0.3), save_at=np.arange(4) * 0.1)
+    assert solution.trajectory[-1] == solution.x
+
+
+def test_a_flow_in_log_snr_has_no_default_span():
+    with pytest.raises(ValueError, match="span="):
+        fs.solve(flow().linear(), 1.0, steps=5)
+
+
+def test_the_default_suits_an_exploding_schedule():
+    schedule = fs.Schedule(lambda t: 1.0, lambda t: 80 * (1 - t))
+    for steps, error in ((6, 0.35), (20, 0.01)):
+        end = fs.solve(flow(schedule, "data"), 1.0, steps=steps).x
+        assert end == pytest.approx(exact(schedule), rel=error)

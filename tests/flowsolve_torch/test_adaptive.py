@@ -103,3 +103,10 @@ def test_without_torch_the_error_says_what_to_install():
         "pip install"
         in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
     )
+
+
+def test_the_adjoint_finds_tensors_nested_in_kwargs():
+    a = torch.tensor(0.5, requires_grad=True)
+    options = {"solver": "dopri5", "adjoint": [], "kwargs": {"extra": {"rates": [a]}}}
+    fs.solve(lambda x, t, extra: extra["rates"][0] * x, torch.ones(1), **options).x.backward()
+    assert a.grad == pytest.approx(1.6487213, rel=1e-3)

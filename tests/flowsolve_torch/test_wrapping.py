@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import diffusers
 import numpy as np
 import pytest
@@ -6,6 +8,7 @@ from torch import nn
 
 import flowsolve as fs
 import flowsolve_torch as ft
+from tests import tiny_pipelines
 from tests.gaussian import velocity
 
 
@@ -154,3 +157,48 @@ def test_from_diffusers_reads_flow_configs(scheduler):
 def test_what_cannot_be_done_is_refused_by_name(scheduler, key):
     with pytest.raises(ValueError, match=key):
         ft.from_diffusers(Net(), scheduler)
+
+
+def test_without_grad_a_gradient_is_refused_and_not_false():
+    x = torch.ones(1, 1, requires_grad=True)
+    end = fs.solve(ft.wrap(Net()), x, steps=30).x
+    assert end.item() == pytest.approx(0.5, abs=1e-3)
+    with pytest.raises(RuntimeError, match="grad=True"):
+        end.backward()
+
+
+class InPlace(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.ReLU(inplace=True), nn.Dropout(0.5))
+
+    def forward(self, x, t):
+        return self.layers(x)
+
+
+@pytest.mark.parametrize("prepare", [lambda net: net, torch.jit.script])
+def test_eval_mode_holds_across_threads_and_the_state_is_not_written_to(prepare):
+    net, x = prepare(InPlace()), torch.tensor([[-1.0, 1.0]]).repeat(500, 1)
+    ode = ft.wrap(net)
+    with ThreadPoolExecutor(4) as pool:
+        ends = list(pool.map(lambda _: fs.solve(ode, x, solver="euler", steps=200).x, range(8)))
+    for end in ends:
+        torch.testing.assert_close(end, x * torch.tensor([1, 1.005**200]))
+    assert net.training
+    assert not net.eval().training
+
+
+def test_from_diffusers_drives_a_transformer_and_drops_a_learned_variance():
+    tiny = tiny_pipelines.sd3()
+    x = torch.randn(1, tiny.pipe.transformer.config.in_channels, 8, 8)
+    kwargs = {
+        "encoder_hidden_states": tiny.inputs["prompt_embeds"],
+        "pooled_projections": tiny.inputs["pooled_prompt_embeds"],
+    }
+    ode = ft.from_diffusers(tiny.pipe.transformer, tiny.config)
+    end = fs.solve(ode, x, solver="euler", steps=1, kwargs=kwargs).x
+    torch.testing.assert_close(end, tiny(steps=1, latents=x, guidance_scale=1))
+
+    config = diffusers.DDPMScheduler(variance_type="learned_range", prediction_type="sample")
+    ode = ft.from_diffusers(Net(lambda x, t: torch.cat([0 * x + 3, x], 1)), config)
+    assert fs.solve(ode, torch.ones(1, 2), steps=2).x.tolist() == [[pytest.approx(3)] * 2]

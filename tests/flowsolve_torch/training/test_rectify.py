@@ -8,7 +8,8 @@ import pytest
 from matplotlib.image import imread
 
 from flowsolve_torch.training.datasets import BUILT_IN, Units, read_samples
-from flowsolve_torch.training.rectify import is_rectified, plot_samples, rectify, sample_rectified
+from flowsolve_torch.training.plots import plot_samples
+from flowsolve_torch.training.rectify import is_rectified, rectify, sample_rectified
 
 RANDOM = np.random.default_rng(0)
 
