@@ -2,9 +2,11 @@
 
 import cmath
 import copy
+import operator
 import sys
 from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -157,9 +159,20 @@ class JaxBackend(Backend):
         same = isinstance(output, self.xp.ndarray) and output.dtype == self.working
         return output if same and output.shape == self.shape else super().accept(output, source)
 
+    def combine(self, terms: Terms, values: Sequence[Any]) -> Any:
+        if any(type(weight) is Matrix for _, weight in terms):
+            return super().combine(terms, values)
+        return _jax_sum()([weight for _, weight in terms], [values[index] for index, _ in terms])
+
     def is_finite(self, x: Any) -> bool:
         finite = self.xp.isfinite(x).all()
         return isinstance(finite, self._tracer) or bool(finite)
+
+
+@cache
+def _jax_sum() -> Any:
+    """One dispatch and one pass over memory, however many terms."""
+    return sys.modules["jax"].jit(lambda weights, arrays: sum(map(operator.mul, weights, arrays)))
 
 
 class TorchBackend(Backend):
