@@ -198,7 +198,7 @@ class TorchBackend(Backend):
         return output if same and output.shape == self.shape else super().accept(output, source)
 
     def time(self, t: float) -> Any:
-        return self.xp.full((), t, dtype=self._time_dtype, device=self.device)
+        return self.xp.scalar_tensor(t, dtype=self._time_dtype, device=self.device)
 
     def pack_times(self, times: Sequence[float]) -> Any:
         return self.xp.tensor(times, dtype=self._time_dtype, device=self.device)

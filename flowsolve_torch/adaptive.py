@@ -92,7 +92,9 @@ class _Function:
         return y if self.is_torch else self.backend.accept(y.numpy())
 
     def __call__(self, time: Tensor, y: Tensor) -> Tensor:
-        t = min(max(time.item(), self.low), self.high)  # the first-step probe can overshoot
+        t = time.item()
+        if not self.low <= t <= self.high:  # the first-step probe can overshoot
+            t = min(max(t, self.low), self.high)
         if self.calls_left <= 0:
             raise SolveError(
                 f"the budget of max_calls={self.budget} ran out at t = {t:.6g}; raise it, loosen "
@@ -131,9 +133,9 @@ class _Function:
 
 def _worst_sample(error: Tensor) -> Tensor:
     """The largest RMS along the first axis, so that easy samples cannot hide a hard one."""
-    rows = error.reshape(len(error) if error.ndim else 1, -1)
-    norms: Tensor = torch.linalg.vector_norm(rows.detach(), dim=1)
-    return norms.max() / math.sqrt(rows.shape[1])
+    rows = error.detach().reshape(error.shape[0] if error.ndim else 1, -1)
+    norms: Tensor = torch.linalg.vector_norm(rows, dim=1)
+    return norms.max().mul_(rows.shape[1] ** -0.5)
 
 
 def _adjoint_parameters(
