@@ -48,12 +48,15 @@ class Default(PlannedSolver):
         longest = min(max(abs(b - a) for a, b in pairwise(u)) / unit, 1 / 3)
         fine = 1 - 12 * longest
         if ode.schedule == RF():  # on a coarse grid its predictor leans against the curvature
-            reach, curvature, boost = 2.9, 0.45 * fine * (1 - 3 * longest), 6 * longest
+            reach, power = 2.9, 2
+            curvature, boost = 0.45 * fine * (1 - 3 * longest), 6 * longest
         else:
-            reach, curvature, boost = 3.7, max(0.0, fine), min(0.5, 4 * longest)
+            reach, power = 4.2, 3
+            curvature, boost = max(0.0, 1 - 8 * longest), min(max(0.0, 7 * longest - 0.7), 0.5)
 
         def predictor(window: Window) -> list[Weight]:
-            return _scaled_adams(window, max(0.0, 1 - (reach * window.h / unit) ** 2), curvature)
+            slope = max(0.0, 1 - abs(reach * window.h / unit) ** power)
+            return _scaled_adams(window, slope, curvature)
 
         def corrector(window: Window) -> list[Weight]:
             # Overweighting the curvature makes up for what the predictor gave away.
@@ -93,11 +96,12 @@ def tuned_grid(steps: int, span: Span, schedule: Schedule) -> Any:
         return span[0] + (span[1] - span[0]) * fractions
     # Strong guidance bears no long step, so of very few only the last is shortened.
     if steps <= 6 and _middle(schedule) < _WIDEST:
-        return [*(span[0] + (span[1] - span[0]) * np.arange(steps) / (steps - 0.15)), span[1]]
+        h = (span[1] - span[0]) / (steps - 0.15 * (steps > 4))
+        return [*(span[0] + h * np.arange(steps)), span[1]]
     # The fewer the calls, the more of them go to high noise, where the layout is decided.
     frame = _balanced(schedule, 0.6 + 1.7 * coarse**3)
     first, last = (frame.coordinate(t) for t in span)
-    u = first + (last - first) * warp(steps, 0.3, min(0.2, 2 / steps))
+    u = first + (last - first) * warp(steps, 0.3, 0.2 if steps <= _few_steps(schedule) else 0.1)
     return [span[0], *map(frame.time_at, u[1:-1].tolist()), span[1]]
 
 

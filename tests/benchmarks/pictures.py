@@ -50,7 +50,7 @@ def contact_sheet(rows, path, count=12):
         )
         axes.set(xticks=[], yticks=[])
         axes.set_ylabel(label, rotation=0, ha="right", va="center", fontsize=9)
-    figure.savefig(path, dpi=105)
+    figure.savefig(path, dpi=105, bbox_inches="tight")
 
 
 def error_plot(panels, path):

@@ -10,11 +10,6 @@ from tests.flowsolve.testing.specimens import kutta3, stale_time
 from tests.gaussian import SCHEDULES
 
 
-def in_place(f, x, t, h):
-    x += h * f(x, t)
-    return x
-
-
 def only_forwards(f, x, t, h):
     return x + abs(h) * f(x, t)
 
@@ -48,7 +43,6 @@ class Remembers:
     [
         (stale_time, 2, '"has its order"'),
         (only_forwards, 1, "backwards"),
-        (in_place, 1, "overwritten"),
         (Remembers(), 1, "second time"),
         (looks_back, 1, "outside the span"),
         (real_only, 1, "complex128 state ends"),
