@@ -51,7 +51,7 @@ def compare(arguments: Namespace) -> None:
                 max((run for run in runs if run[0] <= budget), default=(0, math.inf))[1]
                 for budget in budgets
             ]
-    table = dict(sorted(table.items(), key=lambda row: row[1][::-1]))
+    table = dict(sorted(table.items(), key=lambda row: math.prod(row[1])))
 
     width = max(map(len, ["calls", *table]))
     print(f"RMS distance from the solution with {steps} calls, mean of {len(noise)} samples")
