@@ -1,6 +1,6 @@
 """Error against model calls, beside the peers: python -m tests.benchmarks.calls [CASE ...]
 
-The small models take 10 minutes on one core, and the two CIFAR cases 30.
+The small models take 10 minutes on one core, and the two CIFAR cases 35.
 """
 
 import argparse
