@@ -7,7 +7,7 @@ from typing import Any, overload
 
 import numpy as np
 
-from flowsolve.backends import backend_for
+from flowsolve.backends import Backend, backend_for
 from flowsolve.calibration.fitting import ROUNDS, Table, fit_table
 from flowsolve.calibration.running import Batch, Runner, Show
 from flowsolve.calibration.surrogate import Path, Trace
@@ -69,7 +69,8 @@ def calibrate(  # type: ignore[misc]
 
     def batch(index: slice) -> Batch:
         def run(plan: Plan, show: Show) -> Any:
-            watched = FlowODE(_Watched(ode.model, show), ode.schedule, ode.prediction)
+            spy = _Watched(ode.model, backend_for(noise[index]), show)
+            watched = FlowODE(spy, ode.schedule, ode.prediction)
             arguments = {**(kwargs or {}), **take(conditions, index)}
             return solve(watched, noise[index], solver=plan, kwargs=arguments).x
 
@@ -98,13 +99,14 @@ def read_budgets(calls: int | Iterable[int]) -> list[int]:
 @dataclass
 class _Watched:
     model: Model
+    backend: Backend
     show: Show
 
     def __post_init__(self) -> None:
         self.takes_float_time = takes_float_time(self.model)
 
     def __call__(self, x: Any, t: Any, **kwargs: Any) -> Any:
-        output = backend_for(x).accept(self.model(x, t, **kwargs))
+        output = self.backend.accept(self.model(x, t, **kwargs))
         self.show(x, output)
         return output
 

@@ -1,5 +1,6 @@
 """The contract that solvers fulfil, and their registry."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from flowsolve.grids import Grid, uniform
@@ -18,11 +19,12 @@ class Solver:
         return uniform
 
 
-class PlannedSolver(Solver):
+class PlannedSolver(Solver, ABC):
     """A solver that computes coefficients for a grid, and never touches an array."""
 
+    @abstractmethod
     def plan(self, ode: ODE, times: Sequence[float]) -> Plan:
-        raise NotImplementedError
+        """The table for these nodes."""
 
     def _assemble(
         self, ode: ODE, times: Sequence[float], query_times: Sequence[float], rows: Sequence[Row]
