@@ -71,7 +71,7 @@ def calibrate(  # type: ignore[misc]
         def run(plan: Plan, show: Show) -> Any:
             spy = _Watched(ode.model, backend_for(noise[index]), show)
             watched = FlowODE(spy, ode.schedule, ode.prediction)
-            arguments = {**(kwargs or {}), **take(conditions, index)}
+            arguments = {**(kwargs or {}), **take(conditions, index, samples)}
             return solve(watched, noise[index], solver=plan, kwargs=arguments).x
 
         return run
