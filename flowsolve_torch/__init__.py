@@ -4,6 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from flowsolve_torch.models.wrapping import from_diffusers as from_diffusers
+    from flowsolve_torch.models.wrapping import wrap as wrap
     from flowsolve_torch.networks import MLP as MLP
     from flowsolve_torch.scheduler import Scheduler as Scheduler
     from flowsolve_torch.scheduling.calibrating import calibrate_pipeline as calibrate_pipeline
@@ -16,8 +18,6 @@ if TYPE_CHECKING:
     from flowsolve_torch.training.stages import distill as distill
     from flowsolve_torch.training.stages import reflow as reflow
     from flowsolve_torch.training.stages import train as train
-    from flowsolve_torch.wrapping import from_diffusers as from_diffusers
-    from flowsolve_torch.wrapping import wrap as wrap
 
 # Each name is imported on first use: diffusers and accelerate take seconds to load.
 _HOMES = {
@@ -28,13 +28,13 @@ _HOMES = {
     "calibrate_pipeline": "scheduling.calibrating",
     "distill": "training.stages",
     "flow_loss": "training.objective",
-    "from_diffusers": "wrapping",
+    "from_diffusers": "models.wrapping",
     "load": "training.models",
     "make_pairs": "training.pairs",
     "reflow": "training.stages",
     "straightness": "training.measures",
     "train": "training.stages",
-    "wrap": "wrapping",
+    "wrap": "models.wrapping",
 }
 
 

@@ -1,14 +1,17 @@
 """Reading what a diffusers scheduler config says about its model."""
 
+import inspect
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any, Protocol
 
 import numpy as np
 
 from flowsolve.checks import one_of, positive_number, whole_number
 from flowsolve.schedules import RF, VP, Schedule
+from flowsolve_torch.models.clock import Clock
+from flowsolve_torch.models.dialects import diffusers_class
 
 _VP_PREDICTIONS = {"epsilon": "noise", "sample": "data", "v_prediction": "v"}
 _FLOW_PREDICTIONS = {"epsilon": "noise", "sample": "data", "flow_prediction": "velocity"}
@@ -23,35 +26,83 @@ UNSUPPORTED = {
     "stages": "it belongs to a model that changes resolution as it samples",
     "scale_factors": "it belongs to a model that changes resolution as it samples",
 }
+# The schedulers of ordinary VP models and flows, as named in diffusers, Wan and Cosmos.
+_KNOWN = (
+    *("CogVideoXDDIM", "CogVideoXDPM", "DDIM", "DDIMParallel", "DDPM", "DDPMParallel"),
+    *("DEISMultistep", "DPMSolverMultistep", "DPMSolverSDE", "DPMSolverSinglestep"),
+    *("EulerAncestralDiscrete", "EulerDiscrete", "HeunDiscrete", "KDPM2AncestralDiscrete"),
+    *("KDPM2Discrete", "LMSDiscrete", "PNDM", "SASolver", "UniPCMultistep"),
+    *("FlowMatchEulerDiscrete", "FlowMatchHeunDiscrete"),
+    *("FlowDPMSolverMultistep", "FlowUniPCMultistep"),
+)
+
+Config = Mapping[str, Any]
 
 
-@dataclass(frozen=True)
-class Clock:
-    """A network's own time, which runs linearly from `noise` at t = 0 to `data` at t = 1.
-
-    It is never told less than `floor`. If its time falls, its velocity is reversed too.
-    """
-
-    noise: float
-    data: float
-    floor: float | None = None
-
-    def __call__(self, t: Any) -> Any:
-        """For a tensor or a NumPy array."""
-        time = self.noise + (self.data - self.noise) * t
-        return time if self.floor is None else time.clip(min=self.floor)
-
-    def time_at(self, reading: float) -> float:
-        """The t at which the clock shows `reading`."""
-        return (reading - self.noise) / (self.data - self.noise)
+class Configured(Protocol):
+    """A scheduler."""
 
     @property
-    def is_reversed(self) -> bool:
-        return self.data < self.noise
+    def config(self) -> Config: ...
 
 
-def read_config(config: Mapping[str, Any]) -> tuple[Schedule, str, Clock]:
-    """The model's schedule, prediction type and clock. Keys about the old solver are ignored."""
+def config_of(source: Configured | Config) -> Config:
+    """The config of a scheduler whose class is known, with the shift that `set_shift` gave it."""
+    config = getattr(source, "config", source)
+    if not isinstance(config, Mapping):
+        raise TypeError(
+            "the config must be a mapping such as pipe.scheduler.config, not "
+            f"{type(source).__name__}; load a saved one with from_pretrained"
+        )
+    if "flowsolve_version" in config:
+        return config
+    name = config.get("_class_name")
+    if config is not source:
+        name = diffusers_class(source) or name
+        if isinstance(getattr(type(source), "shift", None), property):
+            config = {**config, "shift": source.shift}  # type: ignore[union-attr]
+    names = [name] if name else _classes_with_keys(config)
+    known = [each.removeprefix("Flax").removesuffix("Scheduler") in _KNOWN for each in names]
+    if names and not any(known):
+        _refuse_unsupported(config)  # which names the cause more closely
+        raise ValueError(
+            f"{names[0]} is not supported: its steps are not known to solve the ODE of a VP model "
+            "or a flow from noise to data, so keep that scheduler. If they do, set the config's "
+            '"_class_name" to "DDIMScheduler" or "FlowMatchEulerDiscreteScheduler"'
+        )
+    return config
+
+
+def _classes_with_keys(config: Config) -> Sequence[str]:
+    """A scheduler that was never saved has no class name, but its arguments lead its config."""
+    if "_use_default_values" not in config and not diffusers_class(config):
+        return ()
+    keys, classes = [key for key in config if not key.startswith("_")], _classes_by_arguments()
+    leads = (frozenset(keys[:count]) for count in range(len(keys), 0, -1))
+    return next((classes[lead] for lead in leads if lead in classes), ())
+
+
+@cache
+def _classes_by_arguments() -> dict[frozenset[str], list[str]]:
+    from diffusers import schedulers
+
+    classes: dict[frozenset[str], list[str]] = {}
+    for name in dir(schedulers):
+        if name.endswith("Scheduler") and not name.startswith("Flax"):
+            arguments = inspect.signature(getattr(schedulers, name).__init__).parameters
+            classes.setdefault(frozenset(arguments) - {"self", "kwargs"}, []).append(name)
+    return classes
+
+
+def refuse_noise(config: Config) -> None:
+    if config.get("stochastic_sampling"):
+        raise ValueError(
+            "the config's stochastic_sampling=True is not supported: its model needs fresh noise "
+            "at each step, and these solvers draw none. Set it to False to solve the ODE anyway"
+        )
+
+
+def _refuse_unsupported(config: Config) -> None:
     for key, reason in UNSUPPORTED.items():
         if config.get(key):
             raise ValueError(f"the config's {key}={config[key]!r} is not supported: {reason}")
@@ -60,6 +111,11 @@ def read_config(config: Mapping[str, Any]) -> tuple[Schedule, str, Clock]:
             "the config's timestep_type='continuous' is not supported: it belongs to an "
             "EDM-preconditioned model"
         )
+
+
+def read_config(config: Config) -> tuple[Schedule, str, Clock]:
+    """The model's schedule, prediction type and clock. Keys about the old solver are ignored."""
+    _refuse_unsupported(config)
     count = whole_number("num_train_timesteps", config.get("num_train_timesteps", 1000))
     named = config.get("prediction_type")
     if is_flow(config):
@@ -73,12 +129,12 @@ def read_config(config: Mapping[str, Any]) -> tuple[Schedule, str, Clock]:
     return VP(betas=betas), prediction, Clock(len(betas) - 1, -1, floor=0)
 
 
-def has_variance(config: Mapping[str, Any]) -> bool:
+def has_variance(config: Config) -> bool:
     """Whether the model's output may hold a learned variance after the prediction's channels."""
     return str(config.get("variance_type")).startswith("learned")
 
 
-def is_flow(config: Mapping[str, Any]) -> bool:
+def is_flow(config: Config) -> bool:
     return bool(
         config.get("use_flow_sigmas")
         or config.get("prediction_type") == "flow_prediction"
@@ -87,7 +143,7 @@ def is_flow(config: Mapping[str, Any]) -> bool:
     )
 
 
-def _betas(config: Mapping[str, Any], count: int) -> Any:
+def _betas(config: Config, count: int) -> Any:
     start, end = config.get("beta_start", 1e-4), config.get("beta_end", 0.02)
     kinds = ("linear", "scaled_linear", "squaredcos_cap_v2", "sigmoid")
     if config.get("trained_betas") is not None:

@@ -41,7 +41,7 @@ def load_model(arguments: Namespace, samples: int) -> tuple[ODE, Any]:
         if isinstance(ode, ODE):
             _refuse(flow, f"{name} has its own")
         elif hasattr(ode, "named_modules"):
-            ode = from_torch_package("wrapping:wrap")(ode, **flow)
+            ode = from_torch_package("models.wrapping:wrap")(ode, **flow)
         else:
             ode = FlowODE(ode, **flow)
         device = getattr(ode.model, "device", device)
@@ -53,7 +53,9 @@ def load_model(arguments: Namespace, samples: int) -> tuple[ODE, Any]:
     noise = np.random.default_rng(whole_number("--seed", arguments.seed, 0)).normal(size=size)
     if device is None:
         return ode, noise
-    return ode, from_torch_package("wrapping:torch").tensor(noise.astype("float32"), device=device)
+    return ode, from_torch_package("models.network:torch").tensor(
+        noise.astype("float32"), device=device
+    )
 
 
 def _import(name: str) -> Any:

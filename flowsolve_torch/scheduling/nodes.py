@@ -9,7 +9,7 @@ import numpy as np
 from flowsolve.checks import finite_numbers, one_of
 from flowsolve.grids import Karras, checked_times, grid_nodes, shift_levels
 from flowsolve.schedules import RF, Schedule
-from flowsolve_torch.configs import Clock
+from flowsolve_torch.models.clock import Clock
 from flowsolve_torch.scheduling.settings import read_shift
 
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from flowsolve.checks import whole_number
 from flowsolve.files import write_atomically
 from flowsolve.solving import solve
+from flowsolve_torch.models.wrapping import wrap
 from flowsolve_torch.networks import MLP
 from flowsolve_torch.training import models, storage
 from flowsolve_torch.training.datasets import Units, read_samples
@@ -20,7 +21,6 @@ from flowsolve_torch.training.plots import plot_panels, plot_paths
 from flowsolve_torch.training.processes import claim_together, processes
 from flowsolve_torch.training.randomness import derive, seeded
 from flowsolve_torch.training.stages import distill, reflow, train
-from flowsolve_torch.wrapping import wrap
 
 _UNITS, _STUDENT = "units.safetensors", "distilled"
 _MEASURED, _DRAWN_PATHS, _MANY_STEPS, _BATCH = 4000, 80, 50, 1024

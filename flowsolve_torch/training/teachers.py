@@ -10,8 +10,9 @@ from flowsolve.ode import ODE, as_ode
 from flowsolve.plan import Plan
 from flowsolve.planning import choose_solver
 from flowsolve.solvers.integrators import Adaptive
+from flowsolve_torch.models.network import WrappedNetwork
+from flowsolve_torch.models.wrapping import wrap
 from flowsolve_torch.training.storage import digest, sketch
-from flowsolve_torch.wrapping import WrappedNetwork, wrap
 
 
 def as_flow(model: Any) -> ODE:

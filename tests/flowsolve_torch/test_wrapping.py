@@ -1,10 +1,12 @@
 from concurrent.futures import ThreadPoolExecutor
 
+import accelerate
 import diffusers
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import flowsolve as fs
 import flowsolve_torch as ft
@@ -202,3 +204,38 @@ def test_from_diffusers_drives_a_transformer_and_drops_a_learned_variance():
     config = diffusers.DDPMScheduler(variance_type="learned_range", prediction_type="sample")
     ode = ft.from_diffusers(Net(lambda x, t: torch.cat([0 * x + 3, x], 1)), config)
     assert fs.solve(ode, torch.ones(1, 2), steps=2).x.tolist() == [[pytest.approx(3)] * 2]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointed_activations_are_computed_again_in_eval_mode(reentrant):
+    net = Net()
+    net.rule = lambda x, t: checkpoint(net.dropout, x, use_reentrant=reentrant)
+    x = torch.ones(1, 50, requires_grad=True)
+    fs.solve(ft.wrap(net, grad=True), x, solver="euler", steps=2).x.sum().backward()
+    assert x.grad.tolist() == [[2.25] * 50]
+    assert net.dropout.training
+
+
+class Mixed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(()))
+        self.layer = nn.Linear(2, 2)
+
+    def forward(self, x, t):
+        return self.gain * self.layer(x)
+
+
+@pytest.mark.parametrize(
+    ("prepare", "tolerance"),
+    [
+        (lambda net: net.layer.bfloat16(), 0.05),
+        (lambda net: accelerate.cpu_offload(net, torch.device("cpu")), 0),
+    ],
+)
+def test_the_first_parameter_does_not_speak_for_all(prepare, tolerance):
+    net, x = Mixed(), torch.ones(3, 2)
+    ode = ft.wrap(net)
+    expected = fs.solve(ode, x, steps=5).x
+    prepare(net)
+    torch.testing.assert_close(fs.solve(ode, x, steps=5).x, expected, atol=tolerance, rtol=0)

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -32,6 +32,19 @@ def evaluating(net: nn.Module) -> Iterator[None]:
                 del holds[id(net)]
                 for module in training:
                     module.training = True
+
+
+def evaluate_in_backward(net: nn.Module, output: Tensor) -> None:
+    """Checkpointed activations are computed again in `backward`, which so needs eval mode too."""
+
+    def hold(gradient: Tensor) -> None:
+        mode = ExitStack()
+        mode.enter_context(evaluating(net))
+        # torch has no public hook for the end of a backward pass.
+        torch.autograd.Variable._execution_engine.queue_callback(mode.close)
+
+    if output.requires_grad and not torch.compiler.is_compiling():
+        output.register_hook(hold)
 
 
 class NoGradient(torch.autograd.Function):

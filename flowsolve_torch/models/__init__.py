@@ -1,0 +1,1 @@
+"""Networks as models for `flowsolve.solve`."""

@@ -1,0 +1,76 @@
+"""Any `nn.Module` as a model for `flowsolve.solve`."""
+
+from collections.abc import Collection, Mapping
+from typing import Any, cast
+
+from torch import nn
+
+from flowsolve.ode import FlowODE
+from flowsolve.schedules import Schedule
+from flowsolve_torch.configs import Config, Configured, config_of, read_config, refuse_noise
+from flowsolve_torch.models.clock import ClockLike, falls, read_clock
+from flowsolve_torch.models.dialects import dialect_of, unwrapped
+from flowsolve_torch.models.guidance import Guidance
+from flowsolve_torch.models.network import WrappedNetwork
+from flowsolve_torch.models.outputs import OutputFormat
+
+
+def wrap(
+    net: nn.Module,
+    *,
+    schedule: str | Schedule = "rf",
+    prediction: str = "velocity",
+    clock: ClockLike = "forward",
+    guidance: float = 1.0,
+    uncond: Mapping[str, Any] | None = None,
+    shared: str | Collection[str] = (),
+    interval: tuple[float, float] | None = None,
+    grad: bool = False,
+) -> FlowODE:
+    """A `FlowODE` that calls `net(x, t, **kwargs)` in eval mode, with one t a sample.
+
+    Args:
+        clock: the network's time. "forward" is t. "reversed" is 1000 at noise and 0 at data. A
+            pair gives its values at noise and at data. Where it falls, a predicted velocity is
+            reversed too. A function of t is applied as it is.
+        guidance: the classifier-free scale w, in uncond + w (cond - uncond). 1 is no guidance.
+        uncond: the keyword arguments to replace in the unconditional half of the batch. They nest
+            as the conditions do, and a number stands for all that is below its place.
+        shared: the conditions that all samples share, such as "table" or "extra['table']". Under
+            guidance, any other tensor as long as the batch has one entry a sample.
+        interval: the times t between which to guide. Elsewhere the batch is not doubled.
+        grad: whether autograd may record the calls.
+    """
+    _check_network(net)
+    clock = read_clock(clock)
+    output = OutputFormat(prediction, is_reversed=falls(clock))
+    model = WrappedNetwork(net, clock, output, Guidance(guidance, uncond, interval, shared), grad)
+    return FlowODE(model, schedule, prediction)
+
+
+def from_diffusers(net: nn.Module, scheduler: Configured | Config, **options: Any) -> FlowODE:
+    """`wrap`, with the schedule and prediction of a diffusers scheduler or its config.
+
+    The network receives the time that its pipeline would give it, unless `clock=` is passed.
+    """
+    _check_network(net)
+    config = config_of(scheduler)
+    refuse_noise(config)
+    schedule, prediction, clock = read_config(config)
+    if "clock" in options:
+        is_reversed = falls(read_clock(options["clock"]))
+    else:
+        inner = unwrapped(net)
+        dialect = dialect_of(inner)
+        options["clock"] = dialect.clock(clock, getattr(inner, "config", None))
+        is_reversed = dialect.is_reversed
+    ode = wrap(net, schedule=schedule, prediction=prediction, **options)
+    # DiT and PixArt have a learned variance that their schedulers' configs do not mention.
+    output = OutputFormat(prediction, is_reversed, has_variance=True)
+    cast(WrappedNetwork, ode.model).output = output
+    return ode
+
+
+def _check_network(net: object) -> None:
+    if not isinstance(net, nn.Module):
+        raise TypeError(f"wrap takes an nn.Module, not {net!r}; give a function to fs.FlowODE")
