@@ -1,6 +1,7 @@
 """From a solver, a grid and a span, given in any of the accepted ways, to a cached program."""
 
 from collections.abc import Hashable
+from functools import lru_cache
 from typing import Any
 
 from flowsolve.checks import finite_numbers, whole_number
@@ -8,6 +9,7 @@ from flowsolve.executor import Program
 from flowsolve.grids import GRIDS, Grid, Span, checked_times, grid_nodes
 from flowsolve.ode import ODE, FlowODE, LinearODE, Model, as_ode
 from flowsolve.plan import Plan
+from flowsolve.records import record_of
 from flowsolve.solvers import SOLVERS
 from flowsolve.solvers.base import PlannedSolver, Solver
 
@@ -42,14 +44,20 @@ def make_plan(
 
 def choose_solver(ode: ODE, solver: str | Solver | Plan | None) -> Solver | Plan:
     """The solver asked for; else the plan that a distilled model carries; else the default."""
-    carried: Plan | None = getattr(ode.model, "flowsolve_plan", None)
-    if carried is None:
+    steps = record_of(ode.model).get("sample_steps")
+    if steps is None:
         return SOLVERS.resolve("default" if solver is None else solver)
+    carried = _student_plan(steps)
     if solver not in (None, "default", "euler", SOLVERS.entries["euler"], carried):
         raise ValueError(
             f"this model was distilled for {carried.steps} Euler steps; leave solver= out"
         )
     return carried
+
+
+@lru_cache
+def _student_plan(steps: int) -> Plan:
+    return make_plan(lambda x, t: x, solver="euler", steps=steps)
 
 
 def choose_span(ode: ODE, span: Any) -> Span:

@@ -2,12 +2,14 @@
 
 import math
 import warnings
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from flowsolve.checks import whole_number
+from flowsolve.records import BUFFER
 
 _FREQUENCIES = 8
 _HORIZON = 1.02  # just past t = 1, which keeps 1 / (1 - t) bounded
@@ -25,6 +27,7 @@ class MLP(nn.Module):
     """
 
     frequencies: Tensor
+    flowsolve_record: Tensor | None
 
     def __init__(
         self,
@@ -47,6 +50,8 @@ class MLP(nn.Module):
         self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, 2 * dim)
         nn.init.zeros_(self.head.weight)
         nn.init.zeros_(self.head.bias)
+        self.register_buffer(BUFFER, None)
+        self.register_load_state_dict_pre_hook(_receive_record)
 
     def arguments(self) -> dict[str, float]:
         """What builds this network again."""
@@ -102,6 +107,14 @@ class MLP(nn.Module):
             )
         dropped = torch.rand(len(x), device=x.device) < self.label_dropout
         return labels.masked_fill(dropped, self.classes)
+
+
+def _receive_record(net: MLP, weights: Mapping[str, Tensor], prefix: str, *_: object) -> None:
+    """Weights bring their own record, or the lack of one."""
+    if prefix + "head.weight" in weights:
+        stored = weights.get(prefix + BUFFER)
+        device = net.frequencies.device
+        net.flowsolve_record = None if stored is None else stored.to(device, torch.uint8, copy=True)
 
 
 class _GatedBlock(nn.Module):

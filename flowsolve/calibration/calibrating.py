@@ -16,6 +16,7 @@ from flowsolve.conditions import check_lengths, take
 from flowsolve.ode import ODE, FlowODE, LinearODE, Model, as_ode, takes_float_time
 from flowsolve.plan import STATE, Plan, Report, Row
 from flowsolve.planning import make_plan
+from flowsolve.records import record_of
 from flowsolve.schedules import RF
 from flowsolve.solvers.default import default_frame, warp
 from flowsolve.solving import solve
@@ -55,7 +56,7 @@ def calibrate(  # type: ignore[misc]
     ode, conditions = as_ode(model), conditions or {}
     if isinstance(ode, LinearODE):
         raise TypeError("calibrate is for flows; for a LinearODE use a high-order fs.UniPC")
-    if getattr(ode.model, "flowsolve_plan", None):
+    if "sample_steps" in record_of(ode.model):
         raise ValueError("this model is distilled for its own plan, so there is nothing to fit")
     noise = noise if hasattr(noise, "shape") else np.asarray(noise)
     samples = len(noise) if noise.ndim else 0

@@ -6,6 +6,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from flowsolve.records import find_buffer
 from flowsolve_torch.models.clock import TimeMap
 from flowsolve_torch.models.dialects import takes_time_by_name, unwrapped
 from flowsolve_torch.models.guidance import Conditions, Guidance
@@ -24,7 +25,6 @@ class WrappedNetwork:
     ) -> None:
         self.net, self.clock, self.output = net, clock, output
         self.guidance, self.grad = guidance, grad
-        self.flowsolve_plan = getattr(net, "flowsolve_plan", None)
         self.__name__ = str(
             getattr(getattr(net, "config", None), "_name_or_path", type(net).__name__)
         )
@@ -33,6 +33,11 @@ class WrappedNetwork:
     @property
     def device(self) -> torch.device:
         return placement_of(self.net, torch.empty(0, device="cpu")).device
+
+    @property
+    def flowsolve_record(self) -> Tensor | None:
+        stored: Tensor | None = find_buffer(self.net)
+        return stored
 
     def parameters(self) -> Iterator[nn.Parameter]:
         if not self.grad:

@@ -63,7 +63,7 @@ class Recipe:
         return {name: getattr(self, name) for name in plain} | {
             "times": times,
             "loss": self.loss if isinstance(self.loss, str) else loss,
-            "network": {name: str(list(value.shape)) for name, value in net.state_dict().items()},
+            "network": {name: str(list(w.shape)) for name, w in models.weights_of(net).items()},
         }
 
 
@@ -227,7 +227,7 @@ def fit(
                 if recipe.callback:
                     recipe.callback(done, loss)
         trainer.finish()
-    models.set_sample_steps(net.eval(), sample_steps)
+    models.set_record(net.eval(), {"sample_steps": sample_steps} if sample_steps else {})
     if folder and state.is_main_process:
         models.save(net, folder)
         (folder / CHECKPOINT).unlink(missing_ok=True)

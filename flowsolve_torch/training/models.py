@@ -1,13 +1,15 @@
 """Trained networks: saving, loading, and the Euler plan that a student carries."""
 
+import json
 import os
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from flowsolve.planning import make_plan
+from flowsolve.records import BUFFER, Record, record_of
 from flowsolve_torch.networks import MLP
 from flowsolve_torch.training.randomness import seeded
 from flowsolve_torch.training.storage import load_tensors, save_tensors
@@ -15,13 +17,21 @@ from flowsolve_torch.training.storage import load_tensors, save_tensors
 MODEL = "model.safetensors"
 
 
-def set_sample_steps(net: nn.Module, steps: int | None) -> None:
-    """Mark a network as distilled for that many Euler steps, or with None as an ordinary flow."""
-    vars(net).pop("flowsolve_plan", None)
-    if steps is not None:
-        vars(net)["flowsolve_plan"] = make_plan(net, solver="euler", steps=steps)
-        if _one_time_a_sample not in net._forward_pre_hooks.values():
-            net.register_forward_pre_hook(_one_time_a_sample)
+def set_record(net: nn.Module, record: Record) -> None:
+    """An MLP's `state_dict` holds the record. That of a user's class keeps its own keys."""
+    if not hasattr(net, BUFFER):
+        if not record:
+            return
+        net.register_buffer(BUFFER, None, persistent=False)
+        net.register_forward_pre_hook(_one_time_a_sample)
+    text = json.dumps(record, sort_keys=True).encode()
+    stored = torch.tensor(list(text), dtype=torch.uint8, device=next(net.parameters()).device)
+    setattr(net, BUFFER, stored if record else None)
+
+
+def weights_of(net: nn.Module) -> dict[str, Tensor]:
+    """The `state_dict` without any record."""
+    return {name: value for name, value in net.state_dict().items() if not name.endswith(BUFFER)}
 
 
 def _one_time_a_sample(net: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -33,13 +43,12 @@ def _one_time_a_sample(net: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any,
 
 
 def save(net: nn.Module, folder: Path) -> None:
-    plan = getattr(net, "flowsolve_plan", None)
     save_tensors(
         folder / MODEL,
         "model",
-        net.state_dict(),
+        weights_of(net),
         mlp=net.arguments() if type(net) is MLP else None,
-        sample_steps=plan and plan.steps,
+        sample_steps=record_of(net).get("sample_steps"),
     )
 
 
@@ -61,7 +70,7 @@ def load(path: str | os.PathLike[str], net: nn.Module | None = None) -> nn.Modul
         with seeded(0):
             net = MLP(**facts["mlp"]).to(weights["head.weight"].dtype)
     # Checked first, as load_state_dict overwrites the weights that fit before it complains.
-    ours = net.state_dict()
+    ours = weights_of(net)
     odd = ours.keys() ^ weights.keys() or [
         name for name in ours if not is_lazy(ours[name]) and ours[name].shape != weights[name].shape
     ]
@@ -71,5 +80,5 @@ def load(path: str | os.PathLike[str], net: nn.Module | None = None) -> nn.Modul
             "build the network as it was trained"
         )
     net.load_state_dict(weights)
-    set_sample_steps(net, facts["sample_steps"])
+    set_record(net, {"sample_steps": facts["sample_steps"]} if facts["sample_steps"] else {})
     return net.eval()

@@ -12,6 +12,7 @@ from flowsolve.planning import choose_solver
 from flowsolve.solvers.integrators import Adaptive
 from flowsolve_torch.models.network import WrappedNetwork
 from flowsolve_torch.models.wrapping import wrap
+from flowsolve_torch.training.models import weights_of
 from flowsolve_torch.training.storage import digest, sketch
 
 
@@ -39,6 +40,6 @@ def describe(flow: ODE, x: Tensor, conditions: Mapping[str, Any]) -> dict[str, A
     """Settings that tell one teacher from another: its weights, and what it does at x."""
     net = network_of(flow)
     return {
-        "teacher's weights": None if net is None else digest([net.state_dict()]),
+        "teacher's weights": None if net is None else digest([weights_of(net)]),
         "teacher's output": sketch(*(flow.velocity(x, t, **conditions) for t in (0.2, 0.5, 0.8))),
     }

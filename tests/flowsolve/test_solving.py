@@ -183,7 +183,7 @@ def test_save_at_between_nodes_changes_nothing_else(name, solver, steps, error, 
 
 def test_a_carried_plan_is_used_and_other_step_counts_are_refused():
     student = Spy(growth)
-    student.flowsolve_plan = fs.make_plan(growth, solver="euler", steps=4)
+    student.flowsolve_record = np.frombuffer(b'{"sample_steps": 4}', np.uint8)
     assert fs.solve(student, 1.0).x == fs.solve(fs.FlowODE(student), 1.0, steps=4).x == 2.44140625
     with pytest.raises(ValueError, match="4 steps, not 5"):
         fs.solve(student, 1.0, steps=5)

@@ -1,0 +1,45 @@
+"""What training recorded in a network, such as the steps for which it was distilled.
+
+The record is a JSON object, held as bytes in one buffer, so that it is copied with the weights.
+"""
+
+import json
+from functools import partial
+from types import MethodType
+from typing import Any, TypedDict
+
+BUFFER = "flowsolve_record"
+
+
+class Record(TypedDict, total=False):
+    """An entry is left out where the usual holds."""
+
+    sample_steps: int
+    """The network is a student, for exactly this many Euler steps."""
+    own_source: bool
+    """Its paths start elsewhere than at standard Gaussian noise."""
+    needs_label: bool
+    """It has an unconditional label, but its teacher could not teach it."""
+
+
+def record_of(model: object) -> Record:
+    stored = find_buffer(model)
+    record: Record = {} if stored is None else json.loads(bytes(map(int, stored.tolist())))
+    return record
+
+
+def find_buffer(model: Any) -> Any:
+    """Looks through `partial`, bound methods, and modules that add no weights to one network."""
+    if isinstance(model, partial):
+        return find_buffer(model.func)
+    if isinstance(model, MethodType):
+        return find_buffer(model.__self__)
+    if hasattr(model, BUFFER) or not hasattr(model, "named_children"):
+        return getattr(model, BUFFER, None)
+    weighted = [child for _, child in model.named_children() if _has_any(child.parameters())]
+    is_shell = len(weighted) == 1 and not _has_any(model.parameters(recurse=False))
+    return find_buffer(weighted[0]) if is_shell else None
+
+
+def _has_any(weights: Any) -> bool:
+    return next(iter(weights), None) is not None
