@@ -51,7 +51,7 @@ class MLP(nn.Module):
         nn.init.zeros_(self.head.weight)
         nn.init.zeros_(self.head.bias)
         self.register_buffer(BUFFER, None)
-        self.register_load_state_dict_pre_hook(_receive_record)
+        self.register_load_state_dict_pre_hook(_receive_record)  # type: ignore[no-untyped-call]
 
     def arguments(self) -> dict[str, float]:
         """What builds this network again."""
