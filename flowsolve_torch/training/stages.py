@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 from flowsolve.checks import whole_number
 from flowsolve.schedules import RF
+from flowsolve_torch.models.clock import FORWARD
 from flowsolve_torch.training import teachers
 from flowsolve_torch.training.batches import as_batches
 from flowsolve_torch.training.inputs import Folder, check_names, resolve_source
@@ -199,7 +200,7 @@ def _copy_to_train(teacher: Any, student: nn.Module | None) -> nn.Module:
         flow = teachers.as_flow(teacher)
         student = teachers.network_of(flow)
         is_plain = isinstance(flow.schedule, RF) and flow.prediction == "velocity"
-        if student is None or not is_plain or getattr(flow.model, "clock", None) is not None:
+        if student is None or not is_plain or getattr(flow.model, "clock", None) != FORWARD:
             raise ValueError(
                 "this teacher is not a network that predicts the rectified flow's velocity from t "
                 "in [0, 1], so it cannot be its own student; pass a network as student="
