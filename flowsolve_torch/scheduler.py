@@ -2,7 +2,6 @@
 
 import math
 import os
-from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -20,8 +19,17 @@ from flowsolve.plan import Plan
 from flowsolve.planning import MAX_STEPS, choose_solver, make_plan
 from flowsolve.schedules import RF
 from flowsolve.solvers.unipc import UniPC
-from flowsolve_torch.configs import has_variance, read_config
-from flowsolve_torch.scheduling.nodes import flow_nodes, karras_nodes, passed_nodes
+from flowsolve_torch.configs import (
+    Config,
+    Configured,
+    config_of,
+    has_variance,
+    read_config,
+    refuse_noise,
+)
+from flowsolve_torch.models.clock import falls
+from flowsolve_torch.models.outputs import OutputFormat
+from flowsolve_torch.scheduling.nodes import flow_nodes, karras_nodes, passed_nodes, stock_nodes
 from flowsolve_torch.scheduling.settings import check_can_save, make_config, restore
 from flowsolve_torch.scheduling.stepping import Run, StepOutput
 from flowsolve_torch.scheduling.timetable import Timetable, calls_a_step
@@ -32,6 +40,7 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all
 
     `solver` and `grid` are as in `flowsolve.solve`. `plan_mu` is the `mu` that a plan was made
     for. Any other option replaces a key of the config that describes the model, such as `shift`.
+    The old scheduler may stand in for its config, and then brings what `set_shift` gave it.
     """
 
     init_noise_sigma = 1.0
@@ -40,20 +49,25 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all
     order: int
     """Model calls for each step that the pipeline counts."""
 
-    def __init__(self, config: Mapping[str, Any] | None = None, /, **options: Any) -> None:
-        config = make_config({} if config is None else config, options)
+    def __init__(self, config: Configured | Config | None = None, /, **options: Any) -> None:
+        old = config_of({} if config is None else config)
+        config = make_config(old, options)
+        if "flowsolve_version" not in old:  # a saved one opens, and is refused when it runs
+            refuse_noise(config)
         self.register_to_config(**config)  # type: ignore[no-untyped-call]
         self._read_config()
         self.num_inference_steps: int | None = None
-        self.timesteps, self.sigmas = torch.empty(0), torch.empty(0)
+        self.timesteps, self._sigmas = torch.empty(0), torch.empty(0)
         self.mu: float | None = None
         self.begin_index: int | None = None
         self._timetable: Timetable | None = None
         self._run: Run | None = None
+        self._has_noised = False
+        """Whether a noise level was given out for the start of the run."""
 
     @classmethod
     def from_config(  # type: ignore[override]
-        cls, config: Mapping[str, Any], return_unused_kwargs: bool = False, **options: Any
+        cls, config: Configured | Config, return_unused_kwargs: bool = False, **options: Any
     ) -> Any:
         # diffusers' own would drop the keys left at their defaults, which tell a flow from VP.
         scheduler = cls(config, **options)
@@ -62,6 +76,7 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all
     def _read_config(self) -> None:
         schedule, prediction, self._clock = read_config(self.config)
         self.ode = FlowODE(_no_model, schedule, prediction)
+        self._output = OutputFormat(prediction, falls(self._clock), has_variance(self.config))
         self._solver = choose_solver(self.ode, restore(self.config, "solver"))
         self._grid = restore(self.config, "grid")
         if isinstance(self._solver, Plan) and self._grid is not None:
@@ -75,6 +90,20 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all
         if self._timetable:
             return self._timetable.bound.plan
         return self._solver if isinstance(self._solver, Plan) else None
+
+    @property
+    def sigmas(self) -> Tensor:
+        """The noise level of each call, and then the end's.
+
+        Whoever reads it between `set_begin_index` and the run is about to noise a latent.
+        """
+        if self.begin_index and self.begin_index < len(self.timesteps):
+            self._noise_for(self.begin_index)
+        return self._sigmas
+
+    @sigmas.setter
+    def sigmas(self, sigmas: Tensor) -> None:
+        self._sigmas = sigmas
 
     @property
     def step_index(self) -> int | None:
@@ -100,6 +129,7 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all
         """Plan a run. `shift` and `use_kerras_sigma` are Wan's and Cosmos's arguments."""
         if self.config is not self._config_read:  # register_to_config was called
             self._read_config()
+        refuse_noise(self.config)
         solver, is_flow = self._solver, isinstance(self.ode.schedule, RF)
         has_both = sigmas is not None and timesteps is not None
         if not is_flow and (shift is not None or use_kerras_sigma or has_both):
@@ -127,14 +157,18 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all
             if not steps <= len(timesteps) <= len(sigmas):
                 raise ValueError("sigmas= and timesteps= must be of one length")
             clock = partial(np.interp, xp=nodes, fp=readings)
-        if is_fixed or nodes is None:
+        lays_own = nodes is None and not is_fixed
+        if is_fixed or lays_own:
             plan = make_plan(self.ode, solver=solver, steps=steps, grid=self._grid)
         else:
             plan = make_plan(self.ode, solver=solver, times=nodes)
+        stock = None
+        if lays_own:  # a late start keeps the noise level of the nodes that were passed over
+            stock = nodes or stock_nodes(self.config, self.ode.schedule, self._clock, steps)
 
-        table = Timetable(self.ode, solver, plan, clock, may_move=nodes is None and not is_fixed)
-        self._timetable, self._run, self.begin_index = table, None, None
-        self.timesteps, self.sigmas = table.timesteps.to(device, copy=True), table.sigmas
+        table = Timetable(self.ode, solver, plan, clock, self._output, stock)
+        self._timetable, self._run, self.begin_index, self._has_noised = table, None, None, False
+        self.timesteps, self._sigmas = table.timesteps.to(device, copy=True), table.sigmas.clone()
         self.num_inference_steps, self.mu = plan.steps, mu
         # A pipeline that passes its own grid goes on to count len(timesteps) steps.
         self.order = table.stages if passed is None else 1
@@ -172,9 +206,15 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all
         self.begin_index = whole_number("begin_index", begin_index, 0, len(table.timesteps))
         if begin_index < len(table.timesteps):  # else nothing is left, which the pipeline reports
             self._timetable = table.starting_at(self.begin_index)
-        self._run = None
+        self._run, self._has_noised = None, False
 
     def scale_model_input(self, sample: Tensor, timestep: Any = None) -> Tensor:
+        if sample.ndim == 0 and sample.untyped_storage() is self._sigmas.untyped_storage():
+            raise ValueError(
+                "this pipeline preconditions its model with sigmas of its own, as the latent "
+                "upscaler does, which needs latents on a variance-exploding scale; keep its "
+                "stock scheduler"
+            )
         return sample
 
     def step(
@@ -208,14 +248,31 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all
                     "the run is over: step takes one call for each of scheduler.timesteps; "
                     "call set_timesteps to begin another"
                 )
-            if table.has_moved and call != table.first:
-                raise ValueError(
-                    "add_noise moved the timesteps to suit the strength, and this one is from an "
-                    'older copy; read scheduler.timesteps after add_noise, or pass grid="uniform"'
-                )
+            if self.begin_index is None and not self._has_noised and not is_rerun:
+                table.check_stock_level(call)
             table = table.starting_at(call)
-        self._timetable, self._run = table, Run(table.bound, sample, has_variance(self.config))
+        self._timetable, self._run = table, Run(table.bound, sample)
         return self._run
+
+    def _noise_for(self, call: int) -> None:
+        """The first latent that is noised before a run is its start, at the stock level."""
+        if self._run or self._has_noised:
+            return
+        self._has_noised, table = True, self._table()
+        if (moved := table.at_stock_level(call)) is not table:
+            self._timetable = moved
+            self.timesteps.copy_(moved.timesteps)  # the pipeline's slices are views of these
+            self._sigmas.copy_(moved.sigmas)
+
+    def _start_at(self, readings: list[float]) -> int | None:
+        """The call at which a run would begin with a latent noised to these timesteps."""
+        table, begin = self._table(), self.begin_index
+        if self._run or len(set(readings)) != 1:
+            return None
+        if begin is None:
+            return table.opening_at(readings[0])
+        is_begin = begin < len(self.timesteps) and table.rounds_to(begin, readings[0])
+        return begin if is_begin and table.call_at(readings[0], begin) in (None, begin) else None
 
     def add_noise(self, original_samples: Tensor, noise: Tensor, timesteps: Any) -> Tensor:
         """alpha data + sigma noise at a timestep, or at one for each sample."""
@@ -223,11 +280,12 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all
         times = [self._clock.time_at(reading) for reading in readings]
         if table := self._timetable:
             calls = [table.call_at(reading, self.step_index or table.first) for reading in readings]
-            is_start = self._run is None and set(calls) == {self.begin_index}
-            if is_start and (moved := table.at_expected_strength()):
-                self._timetable = table = moved
-                self.timesteps.copy_(moved.timesteps)  # the pipeline's slice is a view of it
-                self.sigmas.copy_(moved.sigmas)
+            if not self._has_noised and (start := self._start_at(readings)) is not None:
+                self._noise_for(start)
+                if (table := self._table()).has_moved:
+                    calls = [start] * len(readings)
+            elif self.begin_index is None and None not in calls:
+                self._has_noised = True  # at several levels, which must then stay
             times = [
                 t if call is None else table.state_times[call]
                 for t, call in zip(times, calls, strict=True)

@@ -131,6 +131,19 @@ def sdxl(task="text"):
     return Tiny(pipe, {**_prompts(pooled=True), **_task_inputs(task), "guidance_scale": 2.0})
 
 
+def kandinsky_img2img():
+    unet = _unet(
+        out_channels=8,
+        addition_embed_type="image",
+        encoder_hid_dim=8,
+        encoder_hid_dim_type="image_proj",
+    )
+    movq = _seeded(diffusers.VQModel, block_out_channels=(4,), norm_num_groups=2, latent_channels=4)
+    pipe = diffusers.KandinskyV22Img2ImgPipeline(unet=unet, scheduler=_ddim(), movq=movq)
+    embeds = {"image_embeds": _random(1, 8), "negative_image_embeds": _random(1, 8, seed=2)}
+    return Tiny(pipe, {**embeds, **_task_inputs("img2img"), "height": 8, "width": 8})
+
+
 def sd3(task="text"):
     net = _seeded(
         diffusers.SD3Transformer2DModel,

@@ -12,6 +12,7 @@ from flowsolve.calibration.running import Batch, Show
 from flowsolve.checks import whole_number
 from flowsolve.plan import Plan
 from flowsolve.results import SolveError
+from flowsolve_torch.configs import config_of
 from flowsolve_torch.scheduler import Scheduler
 
 
@@ -45,7 +46,8 @@ def calibrate_pipeline(
         raise ValueError("each run needs its own noise; leave latents= out, or put it in runs")
     if "output_type" in inspect.signature(pipe).parameters:
         arguments.setdefault("output_type", "latent")  # the images are not needed
-    stock, bar_config = pipe.scheduler, getattr(pipe, "_progress_bar_config", {})
+    stock, config = pipe.scheduler, config_of(pipe.scheduler)
+    bar_config = getattr(pipe, "_progress_bar_config", {})  # it has a setter, but no getter
 
     def run_with(spy: _Spy, index: int, steps: int) -> Tensor:
         # The call is never cut short: pipelines undo their patches and offloading at its end.
@@ -62,13 +64,13 @@ def calibrate_pipeline(
 
     def batch(index: int) -> Batch:
         def run(plan: Plan, show: Show) -> Tensor:
-            spy = _Spy(stock.config, solver=plan, plan_mu=probe.mu)
+            spy = _Spy(config, solver=plan, plan_mu=probe.mu)
             spy.show = show
             return run_with(spy, index, plan.steps)
 
         return run
 
-    probe = _Spy(stock.config, solver="default", grid=None)  # learns the pipeline's grid and mu
+    probe = _Spy(config, solver="default", grid=None)  # learns the pipeline's grid and mu
     try:
         pipe.set_progress_bar_config(disable=True)
         run_with(probe, 0, calls)
@@ -86,7 +88,7 @@ def calibrate_pipeline(
     finally:
         pipe.scheduler = stock
         pipe.set_progress_bar_config(**bar_config)
-    return Scheduler(stock.config, solver=plan, plan_mu=probe.mu)
+    return Scheduler(config, solver=plan, plan_mu=probe.mu)
 
 
 class _Spy(Scheduler):
@@ -100,9 +102,7 @@ class _Spy(Scheduler):
     ) -> Any:
         result = super().step(model_output, timestep, sample, *args, **kwargs)
         if self.show:
-            size = sample[0].numel()  # a learned variance may follow
-            output = model_output.reshape(len(sample), -1)[:, :size]
-            self.show(sample, -output if self.ode.prediction == "velocity" else output)
+            self.show(sample, self._output.read(model_output, sample.shape).reshape(sample.shape))
         if self.step_index == len(self.timesteps):
             self.end = result.prev_sample.reshape(sample.shape).clone()
         return result

@@ -2,15 +2,19 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from flowsolve.checks import finite_numbers, one_of
-from flowsolve.grids import Karras, checked_times, grid_nodes, shift_levels
+from flowsolve.grids import Karras, LogSNR, grid_nodes, shift_levels
 from flowsolve.schedules import RF, Schedule
 from flowsolve_torch.models.clock import Clock
 from flowsolve_torch.scheduling.settings import read_shift
+
+LEAST_ALPHA = 2.0**-12  # diffusers' stand-in for zero terminal SNR, which keeps sigmas finite
+_ROUNDED = 1.001  # published tables round the highest sigma, 14.6146 to 14.615
 
 
 def passed_nodes(
@@ -20,7 +24,8 @@ def passed_nodes(
     if sigmas is not None and isinstance(schedule, RF):
         return [1 - level for level in _falling("sigmas", sigmas, 1, 0)]
     if sigmas is not None:  # sigma / alpha, the end included
-        ratios = _falling("sigmas", sigmas, math.inf, 0, add_end=False)
+        highest = math.exp(-schedule.log_snr(0.0)) * _ROUNDED
+        ratios = _falling("sigmas", sigmas, highest, 0, add_end=False)
         return [schedule.time_at(-math.log(ratio)) if ratio else 1.0 for ratio in ratios]
     if timesteps is not None:
         readings = _falling("timesteps", timesteps, clock.noise, clock.data)
@@ -30,13 +35,52 @@ def passed_nodes(
 
 def _falling(name: str, values: Any, high: float, end: float, add_end: bool = True) -> list[float]:
     numbers = list(finite_numbers(name, values))
+    if outside := [number for number in numbers if not end <= number <= high]:
+        raise ValueError(
+            f"{name} must lie between {high:.4g} (noise) and {end:g} (data), which is all that "
+            f"this model was trained on, but hold {outside[0]:g}"
+        )
+    for index, (before, number) in enumerate(pairwise(numbers), 1):
+        if number >= before:
+            fix = "remove repeats" if number == before else "sort them, highest first"
+            raise ValueError(
+                f"{name} must fall from noise to data, but index {index} is {number:g} after "
+                f"{before:g}; {fix}"
+            )
     if add_end and numbers[-1:] != [end]:
         numbers.append(end)
-    if not end <= min(numbers, default=end) <= max(numbers, default=end) <= high:
-        raise ValueError(f"{name} must lie between {high:g} (noise) and {end:g} (data)")
-    if checked_times(name, numbers)[0] < numbers[-1]:
-        raise ValueError(f"{name} must fall from noise to data; reverse them")
+    if len(numbers) < 2:
+        raise ValueError(f"{name} leave no step to take; give a start above the end")
     return numbers
+
+
+def stock_nodes(
+    config: Mapping[str, Any], schedule: Schedule, clock: Clock, steps: int
+) -> Sequence[float]:
+    """Where the config's own scheduler has its nodes, if nothing names a grid."""
+    uniform: list[float] = np.linspace(0, 1, steps + 1).tolist()
+    if isinstance(schedule, RF) or not 1 < steps < clock.noise:
+        return uniform
+    if config.get("use_karras_sigmas"):
+        return grid_nodes(Karras(), steps, (0.0, 1.0), schedule)
+    if config.get("use_exponential_sigmas") or config.get("use_lu_lambdas"):
+        return grid_nodes(LogSNR(), steps, (0.0, 1.0), schedule)
+    if config.get("use_beta_sigmas"):
+        from scipy.special import betaincinv
+
+        high, low = (math.exp(-schedule.log_snr(t)) for t in (0.0, schedule.last_time))
+        shares = betaincinv(0.6, 0.6, np.linspace(1, 0, steps))
+        ratios = low + (min(high, 1 / LEAST_ALPHA) - low) * shares
+        return [*(schedule.time_at(-math.log(ratio)) for ratio in ratios), 1.0]
+    count = steps + ("solver_order" in config)  # the multistep ones lay one more, and drop it
+    if config.get("timestep_spacing") == "leading":
+        stride = (clock.noise + 1) // count
+        readings = np.arange(count)[::-1] * stride + config.get("steps_offset", 0)
+    elif config.get("timestep_spacing") == "linspace":
+        readings = np.linspace(clock.noise, 0, count)
+    else:
+        return uniform
+    return [*map(clock.time_at, readings[:steps].tolist()), 1.0]
 
 
 def karras_nodes(steps: int, r_min: float, r_max: float) -> Sequence[float]:

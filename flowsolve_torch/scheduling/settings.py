@@ -21,6 +21,7 @@ _MODEL_KEYS = (
     *("trained_betas", "rescale_betas_zero_snr", "snr_shift_scale", "use_flow_sigmas"),
     *(*_SHIFT_KEYS, "shift_terminal", "use_dynamic_shifting", "time_shift_type"),
     *("base_shift", "max_shift", "base_image_seq_len", "max_image_seq_len"),
+    "stochastic_sampling",
 )
 _REGISTRIES: dict[str, Registry[Any]] = {"solver": SOLVERS, "grid": GRIDS}
 # A file can name only these classes.
@@ -31,11 +32,6 @@ _TYPES: dict[str, type] = {
 
 def make_config(old: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
     """Every old key is kept: pipelines read them, and so does the old scheduler on the way back."""
-    if not isinstance(old, Mapping):
-        raise TypeError(
-            f"the config must be a mapping such as pipe.scheduler.config, not {type(old).__name__}"
-            "; load a saved one with from_pretrained"
-        )
     if old.get("flowsolve_version", VERSION) != VERSION:
         raise ValueError(
             f"this scheduler config has format version {old['flowsolve_version']!r}, and this "

@@ -11,6 +11,7 @@ from flowsolve.backends import TorchBackend
 from flowsolve.executor import Cursor, Program
 from flowsolve.ode import FlowODE, Form
 from flowsolve.plan import Plan
+from flowsolve_torch.models.outputs import OutputFormat
 
 
 class StepOutput(tuple[Any, ...]):
@@ -39,24 +40,24 @@ class StepOutput(tuple[Any, ...]):
         return f"StepOutput{tuple(self)}"
 
 
-class _Reversed(FlowODE):
-    """diffusers' flows predict noise - data. The sign goes into the weights, and costs no pass."""
+class _Signed(FlowODE):
+    """The output's sign goes into the weights, and so costs no pass."""
 
-    def __init__(self, ode: FlowODE) -> None:
+    def __init__(self, ode: FlowODE, sign: float) -> None:
         super().__init__(ode.model, ode.schedule)
-        self._forward, self.prediction = ode, "reversed velocity"
+        self._unsigned, self._sign, self.prediction = ode, sign, f"{sign:g} {ode.prediction}"
 
     def conversion(self, form: Form, t: float) -> tuple[float, float] | None:
-        weights = self._forward.conversion(form, t)
-        return weights and (weights[0], -weights[1])
+        weights = self._unsigned.conversion(form, t)
+        return weights and (weights[0], self._sign * weights[1])
 
 
 class BoundPlan:
     """A plan with all that a run needs from the host, so that `step` only does arithmetic."""
 
-    def __init__(self, plan: Plan, ode: FlowODE) -> None:
-        self.plan = plan
-        self.ode = _Reversed(ode) if ode.prediction == "velocity" else ode
+    def __init__(self, plan: Plan, ode: FlowODE, output: OutputFormat) -> None:
+        self.plan, self.output = plan, output
+        self.ode = ode if output.sign == 1 else _Signed(ode, output.sign)
         self.program = Program(plan, self.ode)
         self.data_weights = [self.ode.data_weights(t) for t in self.program.times]
 
@@ -69,15 +70,13 @@ def _unchanged(x: Tensor) -> Tensor:
 
 
 class Run(Cursor):
-    """`has_variance` says that a learned variance may follow the output's channels."""
-
-    def __init__(self, bound: BoundPlan, sample: Tensor, has_variance: bool) -> None:
+    def __init__(self, bound: BoundPlan, sample: Tensor) -> None:
         if not isinstance(sample, Tensor):
             raise TypeError(f"the sample must be a torch tensor, not a {type(sample).__name__}")
         backend = TorchBackend(sample)
         super().__init__(bound.program, bound.ode, backend)
         backend.start = None  # the cursor frees it when it can
-        self._data_weights, self._has_variance = bound.data_weights, has_variance
+        self._data_weights, self._output = bound.data_weights, bound.output
 
     def step(self, output: Tensor, sample: Tensor) -> StepOutput:
         backend = self._backend
@@ -87,8 +86,8 @@ class Run(Cursor):
         if (shape := getattr(output, "shape", None)) != backend.shape and shape:
             if shape == (1, *backend.shape):  # as Cosmos calls it; the axis is handed back
                 output, finish = output[0], lambda x: backend.narrow(x)[None]
-            elif self._has_variance and shape[1] == 2 * backend.shape[1]:
-                output = output[:, : backend.shape[1]]
+            else:
+                output = self._output.without_variance(output, backend.shape)
         output = backend.accept(output)
 
         x, (c, d) = self.x, self._data_weights[self.calls]

@@ -326,3 +326,20 @@ def test_a_used_scheduler_can_be_sent_to_another_process():
 
     scheduler = planned(4, {"shift": 1.0}, solver="euler")
     assert run(scheduler) == run(pickle.loads(pickle.dumps(scheduler))) == 2.44140625
+
+
+def test_a_pipeline_may_divide_by_each_calls_sigma():
+    """As LTX2 does, which guides the predicted data and then turns it back into a velocity."""
+    scheduler = planned(6, solver="heun")
+    net, x = network(scheduler), torch.ones(2)
+    for sigma, t in zip(scheduler.sigmas, scheduler.timesteps, strict=False):
+        data = x - sigma * net(x, t)
+        x = scheduler.step((x - data) / sigma, t, x).prev_sample
+    torch.testing.assert_close(x, run(planned(6, solver="heun")), atol=1e-4, rtol=0)
+    assert scheduler.sigmas[-1] == 0
+
+
+def test_the_latent_upscalers_preconditioning_is_refused():
+    scheduler = planned(4, {**SD_BETAS, "prediction_type": "sample"})
+    with pytest.raises(ValueError, match="latent upscaler"):
+        scheduler.scale_model_input(scheduler.sigmas[0], scheduler.timesteps[0])

@@ -212,6 +212,10 @@ def test_a_plan_refuses_another_run():
         ({**SD_BETAS, "timestep_type": "continuous"}, {}, "timestep_type"),
         ({**FLOW, "invert_sigmas": True}, {}, "invert_sigmas"),
         ({**WAN_FLOW, "prediction_type": "v_prediction"}, {}, "unknown prediction_type"),
+        ({**FLOW, "stochastic_sampling": True}, {}, "stochastic_sampling"),
+        ({"_class_name": "MiniMaxH3Scheduler", "shift": 12.0}, {}, "MiniMaxH3Scheduler"),
+        ({"_class_name": "FlowMapEulerDiscreteScheduler", **FLOW}, {}, "FlowMapEuler"),
+        ({"_class_name": "FutureScheduler", **SD_BETAS}, {}, "FutureScheduler"),
         ({}, {}, "neither a VP model nor a flow"),
         ({"shift": -1}, {}, "shift must be positive"),
         ({**FLOW, "flowsolve_version": 2}, {}, "upgrade flowsolve"),
@@ -241,9 +245,44 @@ def test_bad_configs_are_refused_by_name(config, options, message):
         ({**FLOW, "use_dynamic_shifting": True}, 3, {}, "pass mu="),
         (FLOW, 3, {"mu": math.nan}, "mu must be finite"),
         (SD_BETAS, None, {"sigmas": [0.1, 5]}, "must fall"),
+        (FLOW, None, {"sigmas": [0.1, 0.5, 0.9]}, "must fall.*highest first"),
+        (FLOW, None, {"timesteps": [100, 900]}, "must fall.*highest first"),
+        (FLOW, None, {"sigmas": [0]}, "no step"),
+        (SD_BETAS, None, {"sigmas": [29.2292, 5.5, 0.65, 0.0292, 0]}, r"between 14\.6.*29\.2"),
         (SD_BETAS, 3, {"shift": 3}, "for flows"),
     ],
 )
 def test_bad_grids_are_refused_by_name(config, steps, arguments, message):
     with pytest.raises(ValueError, match=message):
         sigmas_of(config, steps, **arguments)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("DDIMInverse", "DPMSolverMultistepInverse", "FlowMatchLCM", "RePaint", "UnCLIP"),
+        *("LTXEulerAncestralRF", "MiniMaxH3", "IPNDM", "TCD", "Helios"),
+    ],
+)
+def test_a_class_that_means_something_else_is_refused_saved_or_not(name, tmp_path):
+    stock = getattr(diffusers, f"{name}Scheduler").from_config(FLOW)
+    stock.save_pretrained(tmp_path)
+    for source in (stock, stock.config, dict(stock.config), stock.load_config(tmp_path)):
+        with pytest.raises(ValueError, match="is not supported"):
+            Scheduler.from_config(source)
+
+
+def test_the_old_scheduler_brings_the_shift_that_it_was_set_to():
+    stock = FlowMatchEulerDiscreteScheduler(shift=7.0)
+    stock.set_shift(3.0)
+    assert sigmas_of(stock) == SHIFTED
+
+
+def test_a_saved_stochastic_config_opens_and_runs_once_told_to_draw_no_noise():
+    saved = json.loads(Path(__file__).with_name("scheduler_config_v1.json").read_text())
+    scheduler = Scheduler.from_config({**saved, "stochastic_sampling": True})
+    with pytest.raises(ValueError, match="stochastic_sampling"):
+        scheduler.set_timesteps(4)
+    scheduler = Scheduler.from_config(scheduler.config, stochastic_sampling=False)
+    scheduler.set_timesteps(4)
+    assert scheduler.sigmas.tolist() == SHIFTED
