@@ -55,7 +55,7 @@ class Guidance:
         has_ambiguous_list = any(
             _is_list_of(samples, node)
             for name, value in given.items()
-            if name not in self.shared
+            if name not in self.shared and not isinstance(value, Tensor)
             for node in trees.leaves(value, lambda node: _is_list_of(samples, node))
         )
         given = {name: _as_labels(given[name], self.uncond.get(name), samples) for name in given}
@@ -75,7 +75,7 @@ class Guidance:
             for each in pairs.values()
             for place, value, blank in each
         ):
-            both = predict(torch.cat([x, x]), times.repeat(2), conditions(join))
+            both = predict(torch.cat([x, x]), torch.cat([times, times]), conditions(join))
             conditional, unconditional = both.chunk(2)
         else:  # the network may write to its inputs, and reuse its output's buffer
             conditional = predict(x.clone(), times.clone(), given).clone()

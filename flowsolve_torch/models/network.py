@@ -12,7 +12,7 @@ from flowsolve_torch.models.dialects import takes_time_by_name, unwrapped
 from flowsolve_torch.models.guidance import Conditions, Guidance
 from flowsolve_torch.models.modes import NoGradient, evaluate_in_backward, evaluating
 from flowsolve_torch.models.outputs import OutputFormat
-from flowsolve_torch.models.placement import placement_of
+from flowsolve_torch.models.placement import Locator
 
 
 class WrappedNetwork:
@@ -28,11 +28,12 @@ class WrappedNetwork:
         self.__name__ = str(
             getattr(getattr(net, "config", None), "_name_or_path", type(net).__name__)
         )
+        self._locate = Locator(net)
         self._names_time = takes_time_by_name(unwrapped(net))
 
     @property
     def device(self) -> torch.device:
-        return placement_of(self.net, torch.empty(0, device="cpu")).device
+        return self._locate(torch.empty(0, device="cpu")).device
 
     @property
     def flowsolve_record(self) -> Tensor | None:
@@ -47,7 +48,7 @@ class WrappedNetwork:
     def __call__(self, x: Tensor, t: float | Tensor, **conditions: Any) -> Tensor:
         if not isinstance(x, Tensor) or x.ndim == 0:
             raise TypeError("a wrapped network needs a torch state with samples on its first axis")
-        placement = placement_of(self.net, x)
+        placement = self._locate(x)
         state, times = placement.state(x), self.clock(placement.times(t, len(x)))
         records = self.grad and torch.is_grad_enabled()
         with torch.set_grad_enabled(records), placement.autocast(), evaluating(self.net):

@@ -33,32 +33,50 @@ class Placement(NamedTuple):
         return nullcontext()
 
 
-def placement_of(net: nn.Module, x: Tensor) -> Placement:
-    """Looked up for each call, as `net.to` may change it. What the network leaves open is x's."""
-    first = next(_floating(chain(net.parameters(), net.buffers())), None)
-    if first is None:
-        return Placement(x.device, x.real.dtype)
-    # diffusers' and transformers' models say both, and allow for their offloading and casting.
-    device, dtype = getattr(net, "device", None), getattr(net, "dtype", None)
-    if not isinstance(device, torch.device) or not hasattr(net, "config"):
-        device, dtype = first.device, None
-    if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
-        dtype = first.dtype if first.dtype in _HALVES else _main_dtype(net) or first.dtype
-    # Offloaded weights wait on "meta", and their hooks fetch the inputs from wherever they are.
-    return Placement(x.device if device.type == "meta" else device, dtype)
+class Locator:
+    """Finds a network's placement for each call, as `net.to` may change it."""
+
+    def __init__(self, net: nn.Module) -> None:
+        self._net, self._has_config = net, hasattr(net, "config")
+        self._survey(next(_floating(chain(net.parameters(), net.buffers())), torch.empty(0)))
+
+    def __call__(self, x: Tensor) -> Placement:
+        """What the network leaves open is x's."""
+        net = self._net
+        first = next(_floating(chain(net.parameters(), net.buffers())), None)
+        if first is None:
+            return Placement(x.device, x.real.dtype)
+        # diffusers' and transformers' models say both, and allow for their offloading and casting.
+        if self._has_config and isinstance(dtype := getattr(net, "dtype", None), torch.dtype):
+            device = torch.device(getattr(net, "device", first.device))
+        else:
+            device, dtype = first.device, self._dtype(first)
+        # Offloaded weights wait on "meta", and their hooks fetch the inputs from wherever they are.
+        return Placement(x.device if device.type == "meta" else device, dtype)
+
+    def _dtype(self, first: Tensor) -> torch.dtype:
+        if first.dtype in _HALVES:
+            return first.dtype
+        if self._surveyed != (self._main.dtype, first.dtype):
+            self._survey(first)
+        return self._main.dtype
+
+    def _survey(self, first: Tensor) -> None:
+        """A walk over all weights, which is repeated only when one of these two is cast."""
+        self._main = _main_weight(self._net, first)
+        self._surveyed = self._main.dtype, first.dtype
 
 
-def _main_dtype(net: nn.Module) -> torch.dtype | None:
-    """The dtype of most weights: half-precision networks keep some in float32."""
-    weights = list(_floating(net.parameters()))
-    if len({weight.dtype for weight in weights}) < 2:
-        return None
+def _main_weight(net: nn.Module, default: Tensor) -> Tensor:
+    """The largest weight in the commonest dtype: half-precision networks keep some in float32."""
     # A table may be large, but computes nothing.
     tables = {id(each.weight) for each in net.modules() if isinstance(each, nn.Embedding)}
+    weights = [weight for weight in _floating(net.parameters()) if id(weight) not in tables]
+    weights = [weight for weight in weights if not nn.parameter.is_lazy(weight)]
     sizes: Counter[torch.dtype] = Counter()
     for weight in weights:
-        sizes[weight.dtype] += 0 if id(weight) in tables else weight.numel()
-    return max(sizes, key=lambda dtype: sizes[dtype])
+        sizes[weight.dtype] += weight.numel()
+    return max(weights, key=lambda weight: (sizes[weight.dtype], weight.numel()), default=default)
 
 
 def _floating(tensors: Iterator[Tensor]) -> Iterator[Tensor]:
