@@ -4,14 +4,15 @@ import cmath
 import copy
 import operator
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 
-from flowsolve.operators import Matrix, Weight, apply, entries, like
+from flowsolve.operators import Matrix, Sparse, Weight, apply, entries, like
 
 Terms = tuple[tuple[int, Weight], ...]
 
@@ -60,6 +61,10 @@ class Backend:
     def narrow(self, x: Any) -> Any:
         return self.cast(x, self.dtype)
 
+    def call(self, model: Callable[..., Any], x: Any, t: Any, kwargs: Mapping[str, Any]) -> Any:
+        """The model's raw output for a state in the working dtype, which it must not change."""
+        return model(np.array(x, self.dtype), t, **kwargs)
+
     def accept(self, output: Any, source: str = "model") -> Any:
         """A model's output in the working dtype. Nothing is broadcast."""
         if (
@@ -88,14 +93,23 @@ class Backend:
         if self.xp is np and type(weight) is np.ndarray and weight.dtype == self.working:
             return weight
         values = self.refuse_complex(entries(weight))
+        if isinstance(weight, Sparse):
+            return Sparse(self.sparse(values))
         if isinstance(values, float | complex):
             return complex(values) if isinstance(values, complex) else float(values)
         return like(weight, self.cast(values, self.working))
+
+    def sparse(self, matrix: Any) -> Any:
+        """A SciPy sparse matrix as one of this backend's."""
+        return matrix.astype(self.working, copy=False)
 
     def refuse_complex(self, values: Any) -> Any:
         if "complex" in str(getattr(values, "dtype", type(values))) and not self.is_complex:
             raise TypeError("the velocity is complex but the state is real; pass x + 0j")
         return values
+
+    def resolve_times(self, nodes: Sequence[float]) -> None:
+        """Give the model its times precisely enough for these nodes. A Python float is."""
 
     def time(self, t: float) -> Any:
         """A time as the model is told it."""
@@ -110,16 +124,28 @@ class Backend:
 
     def combine(self, terms: Terms, values: Sequence[Any]) -> Any:
         """The weighted sum of values[index] over (index, weight), always in new memory."""
-        total = None
+        total = unscaled = None
         for index, weight in terms:
-            term = (
-                apply(weight, values[index]) if type(weight) is Matrix else weight * values[index]
-            )
+            if type(weight) is Matrix:
+                term = apply(weight, values[index])
+            elif unscaled is None and type(weight) is float and weight == 1.0:
+                unscaled = values[index]  # added last, which saves a pass
+                continue
+            else:
+                term = weight * values[index]
             if total is None:
                 total = term
             else:
                 total += term
+        if total is None:
+            return 1.0 * unscaled  # type: ignore[operator]
+        if unscaled is not None:
+            total += unscaled
         return total
+
+    def planning(self) -> AbstractContextManager[Any]:
+        """Inside, a user's grid and schedule give values, even if the state is traced."""
+        return nullcontext()
 
     def no_grad(self) -> AbstractContextManager[Any]:
         return getattr(self.xp, "no_grad", nullcontext)()
@@ -144,6 +170,9 @@ class NumberBackend(Backend):
     def narrow(self, x: Any) -> Any:
         return self._number(x)
 
+    def call(self, model: Callable[..., Any], x: Any, t: Any, kwargs: Mapping[str, Any]) -> Any:
+        return model(x, t, **kwargs)
+
     def accept(self, output: Any, source: str = "model") -> Any:
         return output if type(output) is float else self.narrow(super().accept(output, source))
 
@@ -154,6 +183,17 @@ class JaxBackend(Backend):
         xp, self._tracer = jax.numpy, jax.core.Tracer
         self._adopt(x, xp, x.dtype if xp.issubdtype(x.dtype, xp.inexact) else xp.result_type(float))
         self.key = None  # a constant made under jit must not outlive the trace
+
+    def call(self, model: Callable[..., Any], x: Any, t: Any, kwargs: Mapping[str, Any]) -> Any:
+        return model(self.narrow(x) if self.is_narrow else x, t, **kwargs)
+
+    def planning(self) -> AbstractContextManager[Any]:
+        return untraced()
+
+    def sparse(self, matrix: Any) -> Any:
+        return import_module("jax.experimental.sparse").BCOO.from_scipy_sparse(
+            super().sparse(matrix)
+        )
 
     def accept(self, output: Any, source: str = "model") -> Any:
         same = isinstance(output, self.xp.ndarray) and output.dtype == self.working
@@ -187,6 +227,41 @@ class TorchBackend(Backend):
         self.key = (
             (self.working, x.device, torch.is_inference_mode_enabled()) if cacheable else None
         )
+        # Elsewhere a tensor's version counter tells of a write, for less than a copy costs.
+        self._lends_copies = self.is_narrow or self._traced or torch.is_inference_mode_enabled()
+
+    @property
+    def widest_float(self) -> Any:
+        return self.xp.float32 if self.device.type == "mps" else self.xp.float64
+
+    def call(self, model: Callable[..., Any], x: Any, t: Any, kwargs: Mapping[str, Any]) -> Any:
+        if self._lends_copies:
+            return model(x.to(self.dtype, copy=True), t, **kwargs)
+        version = x._version
+        output = model(x, t, **kwargs) if kwargs else model(x, t)
+        if x._version != version:
+            raise ValueError(
+                "the model wrote to its input, which the solver still needs; begin it with "
+                "x = x.clone(), or leave out in-place operations such as x.mul_ and inplace=True"
+            )
+        return output
+
+    def sparse(self, matrix: Any) -> Any:
+        listed = matrix.tocoo()
+        indices = self.cast(np.array([listed.row, listed.col]), self.xp.int64)
+        values = self.cast(listed.data, self.working)
+        return self.xp.sparse_coo_tensor(indices, values, listed.shape, check_invariants=False)
+
+    def resolve_times(self, nodes: Sequence[float]) -> None:
+        if self.is_double or float32_resolves(nodes):
+            return
+        if self.widest_float != self.xp.float64:
+            raise ValueError(
+                f"float32 cannot tell the times from {nodes[0]} to {nodes[-1]} apart, and "
+                f"{self.device} has no float64; count the time from the start of the span"
+            )
+        self._time_dtype = self.xp.float64
+        self.key = self.key and (self.key, self._time_dtype)
 
     def cast(self, x: Any, dtype: Any, *, copy: bool = False) -> Any:
         if not isinstance(x, self.xp.Tensor):
@@ -242,6 +317,18 @@ def backend_for(x: Any) -> Backend:
     if (jax := sys.modules.get("jax")) and isinstance(x, jax.Array):
         return JaxBackend(x)
     return NumberBackend(x) if type(x) in (bool, int, float, complex) else Backend(x)
+
+
+def float32_resolves(nodes: Sequence[float]) -> bool:
+    """Whether float32 moves a time by less than 1e-4 of the span and 1e-2 of the mean step."""
+    rounding, length = 2**-24 * max(abs(nodes[0]), abs(nodes[-1])), abs(nodes[-1] - nodes[0])
+    return not length or rounding <= length * min(1e-4, 1e-2 / (len(nodes) - 1))
+
+
+def untraced() -> AbstractContextManager[Any]:
+    """Inside, a user's function of plain numbers gives values, even under `jax.jit`."""
+    jax = sys.modules.get("jax")
+    return jax.ensure_compile_time_eval() if jax else nullcontext()
 
 
 def to_host(x: Any) -> Any:

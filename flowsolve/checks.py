@@ -1,9 +1,11 @@
 """Argument checks whose errors name the cause and the mend."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from numbers import Integral, Real
 from typing import Any
+
+from flowsolve.backends import wants_gradient
 
 
 def whole_number(name: str, value: Any, low: int = 1, high: float = math.inf) -> int:
@@ -25,8 +27,10 @@ def positive_number(name: str, value: Any) -> float:
 
 def finite_numbers(name: str, values: Any) -> tuple[float, ...]:
     """The floats in a list, or in a 1-D array of any backend."""
-    if getattr(values, "requires_grad", False):
-        raise ValueError(f"{name} cannot get a gradient, as plans are made on the host; detach it")
+    refuse_gradient(name, values)
+    if isinstance(values, Iterable) and not hasattr(values, "tolist"):
+        values = values if isinstance(values, Collection) else tuple(values)
+        refuse_gradient(name, *[value for value in values if type(value) is not float])
     try:
         numbers = tuple(map(float, values.tolist() if hasattr(values, "tolist") else values))
     except (TypeError, ValueError):
@@ -35,6 +39,16 @@ def finite_numbers(name: str, values: Any) -> tuple[float, ...]:
         index = [math.isfinite(number) for number in numbers].index(False)
         raise ValueError(f"{name} must be finite, but index {index} is {numbers[index]}")
     return numbers
+
+
+def refuse_gradient(name: str, *values: Any) -> None:
+    """For values that are about to become Python floats."""
+    if any(map(wants_gradient, values)):
+        raise ValueError(
+            f"{name} is read on the host, so it cannot be traced or get a gradient; detach it or "
+            'pass plain numbers. Only span= gets one, with a torch state and solver="dopri5" '
+            "or another adaptive solver"
+        )
 
 
 def one_of(name: str, value: Any, choices: Collection[str]) -> str:

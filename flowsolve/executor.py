@@ -4,7 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from flowsolve.backends import Backend, Terms
+from flowsolve.deferred import Deferred, Evaluator
 from flowsolve.ode import ODE, FlowODE
+from flowsolve.operators import Weight
 from flowsolve.plan import OUTPUT, STATE, Plan, Row
 from flowsolve.recording import Recorder
 
@@ -49,11 +51,15 @@ class Program:
                 shared[id(row), needed] = _bind(row, needed, 0.0, 1.0, None)
             self.instructions.append(shared[id(row), needed])
         self._has_arrays = plan.green is not None
+        self._is_deferred = any(isinstance(w, Deferred) for _, w in plan.rows[0].next)
+        self.report = plan.report
         self._modes = plan.green.modes if plan.green else None
 
-    def instructions_on(self, backend: Backend) -> list[Instruction]:
+    def instructions_on(self, backend: Backend) -> "list[Instruction] | _OnDemand":
         if not self._has_arrays:
             return self.instructions
+        if self._is_deferred:
+            return _OnDemand(self.instructions, backend)
         return self._once("instructions", backend, lambda: _move(self.instructions, backend))
 
     def basis_on(self, backend: Backend) -> Sequence[Terms] | None:
@@ -114,18 +120,33 @@ def _bind(row: Row, needed: int, c: float, d: float, scales: list[float] | None)
     )
 
 
-def _move(instructions: list[Instruction], backend: Backend) -> list[Instruction]:
-    def terms_moved(terms: Terms) -> Terms:
-        return tuple((index, backend.constant(weight)) for index, weight in terms)
+def _converted(instruction: Instruction, convert: Callable[[Weight], Weight]) -> Instruction:
+    def converted(terms: Terms) -> Terms:
+        return tuple((index, convert(weight)) for index, weight in terms)
 
-    moved = {
-        key: each._replace(
-            next=terms_moved(each.next),
-            reached=tuple(terms and terms_moved(terms) for terms in each.reached),
-        )
-        for key, each in {id(each): each for each in instructions}.items()
-    }
+    reached = tuple(terms and converted(terms) for terms in instruction.reached)
+    return instruction._replace(next=converted(instruction.next), reached=reached)
+
+
+def _move(instructions: list[Instruction], backend: Backend) -> list[Instruction]:
+    distinct = {id(each): each for each in instructions}
+    moved = {key: _converted(each, backend.constant) for key, each in distinct.items()}
     return [moved[id(each)] for each in instructions]
+
+
+class _OnDemand:
+    """The instructions of one run, whose deferred weights are computed as each is read."""
+
+    def __init__(self, instructions: list[Instruction], backend: Backend) -> None:
+        self._instructions, self._backend, self._evaluate = instructions, backend, Evaluator()
+
+    def __len__(self) -> int:
+        return len(self._instructions)
+
+    def __getitem__(self, call: int) -> Instruction:
+        on_host = _converted(self._instructions[call], self._evaluate)
+        self._evaluate.end_row()
+        return _converted(on_host, self._backend.constant)
 
 
 class Cursor:
@@ -137,6 +158,8 @@ class Cursor:
         self.x = backend.start
         """The state for the next call, in the working dtype. A caller may replace it."""
         self.calls = 0
+        if program.report:
+            program.report.check_shape(backend.shape)
         self.instructions = program.instructions_on(backend)
         self._program, self._ode, self._backend, self._recorder = program, ode, backend, recorder
         self._tape: list[Any] = []

@@ -1,14 +1,25 @@
 """The kinds of ODE: a bare velocity, a model with a schedule, and x' = A(t) x + b(x, t)."""
 
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
 
-from flowsolve.backends import Backend, backend_for, to_host, wants_gradient
-from flowsolve.checks import one_of
-from flowsolve.operators import Diagonal, Weight, apply, as_operator, check_fits, entries, like
+from flowsolve.backends import Backend, backend_for, to_host, untraced, wants_gradient
+from flowsolve.checks import one_of, refuse_gradient
+from flowsolve.constants import DeviceCopy
+from flowsolve.operators import (
+    Diagonal,
+    Sparse,
+    Weight,
+    apply,
+    as_operator,
+    check_fits,
+    dense,
+    entries,
+    like,
+)
 from flowsolve.propagators import ConstantGreen, Green, VaryingGreen
 from flowsolve.schedules import RF, SCHEDULES, Schedule
 
@@ -19,6 +30,7 @@ Form = Literal["velocity", "forcing"] | tuple[float, float]
 
 DATA, NOISE = (1.0, 0.0), (0.0, 1.0)
 PREDICTIONS = ("velocity", "data", "noise", "v", "score")
+_MAX_VARYING_ROWS = 700  # the propagator of an A(t) solves dense systems of seven times as many
 
 
 class ODE:
@@ -76,9 +88,14 @@ class ODE:
         """The whole velocity, as a function of a state in the working dtype and a float."""
         return lambda x, t: _call(self.model, backend, x, t, kwargs)
 
+    def resolve_times(self, backend: Backend, nodes: Sequence[float]) -> None:
+        backend.resolve_times(nodes)
+
     def velocity(self, x: Any, t: float, **kwargs: Any) -> Any:
         """x' at (x, t)."""
+        refuse_gradient("t", t)
         backend = backend_for(x)
+        self.resolve_times(backend, (t, t + 1))
         return backend.narrow(self.field(backend, kwargs, 1e-3)(backend.start, float(t)))
 
 
@@ -93,7 +110,7 @@ class FlowODE(ODE):
         self.prediction = one_of("prediction", prediction, PREDICTIONS)
 
     def identity(self) -> Hashable:
-        return self.schedule, self.prediction
+        return self.schedule.cache_key(), self.prediction
 
     def field(
         self,
@@ -110,6 +127,9 @@ class FlowODE(ODE):
             return backend.combine(((0, c), (1, d)), values) if (c, d) != (0, 1) else values[1]
 
         return velocity
+
+    def resolve_times(self, backend: Backend, nodes: Sequence[float]) -> None:
+        """A flow's times lie in [0, 1], where float32 is what its network was trained on."""
 
     def data_weights(self, t: float) -> tuple[float, float]:
         """(c, d) for the predicted data. Where the output cannot tell, the state stands in."""
@@ -168,6 +188,7 @@ class LinearODE(ODE):
         )
         self._green: ConstantGreen | None = None
         self._programs: dict[Hashable, Any] = {}
+        self._device_A, self._device_b = DeviceCopy(), DeviceCopy()
         if not callable(A):
             as_operator(A)
 
@@ -195,21 +216,24 @@ class LinearODE(ODE):
         return self._green
 
     def _host_A(self, t: float) -> Weight:
-        return _on_host(self._A_at(t))
+        with untraced():
+            return dense(_on_host(self._A_at(t)), _MAX_VARYING_ROWS)
 
     def _host_G(self, t: float, s: float) -> Weight:
-        return _on_host(self._closed_form and self._closed_form(t, s))
+        with untraced():
+            return dense(_on_host(self._closed_form and self._closed_form(t, s)))
 
     def _noise(self, t: float) -> float:
         """The relative round-off in A(t)."""
-        backend = backend_for(entries(as_operator(self._A_at(t))))
+        backend = _backend_of(self._A_at(t))
         return float(backend.xp.finfo(backend.dtype).eps)
 
     def propagator(self, t: float, s: float) -> Any:
         """G(t, s): a number, diagonal or matrix as A is, and on A's backend."""
+        refuse_gradient("a propagator's time", t, s)
         A = self._A_at((t + s) / 2)
         G = entries(self.green().propagator(float(t), float(s)))
-        own = backend_for(entries(as_operator(A)))
+        own = _backend_of(A)
         if own.xp is not np:
             G = own.cast(G, own.working)
         elif np.ndim(G) == 0:
@@ -218,6 +242,7 @@ class LinearODE(ODE):
 
     def propagate(self, x: Any, t: float, s: float) -> Any:
         """G(t, s) applied to x."""
+        refuse_gradient("a propagator's time", t, s)
         backend, G = backend_for(x), self.green().propagator(float(t), float(s))
         check_fits(G, backend.shape)
         return backend.narrow(backend.combine(((0, backend.constant(G)),), [backend.start]))
@@ -235,7 +260,7 @@ class LinearODE(ODE):
         if callable(self.b):
             return self.b  # type: ignore[no-any-return]
         b = 0.0 if self.b is None else self.b
-        b = backend.constant(b if hasattr(b, "shape") else np.asarray(b))
+        b = self._device_b.on(backend, b if hasattr(b, "shape") else np.asarray(b))
         try:
             value = backend.xp.broadcast_to(backend.cast(b, backend.working), backend.shape)
         except (ValueError, RuntimeError):
@@ -247,7 +272,7 @@ class LinearODE(ODE):
 
     def field(self, backend: Backend, kwargs: Mapping[str, Any], step: float) -> Field:
         b = self.forcing(backend)
-        fixed = None if callable(self.A) else backend.constant(as_operator(self.A))
+        fixed = None if callable(self.A) else self._device_A.on(backend, as_operator(self.A))
 
         def velocity(x: Any, t: float) -> Any:
             A = backend.constant(as_operator(self.A(t))) if fixed is None else fixed
@@ -269,8 +294,13 @@ def takes_float_time(model: Any) -> bool:
 
 
 def _call(model: Model, backend: Backend, x: Any, t: float, kwargs: Mapping[str, Any]) -> Any:
-    x = backend.narrow(x) if backend.is_narrow else x
-    return backend.accept(model(x, t if takes_float_time(model) else backend.time(t), **kwargs))
+    time = t if takes_float_time(model) else backend.time(t)
+    return backend.accept(backend.call(model, x, time, kwargs))
+
+
+def _backend_of(A: Any) -> Backend:
+    A = as_operator(A)
+    return backend_for(A.values.data if isinstance(A, Sparse) else entries(A))
 
 
 def _on_host(A: Any) -> Weight:
@@ -283,7 +313,10 @@ def _on_host(A: Any) -> Weight:
             'give it. Use solver="rk4" or "dopri5", move the learned part of A into b, '
             "or pass A as a NumPy array"
         )
-    values = to_host(entries(A))
+    is_sparse = isinstance(A, Sparse)
+    values = to_host(A.values.data if is_sparse else entries(A))
     if not np.isfinite(values).all():
         raise ValueError("A must be finite, but holds NaN or infinity")
+    if is_sparse:
+        return Sparse(A.values.astype(values.dtype))
     return like(A, values) if values.ndim else values.item()

@@ -51,29 +51,50 @@ class Matrix:
     __rmul__ = __mul__
 
 
+@dataclass(frozen=True, eq=False)
+class Sparse:
+    """A sparse square matrix that acts on the state's last axis. It is only ever applied."""
+
+    values: Any
+
+
+def dense(weight: Weight, limit: int = 5000) -> Weight:
+    """A weight that functions of a matrix can be taken of. A sparse one may have `limit` rows."""
+    if not isinstance(weight, Sparse):
+        return weight
+    if (size := weight.values.shape[0]) > limit:
+        raise ValueError(
+            f"A is sparse with {size:,} rows, and propagators and exponential solvers make it "
+            f'dense, which they do up to {limit:,} rows. Use solver="rk4" or "dopri5", which keep '
+            "it sparse"
+        )
+    return Matrix(weight.values.toarray())
+
+
 def as_operator(value: Any) -> Weight:
     """Read a user's A or G as a weight, leaving its arrays on their backend."""
     if isinstance(value, Diagonal):
         return value.values if hasattr(value.values, "shape") else np.asarray(value.values)
     if isinstance(value, int | float | complex):
         return value * 1.0
-    array = value if hasattr(value, "ndim") else np.asarray(value)
-    if hasattr(array, "toarray"):  # a SciPy sparse matrix
-        array = array.toarray()
+    array: Any = value if hasattr(value, "ndim") else np.asarray(value)
+    is_sparse = hasattr(array, "toarray")  # SciPy's
     if isinstance(array, np.ndarray) and array.dtype.kind not in "biufc":
         raise TypeError(f"A must be a number, an array or fs.Diagonal(array), not {value!r}")
     if array.ndim < 2:
-        return array
+        return array.toarray() if is_sparse else array
     if array.ndim > 2 or array.shape[0] != array.shape[1]:
         raise ValueError(
             f"A has shape {tuple(array.shape)}, which is no square matrix; "
             "to multiply entry by entry, pass fs.Diagonal(A)"
         )
+    if is_sparse:
+        return Sparse(array.tocsr())
     return Matrix(np.asarray(array) if isinstance(array, np.matrix) else array)
 
 
 def entries(weight: Weight) -> Any:
-    return weight.values if isinstance(weight, Matrix) else weight
+    return weight.values if isinstance(weight, (Matrix, Sparse)) else weight
 
 
 def like(weight: Weight, values: Any) -> Weight:
@@ -81,13 +102,23 @@ def like(weight: Weight, values: Any) -> Weight:
     return Matrix(values) if isinstance(weight, Matrix) else values
 
 
+def same_entries(ours: Weight, theirs: Weight) -> bool:
+    """Whether two weights on the host are equal."""
+    a, b = entries(ours), entries(theirs)
+    if type(ours) is not type(theirs) or np.shape(a) != np.shape(b):
+        return False
+    return bool((a != b).nnz == 0 if isinstance(ours, Sparse) else np.all(np.asarray(a == b)))
+
+
 def apply(weight: Weight, x: Any) -> Any:
+    if type(weight) is Sparse:
+        return (weight.values @ x.reshape(-1, x.shape[-1]).T).T.reshape(x.shape)
     return x @ weight.values.T if isinstance(weight, Matrix) else weight * x
 
 
 def check_fits(weight: Weight, shape: tuple[int, ...]) -> None:
     own = tuple(np.shape(entries(weight)))
-    if isinstance(weight, Matrix):
+    if isinstance(weight, Matrix | Sparse):
         fits = shape[-1:] == own[-1:]
     else:
         pairs = zip(own[::-1], shape[::-1], strict=False)

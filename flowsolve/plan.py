@@ -9,7 +9,7 @@ share one row.
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from flowsolve.backends import Terms
@@ -58,6 +58,15 @@ class Report:
     def gain(self) -> float:
         return self.default_error / self.error if self.error else 1.0
 
+    def check_shape(self, shape: tuple[int, ...]) -> None:
+        """Refuse a sample, or a batch of samples, of another shape than the fit saw."""
+        if self.fitted and shape and self.state_shape not in (shape, shape[1:]):
+            raise ValueError(
+                f"this plan was fitted to samples of shape {self.state_shape}, and on a state of "
+                f"shape {shape} it may be far worse than the default solver; calibrate at this "
+                "size, or insist with plan.for_any_shape()"
+            )
+
     def __str__(self) -> str:
         outcome = f"{self.gain:.2f}x lower" if self.fitted else "no gain, so the default is kept"
         return (
@@ -95,6 +104,10 @@ class Plan:
     @property
     def span(self) -> tuple[float, float]:
         return self.times[0], self.times[-1]
+
+    def for_any_shape(self) -> "Plan":
+        """The same weights without the report, and so for samples of any shape."""
+        return replace(self, report=None)
 
     def check_ode(self, ode: ODE) -> None:
         """Refuse an ODE that the weights were not made for."""

@@ -1,9 +1,14 @@
 """From a solver, a grid and a span, given in any of the accepted ways, to a cached program."""
 
 from collections.abc import Hashable
+from dataclasses import fields, is_dataclass
 from functools import lru_cache
+from types import FunctionType
 from typing import Any
 
+import numpy as np
+
+from flowsolve.backends import untraced
 from flowsolve.checks import finite_numbers, whole_number
 from flowsolve.executor import Program
 from flowsolve.grids import GRIDS, Grid, Span, checked_times, grid_nodes
@@ -39,7 +44,8 @@ def make_plan(
             f"{solver} integrates by itself and has no plan; choose a Runge-Kutta or multistep "
             'solver, such as "default", "unipc" or "heun"'
         )
-    return solver.plan(ode, choose_nodes(ode, solver, steps, times, grid, span))
+    with untraced():
+        return solver.plan(ode, choose_nodes(ode, solver, steps, times, grid, span))
 
 
 def choose_solver(ode: ODE, solver: str | Solver | Plan | None) -> Solver | Plan:
@@ -110,14 +116,32 @@ def program_for(
         program = None if cache is None else cache.get(key)
     except TypeError:  # a user's grid or solver that cannot be hashed
         cache = program = None
+    if program is None and isinstance(solver, Solver) and not _cannot_change(grid):
+        nodes = choose_nodes(ode, solver, steps, times, grid, span)
+        return program_for(ode, solver, None, nodes, None, None)
     if program is None:
         plan = make_plan(ode, solver=solver, steps=steps, times=times, grid=grid, span=span)
         program = Program(plan, ode)
-        if cache is not None and plan.calls <= _CACHE_CALLS:
+        is_fixed = isinstance(solver, Plan) or _cannot_change(solver)
+        if cache is not None and is_fixed and plan.calls <= _CACHE_CALLS:
             if len(cache) >= (1 if isinstance(ode, LinearODE) else _CACHE_ENTRIES):
                 cache.clear()
             cache[key] = program
     return program
+
+
+def _cannot_change(value: Any) -> bool:
+    """Whether a solver or a grid is plain values and our own code, so that it may be a key.
+
+    A user's function or object may give other results tomorrow, and still be equal to itself.
+    """
+    if isinstance(value, tuple):
+        return all(map(_cannot_change, value))
+    if not getattr(value, "__module__", "").startswith("flowsolve."):
+        return value is None or isinstance(value, int | float | str | np.number)
+    if is_dataclass(value):
+        return all(_cannot_change(getattr(value, field.name)) for field in fields(value))
+    return isinstance(value, FunctionType) and value.__closure__ is None
 
 
 def _check_plan_fits(plan: Plan, steps: Any, times: Any, grid: Any, span: Any) -> None:

@@ -5,14 +5,15 @@
     G(t, s),  and  M_k = integral from s to t of G(t, u) ((u - s) / (t - s))^k du  for k < count
 """
 
+import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from flowsolve.operators import Matrix, Weight, entries
+from flowsolve.operators import Matrix, Weight, dense, entries, same_entries
 from flowsolve.results import SolveError
 
 Integrals = tuple[Weight, list[Weight]]
@@ -48,12 +49,23 @@ class ConstantGreen:
     """G = exp((t - s) A). A matrix is diagonalised once, unless it is close to defective."""
 
     def __init__(self, A: Weight) -> None:
-        self.A = A
+        self._given = A
+
+    @cached_property
+    def A(self) -> Weight:
+        return dense(self._given)
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, ConstantGreen) or type(self.A) is not type(other.A):
+        if not isinstance(other, ConstantGreen):
             return False
-        return self is other or np.array_equal(entries(self.A), entries(other.A))
+        return self is other or same_entries(self._given, other._given)
+
+    def sample(self, t: float) -> Weight:
+        """A at the time t."""
+        return self.A
+
+    def pinned(self, times: Sequence[float]) -> "ConstantGreen":
+        return self
 
     def propagator(self, t: float, s: float) -> Weight:
         if not isinstance(self.A, Matrix):
@@ -148,6 +160,22 @@ class VaryingGreen:
     ) -> None:
         """`noise(t)` is the round-off in A(t), below which no tolerance can be met."""
         self.A, self.closed_form, self.noise = A, closed_form, noise
+        self._pins: list[tuple[float, Weight]] = []
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, VaryingGreen) or self.A != other.A:
+            return False
+        return all(same_entries(A, self.A(t)) for t, A in self._pins + other._pins)
+
+    def sample(self, t: float) -> Weight:
+        return self.A(t)
+
+    def pinned(self, times: Sequence[float]) -> "VaryingGreen":
+        """A copy for a plan. It stops being equal to this once A(t) changes at a few times."""
+        twin, (start, end) = copy.copy(self), (times[0], times[-1])
+        probes = [start + share * (end - start) for share in (0.01, 0.23, 0.47, 0.71, 0.99)]
+        twin._pins = [(t, self.A(t)) for t in probes]
+        return twin
 
     def propagator(self, t: float, s: float) -> Weight:
         if self.closed_form:
@@ -161,7 +189,8 @@ class VaryingGreen:
 
     def _march(self, s: float, t: float, count: int, floor: float, longest: float) -> list[Weight]:
         """`longest` bounds a step, as a share of the span, so that brief changes of A are seen."""
-        tolerance = max(self.TOLERANCE, self.noise((s + t) / 2))
+        jitter = math.ulp(s) / abs(t - s) if t != s else 0.0  # of the times at which A is read
+        tolerance = max(self.TOLERANCE, self.noise((s + t) / 2), min(jitter, 1e-6))
         sample = self.A((s + t) / 2)
         is_matrix = isinstance(sample, Matrix)
         shape = np.shape(entries(sample))
@@ -201,7 +230,8 @@ class VaryingGreen:
             h *= min(4.0, max(0.1, 0.8 * (error + 1e-30) ** (-1 / 12)))
         raise SolveError(
             f"the propagator of A(t) overflows or varies too fast near t = {s + (t - s) * done}; "
-            "use shorter steps, or pass LinearODE(..., propagator=G)"
+            "use shorter steps, or pass LinearODE(..., propagator=G)",
+            s + (t - s) * done,
         )
 
 

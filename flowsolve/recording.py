@@ -41,7 +41,8 @@ class Recorder:
         """
         start, end = nodes[0], nodes[-1]
         low, high = sorted((start, end))
-        slack = 1e-7 * max(abs(low), abs(high))  # an end may be given in float32
+        # An end may be given in float32, but far from zero its rounding would swallow the span.
+        slack = min(1e-7 * max(abs(low), abs(high)), 1e-3 * (high - low))
         for t in self.save_times:
             if not low - slack <= t <= high + slack:
                 raise ValueError(f"save_at holds {t}, which is outside the span {(start, end)}")

@@ -40,7 +40,12 @@ class Registry(Generic[T]):
             return self._checked(entry)
         if entry not in self.entries:
             one_of(self.kind, entry, self.names())
-            point = self._entry_points()[entry]
+            point, *rivals = self._entry_points()[entry]
+            if rivals:
+                raise ImportError(
+                    f"the {self.kind} {entry!r} is both {point.value} and {rivals[0].value}; "
+                    "pass the object that you mean, or uninstall one of their packages"
+                )
             try:
                 self.entries[entry] = self._checked(point.load())
             except Exception as error:  # a plug-in may raise anything
@@ -61,13 +66,13 @@ class Registry(Generic[T]):
 
             found: dict[str, Any] = {}
             for point in entry_points(group=f"flowsolve.{self.kind}s"):
-                if point.name in self.entries or point.name in found:
+                if point.name in self.entries:
                     warnings.warn(
                         f"refused the {self.kind} {point.name!r} from {point.value}: "
                         "the name is taken; rename the entry point",
                         stacklevel=2,
                     )
                 else:
-                    found[point.name] = point
+                    found.setdefault(point.name, []).append(point)
             self._installed = found
         return self._installed

@@ -1,11 +1,22 @@
 """What a solve hands back."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 
 class SolveError(RuntimeError):
-    """A solve went non-finite or ran out of budget."""
+    """A solve went non-finite or ran out of budget, at the time `t`, in the step `step` (from 1)
+    and after `calls` model calls."""
+
+    def __init__(self, cause: str, t: float = math.nan, step: int = 0, calls: int = 0) -> None:
+        super().__init__(cause)
+        self.t, self.step, self.calls = t, step, calls
+
+    def __str__(self) -> str:
+        digits = 12 if abs(self.t) > 1e3 else 6  # hides the round-off of a float32 time
+        place = f"at t = {self.t:.{digits}g}, in step {self.step}, after {self.calls} calls: "
+        return (place if self.step else "") + str(self.args[0])
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from flowsolve.checks import finite_numbers, one_of, positive_number
+from flowsolve.checks import finite_numbers, one_of, positive_number, refuse_gradient
 from flowsolve.registry import Registry
 
 Curve = Callable[[Any], Any]
@@ -30,6 +30,7 @@ class Schedule:
         self.alpha, self.sigma, self.name = alpha, sigma, name
         self._d_alpha, self._d_sigma = d_alpha, d_sigma
         self._identity: Hashable = (alpha, sigma, d_alpha, d_sigma)
+        refuse_gradient("a schedule", alpha(0.5), sigma(0.5))
         previous = -1.0
         for t in (i / 16 for i in range(17)):
             a, s = self.scales(t)
@@ -74,6 +75,10 @@ class Schedule:
     def fingerprint(self) -> tuple[float, ...]:
         """(alpha, sigma) at fixed times, by which a saved plan recognises its schedule."""
         return tuple(x for t in (0.0, 0.13, 0.37, 0.61, 0.89, 0.99, 1.0) for x in self.scales(t))
+
+    def cache_key(self) -> Hashable:
+        """A user's functions may change unseen, so their values count too."""
+        return self if type(self) in (RF, VP) else (self, self.fingerprint)
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and self._identity == other._identity

@@ -8,14 +8,16 @@ import numpy as np
 
 from flowsolve.backends import Backend, backend_for
 from flowsolve.executor import Cursor, Program
+from flowsolve.failures import locate_failure
 from flowsolve.grids import Grid
 from flowsolve.ode import ODE, FlowODE, LinearODE, Model, as_ode, takes_float_time
 from flowsolve.plan import Plan
 from flowsolve.planning import choose_nodes, choose_solver, choose_span, program_for
 from flowsolve.recording import Recorder
-from flowsolve.results import Solution, SolveError, Step
+from flowsolve.results import Solution, Step
 from flowsolve.solvers.base import Solver
 from flowsolve.solvers.integrators import Adaptive, StepSolver
+from flowsolve.span_gradients import MovableEnds
 
 _ADAPTIVE_OPTIONS = ("rtol", "atol", "max_calls", "adjoint")
 _OPTIONS = ("solver", "steps", "times", "grid", "span", "kwargs", "save_at", "callback", "progress")
@@ -46,41 +48,47 @@ def solve(
         times: the nodes themselves, in place of `steps`, `grid` and `span`.
         save_at: times, or "nodes", at which to keep the state in `Solution.trajectory`.
         callback: receives a `Step` after each step.
-        **adaptive: for adaptive solvers: `rtol` (1e-5), `atol` (1e-7), `max_calls` (100,000), and
-            `adjoint`, which is True for a module's parameters or a list of tensors.
+        **adaptive: for adaptive solvers: `rtol` (1e-5), `atol` (1e-7, and less for a small state),
+            `max_calls` (100,000), and `adjoint`: True for a module's parameters, or a list of them.
 
     Raises:
         SolveError: if the result is not finite, or `max_calls` runs out.
     """
     ode = as_ode(ode)
     solver = choose_solver(ode, solver)
-    backend = backend_for(x)
-    watched = save_at is not None or callback is not None or progress
-    recorder = Recorder(backend, save_at, callback, progress) if watched else None
-    run = _Run(ode, backend, kwargs or {}, recorder)
     if adaptive:
         _check_adaptive_options(solver, adaptive)
-    try:
-        if isinstance(solver, Adaptive):
-            if not (steps is None and times is None and grid is None):
-                raise ValueError(
-                    f"{solver.method} chooses its own steps: leave out steps=, times= and grid=, "
-                    "and use rtol=, span= and save_at="
-                )
-            nodes = run.adaptively(solver, choose_span(ode, span), adaptive)
-        elif span is not None and times is None and _is_empty(ode, solver, span):
-            nodes = run.stay(choose_span(ode, span)[0])
-        elif isinstance(solver, StepSolver):
-            nodes = run.by_steps(solver, choose_nodes(ode, solver, steps, times, grid, span))
-        else:
-            nodes = run.by_program(program_for(ode, solver, steps, times, grid, span))
-    finally:
-        if recorder:
-            recorder.close()
-    result = backend.narrow(run.x)
-    if not backend.is_finite(result):
-        raise SolveError(_why_not_finite(backend, x, run.x))
-    return Solution(result, run.calls, np.array(nodes), recorder.trajectory() if recorder else None)
+    if isinstance(solver, Adaptive) and not (steps is None and times is None and grid is None):
+        raise ValueError(
+            f"{solver.method} chooses its own steps: leave out steps=, times= and grid=, "
+            "and use rtol=, span= and save_at="
+        )
+
+    def attempt(backend: Backend, recorder: Recorder | None) -> Solution:
+        run = _Run(ode, backend, kwargs or {}, recorder)
+        try:
+            if isinstance(solver, Adaptive):
+                nodes = run.adaptively(solver, MovableEnds(span, backend), adaptive)
+            elif span is not None and times is None and _is_empty(ode, solver, span):
+                nodes = run.stay(choose_span(ode, span)[0])
+            elif isinstance(solver, StepSolver):
+                nodes = run.by_steps(solver, choose_nodes(ode, solver, steps, times, grid, span))
+            else:
+                with backend.planning():
+                    program = program_for(ode, solver, steps, times, grid, span)
+                nodes = run.by_program(program)
+        finally:
+            if recorder:
+                recorder.close()
+        trajectory = recorder.trajectory() if recorder else None
+        return Solution(backend.narrow(run.x), run.calls, np.array(nodes), trajectory)
+
+    backend = backend_for(x)
+    watched = save_at is not None or callback is not None or progress
+    solution = attempt(backend, Recorder(backend, save_at, callback, progress) if watched else None)
+    if not backend.is_finite(solution.x):
+        raise locate_failure(x, solution, attempt)
+    return solution
 
 
 class _Run:
@@ -92,6 +100,7 @@ class _Run:
         self.ode, self.backend, self.kwargs, self.recorder = ode, backend, kwargs, recorder
         self.x, self.calls = backend.start, 0
         self.data: Any = None
+        self.is_aside = False
 
     def stay(self, t: float) -> Sequence[float]:
         self._begin((t,), order=0)
@@ -111,9 +120,9 @@ class _Run:
                 advance(velocity(cursor.x, t))
         else:
             model = ode.forcing(backend) if isinstance(ode, LinearODE) else model
-            narrow = backend.narrow if backend.is_narrow else None
+            call = backend.call
             for t in program.times if takes_float_time(model) else program.times_on(backend):
-                advance(model(narrow(cursor.x) if narrow else cursor.x, t, **kwargs))
+                advance(call(model, cursor.x, t, kwargs))
         self.x, self.calls = cursor.x, cursor.calls
         if recorder and program.wants_forcing:
             for slot, (node, t) in enumerate(zip(before, recorder.save_times, strict=True)):
@@ -138,13 +147,20 @@ class _Run:
         return nodes
 
     def adaptively(
-        self, solver: Adaptive, span: tuple[float, float], options: Mapping[str, Any]
+        self, solver: Adaptive, ends: MovableEnds, options: Mapping[str, Any]
     ) -> Sequence[float]:
-        integrate, (start, end), recorder = solver.load(), span, self.recorder
+        start, end = span = choose_span(self.ode, ends.span)
+        integrate, recorder = solver.load(), self.recorder
+        ends.check(self.ode, span)
         if start == end:
-            return self.stay(start)
+            self.stay(start)
+            if ends.calls:
+                field = self._field(0.0)
+                self.x = ends.at_end(field, ends.at_start(field, self.x, start), end)
+            return (start,)
         self._begin(span, None)
-        nodes, origin = [start], self.x
+        field = self._field(0.0)
+        nodes, origin = [start], ends.at_start(field, self.x, start)
 
         def reach(t: float, x: Any) -> None:
             if t != nodes[-1]:
@@ -158,13 +174,13 @@ class _Run:
         sliver *= 1 if end > start else -1
         first = start if self.ode.conversion("velocity", start) else start + sliver
         last = end if self.ode.conversion("velocity", end) else end - sliver
-        reserved = (first != start) + (last != end)
+        reserved = (first != start) + (last != end) + ends.calls
         wanted = recorder.save_times if recorder else ()
         inner = {t for t in wanted if min(first, last) < t < max(first, last)}
         stops = sorted({first, *inner, last}, reverse=end < start)
         states = integrate(
             solver.method,
-            self._field(0.0),
+            field,
             lambda: self._hop(origin, start, first, "ddim"),
             stops,
             reach,
@@ -173,11 +189,13 @@ class _Run:
             reserved,
             **options,
         )
-        reach(last, states[-1])
-        self.x = self._hop(states[-1], last, end, "ddim")
+        if last != end:
+            reach(last, states[-1])
+        final = self._hop(states[-1], last, end, "ddim")
+        self.x = ends.at_end(field, final, end)
         reach(end, self.x)
         if recorder and wanted:
-            known = {**dict(zip(stops, states, strict=True)), start: origin, end: self.x}
+            known = {**dict(zip(stops, states, strict=True)), start: origin, end: final}
             for t in set(wanted) - set(known):
                 source = start if abs(t - start) < abs(t - end) else last
                 known[t] = self._hop(known[source], source, t, "ddim")
@@ -185,6 +203,8 @@ class _Run:
         return nodes
 
     def _begin(self, nodes: Sequence[float], order: int | None) -> list[int]:
+        if not self.is_aside:  # a short step aside keeps the main run's type of time
+            self.ode.resolve_times(self.backend, nodes)
         if isinstance(self.ode, LinearODE):
             self.ode.check_state(self.backend, (nodes[0] + nodes[-1]) / 2)
         if not self.recorder:
@@ -212,6 +232,7 @@ class _Run:
         if start == end:
             return x
         run = _Run(self.ode, self.backend.restarted(x), self.kwargs, None)
+        run.is_aside = True
         method = choose_solver(self.ode, solver)
         run.by_program(program_for(self.ode, method, None, (start, end), None, None))
         self.calls += run.calls
@@ -233,14 +254,3 @@ def _check_adaptive_options(solver: Solver | Plan, options: Mapping[str, Any]) -
                 f'{name}= is for adaptive solvers: pass solver="dopri5", or leave it out '
                 "and set steps="
             )
-
-
-def _why_not_finite(backend: Backend, start: Any, end: Any) -> str:
-    if not backend.is_finite(start):
-        return "the initial state is not finite: it holds NaN or infinity"
-    if backend.is_finite(end):
-        return f"the result is not finite in {backend.dtype}; use a wider dtype"
-    return (
-        "the solution is not finite: the model returned NaN or infinity, or the steps are too long "
-        "for this ODE. Check the model's output, or take more steps"
-    )

@@ -1,6 +1,5 @@
 """torchdiffeq's adaptive solvers, held inside the span, to a budget, and to each sample's error."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,8 +9,12 @@ from torchdiffeq import odeint, odeint_adjoint
 
 from flowsolve.backends import Backend, JaxBackend, TorchBackend
 from flowsolve.checks import positive_number, whole_number
+from flowsolve.failures import bad_start
 from flowsolve.ode import Field
 from flowsolve.results import SolveError
+
+_CAUTION = {"fehlberg2": 100.0}
+"""By how much a method underestimates its error. Its default tolerances are that much tighter."""
 
 
 def integrate(
@@ -24,19 +27,20 @@ def integrate(
     learnables: Sequence[Any],
     reserved_calls: int,
     *,
-    rtol: float = 1e-5,
-    atol: float = 1e-7,
+    rtol: float | None = None,
+    atol: float | None = None,
     max_calls: int = 100_000,
     adjoint: bool | Iterable[Tensor] = False,
 ) -> list[Any]:
     """The states at `stops`. `first_state` may call the model, so waits for the checks."""
     if isinstance(backend, JaxBackend):
         raise TypeError(f"{method} takes torch and NumPy states; for JAX use a fixed-grid solver")
+    caution = _CAUTION.get(method, 1.0)
     settings: dict[str, Any] = {
         "method": method,
-        "rtol": rtol and positive_number("rtol", rtol),
-        "atol": positive_number("atol", atol),
+        "rtol": 1e-5 / caution if rtol is None else rtol and positive_number("rtol", rtol),
     }
+    atol = None if atol is None else positive_number("atol", atol)
     budget = whole_number("max_calls", max_calls)
     solver, uses_adjoint = odeint, adjoint is not False and adjoint is not None
     if uses_adjoint:
@@ -44,33 +48,40 @@ def integrate(
             raise TypeError("adjoint= gives torch gradients, so it needs a torch state")
         solver = odeint_adjoint
         settings["adjoint_params"] = _adjoint_parameters(adjoint, learnables)
-        settings["adjoint_options"] = {"max_num_steps": budget}
 
     function = _Function(field, backend, stops, on_node, budget, reserved_calls)
     start = torch.as_tensor(backend.cast(first_state(), backend.working))
     if start.numel() == 0:
         return [function.outward(start)] * len(stops)
-    times = torch.tensor(stops, dtype=torch.float64, device=start.device)
+    if not start.isfinite().all():
+        raise bad_start(stops[0])
+    dtype = backend.widest_float if isinstance(backend, TorchBackend) else torch.float64
+    times = torch.tensor([t - function.origin for t in stops], dtype=dtype, device=start.device)
+    settings["atol"] = atol or _default_atol(_sample_sizes(function, start, times), start) / caution
     if uses_adjoint:
-        settings["adjoint_options"]["step_t"] = times[:1]
+        # The backward pass runs in torchdiffeq's own time, which is negated for a falling span.
+        first = times[:1] if stops[0] < stops[-1] else -times[:1]
+        settings["adjoint_options"] = {"max_num_steps": budget, "step_t": first, "dtype": dtype}
+        settings["adjoint_atol"] = atol or settings["atol"].max()
+    # torchdiffeq interpolates by a quartic, which cannot follow the long steps of dopri8.
+    landings = times[1:] if method == "dopri8" else times[-1:]
+    options = {"norm": _worst_sample, "step_t": landings, "dtype": dtype}
     try:
-        states = solver(
-            function,
-            start,
-            times,
-            options={"norm": _worst_sample, "step_t": times[-1:]},
-            **settings,
-        )
+        states = solver(function, start, times, options=options, **settings)
     except AssertionError as error:
         if function.in_model:
             raise
-        raise SolveError(function.why_stalled()) from error
-    function.calls_left = math.inf  # the adjoint pass is bounded by its steps
+        raise function.stalled() from error
+    function.is_backward = True
     return [function.outward(state) for state in states]
 
 
 class _Function:
-    """The velocity as torchdiffeq calls it."""
+    """The velocity as torchdiffeq calls it.
+
+    torchdiffeq rounds its time to the state's dtype, so that time counts from `origin`, the point
+    of the span that is nearest to zero.
+    """
 
     def __init__(
         self,
@@ -83,24 +94,27 @@ class _Function:
     ) -> None:
         self.field, self.backend, self.on_node, self.budget = field, backend, on_node, budget
         self.low, self.high = sorted((stops[0], stops[-1]))
-        self.calls_left: float = budget - reserved_calls
+        self.origin = min(max(0.0, self.low), self.high)
+        self.node, self.steps, self.calls = stops[0], 0, 0
+        self.allowed = budget - reserved_calls
         self.is_torch = isinstance(backend, TorchBackend)
-        self.in_model = False
+        self.in_model = self.is_backward = False
         self.latest: tuple[float, Tensor] | None = None
 
     def outward(self, y: Tensor) -> Any:
         return y if self.is_torch else self.backend.accept(y.numpy())
 
     def __call__(self, time: Tensor, y: Tensor) -> Tensor:
-        t = time.item()
+        t = self.origin + time.item()
         if not self.low <= t <= self.high:  # the first-step probe can overshoot
             t = min(max(t, self.low), self.high)
-        if self.calls_left <= 0:
-            raise SolveError(
-                f"the budget of max_calls={self.budget} ran out at t = {t:.6g}; raise it, loosen "
-                "rtol, or for a stiff problem use a LinearODE"
+        if self.calls >= self.allowed and not self.is_backward:  # which is bounded by its steps
+            raise self._failure(
+                f"the budget of max_calls={self.budget} ran out; raise it, loosen rtol or atol, "
+                "or for a stiff problem use a LinearODE",
+                t,
             )
-        self.calls_left -= 1
+        self.calls += 1
         self.in_model = True
         velocity = self.field(self.outward(y), t)
         self.in_model = False
@@ -108,32 +122,71 @@ class _Function:
             velocity = torch.from_numpy(
                 self.backend.cast(velocity, self.backend.working, copy=True)
             )
-        elif self.latest is None or self.calls_left == math.inf:
+        elif self.latest is None or self.is_backward:
             velocity = velocity.clone()  # torchdiffeq holds the first output, and copies the rest
         self.latest = t, velocity
         return velocity  # type: ignore[no-any-return]
 
+    def probe(self, time: Tensor, y: Tensor) -> Tensor:
+        """A call before torchdiffeq's first."""
+        velocity, self.latest = self(time, y).detach(), None
+        return velocity
+
     def callback_accept_step(self, time: Tensor, y: Tensor, dt: Tensor) -> None:
         self.in_model = True
-        self.on_node(time.item(), self.outward(y))
+        self.node = self.origin + time.item() if self.steps else self.node
+        self.on_node(self.node, self.outward(y))
         self.in_model = False
+        self.steps += 1
 
-    def why_stalled(self) -> str:
+    def stalled(self) -> SolveError:
         assert self.latest is not None
         t, velocity = self.latest
         if not velocity.isfinite().all():
-            return (
-                f"the velocity is not finite near t = {t:.6g}: the model returned NaN or infinity"
+            return self._failure(
+                "the solution is not finite: the model returned NaN or infinity. "
+                f"The last good step began at t = {self.node:.12g}",
+                t,
             )
-        return (
-            f"the step size fell to zero near t = {t:.6g}: the model returned NaN, the solution "
-            "blows up, or rtol is too tight for this dtype"
+        return self._failure(
+            "the step size fell to zero: the model returned NaN, the solution blows up, "
+            "or rtol or atol is too tight for this dtype",
+            t,
         )
+
+    def _failure(self, cause: str, t: float) -> SolveError:
+        return SolveError(cause, t, self.steps + 1, self.calls)
+
+
+def _rows(x: Tensor) -> Tensor:
+    return x.detach().reshape(x.shape[0] if x.ndim else 1, -1)
+
+
+def _sample_sizes(function: _Function, start: Tensor, times: Tensor) -> Tensor:
+    """Each sample's largest entry or, for a state that starts from nothing, how far it drifts."""
+    sizes = _rows(start).abs().amax(1)
+    if sizes.max() > 1e-6:
+        return sizes
+    length = times[-1] - times[0]
+    velocities = (function.probe(times[0] + share * length, start) for share in (0.03, 0.41, 0.83))
+    speeds = torch.stack([_rows(velocity).abs().amax(1) for velocity in velocities]).amax(0)
+    drifts = (speeds * length.abs()).nan_to_num(1.0)
+    return sizes if sizes.max() > 1e-9 * drifts.max() else drifts
+
+
+def _default_atol(sizes: Tensor, start: Tensor) -> Tensor:
+    """1e-7 of each sample's size, up to a size of 1, but above the largest sample's round-off."""
+    largest = min(sizes.max().item(), 1.0) or 1.0
+    sizes = sizes.where(sizes > 1e-14 * largest, largest).clamp(1e-7 * largest, largest)
+    atol = (1e-7 * sizes).clamp(min=100 * torch.finfo(sizes.dtype).tiny)
+    if atol.min() == atol.max():
+        return atol[0]  # a scalar leaves the error estimate in the state's dtype
+    return atol.reshape(-1, *[1] * (start.ndim - 1))
 
 
 def _worst_sample(error: Tensor) -> Tensor:
     """The largest RMS along the first axis, so that easy samples cannot hide a hard one."""
-    rows = error.detach().reshape(error.shape[0] if error.ndim else 1, -1)
+    rows = _rows(error)
     norms: Tensor = torch.linalg.vector_norm(rows, dim=1)
     return norms.max().mul_(rows.shape[1] ** -0.5)
 

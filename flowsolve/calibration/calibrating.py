@@ -107,7 +107,7 @@ class _Watched:
         self.takes_float_time = takes_float_time(self.model)
 
     def __call__(self, x: Any, t: Any, **kwargs: Any) -> Any:
-        output = self.backend.accept(self.model(x, t, **kwargs))
+        output = self.backend.accept(self.backend.call(self.model, x, t, kwargs))
         self.show(x, output)
         return output
 

@@ -36,7 +36,7 @@ class PlannedSolver(Solver, ABC):
             self.convergence_order,
             ode.schedule.name,
             ode.schedule.fingerprint,
-            green=ode.green() if rows[0].form == "forcing" else None,
+            green=ode.green().pinned(times) if rows[0].form == "forcing" else None,
         )
 
 

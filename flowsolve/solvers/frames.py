@@ -4,11 +4,17 @@ x(t) = G(t, s) x(s) + integral from u(s) to u(t) of K(t, u) N(u) du
 """
 
 import math
+from collections.abc import Sequence
+from operator import getitem
 
+import numpy as np
+
+from flowsolve.deferred import Costly, Deferred
 from flowsolve.ode import DATA, NOISE, ODE, FlowODE, Form, LinearODE
-from flowsolve.operators import Weight
+from flowsolve.operators import Weight, entries
 from flowsolve.propagators import ConstantGreen, Integrals, phi_moments
 from flowsolve.schedules import Schedule
+from flowsolve.solvers.base import is_uniform
 
 FORMS = ("data", "noise", "straight")
 
@@ -44,9 +50,31 @@ class Frame:
         """G(t, s), and the integrals of K against powers of the fraction of the step."""
         key = f"{t - s:.13e}", count
         if not self.autonomous or key not in self._known:
-            G, moments = self.green.integrals(s, t, count)
-            self._known[key] = _plain(G), [_plain(moment) for moment in moments]
+            self._known[key] = self._integrate(s, t, count)
         return self._known[key]
+
+    def _integrate(self, s: float, t: float, count: int) -> Integrals:
+        G, moments = self.green.integrals(s, t, count)
+        return _plain(G), [_plain(moment) for moment in moments]
+
+    def outgrows_memory(self, times: Sequence[float]) -> bool:
+        """Whether the steps' weights, a dozen arrays like A each, would pass some 30 MB."""
+        if self.autonomous and is_uniform(times):
+            return False
+        size = np.size(entries(self.green.sample((times[0] + times[1]) / 2)))
+        return size >= 256 and size * len(times) > 250_000  # a smaller A weighs less than a recipe
+
+
+class DeferredFrame(Frame):
+    """A `Frame` whose weights are recipes, which are worked out as each step is taken."""
+
+    def kernel(self, t: float, s: float) -> Weight:
+        return Costly(self.green.propagator, t, s)
+
+    def _integrate(self, s: float, t: float, count: int) -> Integrals:
+        both = Costly(self.green.integrals, s, t, count)
+        moments = Deferred(getitem, both, 1)
+        return Deferred(getitem, both, 0), [Deferred(getitem, moments, k) for k in range(count)]
 
 
 class StraightFrame(Frame):
@@ -114,10 +142,11 @@ class LogSNRFrame(Frame):
         return G, [grown_t * h * float(moment) for moment in phi_moments(-h, count)]
 
 
-def make_frame(ode: ODE, form: str) -> Frame:
+def make_frame(ode: ODE, form: str, times: Sequence[float]) -> Frame:
     """`form` matters only to flows."""
     if not isinstance(ode, FlowODE):
-        return Frame(ode)
+        frame = Frame(ode)
+        return DeferredFrame(ode) if frame.outgrows_memory(times) else frame
     if form == "straight":
         return StraightFrame(ode.schedule)
     return LogSNRFrame(ode.schedule, DATA if form == "data" else NOISE)

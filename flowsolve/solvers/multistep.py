@@ -84,7 +84,8 @@ class Multistep(PlannedSolver):
         self.__dict__["convergence_order"] = whole_number("order", self.order)
 
     def plan(self, ode: ODE, times: Sequence[float]) -> Plan:
-        return self._assemble(ode, times, *Builder(self, make_frame(ode, self.form), times).build())
+        frame = make_frame(ode, self.form, times)
+        return self._assemble(ode, times, *Builder(self, frame, times).build())
 
 
 class Builder:

@@ -71,7 +71,7 @@ class ETDRK4(PlannedSolver):
     convergence_order = 4
 
     def plan(self, ode: ODE, times: Sequence[float]) -> Plan:
-        frame = make_frame(ode, "straight")
+        frame = make_frame(ode, "straight", times)
         middles = {s: frame.midpoint(s, t) for s, t in pairwise(times)}
 
         def stages(s: float, t: float) -> Stages:

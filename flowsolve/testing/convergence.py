@@ -1,7 +1,6 @@
 """Measuring a solver's order of convergence."""
 
 import math
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -62,6 +61,8 @@ def assert_order(
 ) -> OrderReport:
     """Fail, with the table of errors, unless the observed order is at least `order - slack`.
 
+    It also fails if no problem shows an order at all.
+
     `order` defaults to the one that the solver declares. The rest is as in `observed_order`.
     """
     __tracebackhide__ = True  # pytest shows the caller's line
@@ -69,6 +70,8 @@ def assert_order(
         raise TypeError("a step function declares no order; pass one, as in assert_order(step, 2)")
     order = as_solver(solver).convergence_order if order is None else order
     needed = positive_number("order", order) - (slack and positive_number("slack", slack))
+    if needed <= 0:
+        raise ValueError(f"any method has order {order:g} with slack={slack:g}; pass less slack")
     reports = []
     for report in _reports(solver, problem, schedule, grid, seed, needed):
         # A slope tends to its limit like h, so one still rising has about its last rise to go.
@@ -78,10 +81,9 @@ def assert_order(
         reports.append(report)
     worst = min(reports, key=_worst_first)
     if not worst.conclusive:
-        warnings.warn(
-            f"this problem cannot show order {order:g}; use one that is harder, or less stiff\n"
-            f"{worst}",
-            stacklevel=2,
+        raise AssertionError(
+            f"inconclusive: this problem cannot show order {order:g}; use one that is harder, "
+            f"or less stiff\n{worst}"
         )
     return worst
 

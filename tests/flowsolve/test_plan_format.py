@@ -68,6 +68,16 @@ def test_a_plan_keeps_to_its_schedule_and_span_but_not_to_a_prediction_type():
             fs.solve(TABLE, 1.0, solver=plan, **arguments)
 
 
+def test_a_fitted_plan_keeps_to_its_sample_shape_unless_told():
+    plan, truth = fs.Plan.load(VERSION_1), pytest.approx(exact(SCHEDULES["table"]), abs=1e-4)
+    for shape in [(2,), (5, 2)]:
+        assert fs.solve(TABLE, np.ones(shape), solver=plan).x == truth
+    for shape in [(5, 16), (2, 16), (5, 3, 2), (16,)]:
+        with pytest.raises(ValueError, match=r"shape \(2,\).*for_any_shape"):
+            fs.solve(TABLE, np.ones(shape), solver=plan)
+        assert fs.solve(TABLE, np.ones(shape), solver=plan.for_any_shape()).x == truth
+
+
 def test_saving_overwrites_only_when_asked(tmp_path):
     plan, path = fs.Plan.load(VERSION_1), tmp_path / "plan.json"
     path.write_text("mine")

@@ -135,6 +135,13 @@ def test_an_entry_point_cannot_take_a_name(install):
     assert fs.solve(lambda x, t: x, 1.0, solver="heun", steps=1).x == 2.5
 
 
+def test_a_name_from_two_packages_is_refused(install):
+    install("one", "[flowsolve.solvers]\ntwice = flowsolve.solvers.unipc:DDIM\n")
+    install("two", "[flowsolve.solvers]\ntwice = flowsolve.solvers.unipc:DPMPP\n")
+    with pytest.raises(ImportError, match="is both"):
+        fs.get_solver("twice")
+
+
 def test_the_example_plugin_installs_and_passes_its_tests(tmp_path):
     """The new venv borrows this one's packages, so nothing is downloaded."""
     home, source = tmp_path / "venv", tmp_path / "plugin"

@@ -110,3 +110,61 @@ def test_the_adjoint_finds_tensors_nested_in_kwargs():
     options = {"solver": "dopri5", "adjoint": [], "kwargs": {"extra": {"rates": [a]}}}
     fs.solve(lambda x, t, extra: extra["rates"][0] * x, torch.ones(1), **options).x.backward()
     assert a.grad == pytest.approx(1.6487213, rel=1e-3)
+
+
+def oscillator(x, t):
+    return x[..., ::-1] * np.array([1, -1], x.dtype)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("size", [1e-20, 1e-9, 1e-4, 1e9])
+def test_the_default_atol_follows_the_state(size, dtype):
+    end = fs.solve(oscillator, np.array([size, 0], dtype), solver="dopri5", span=(0, 20)).x
+    assert end[0] / size == pytest.approx(math.cos(20), abs=2e-4)
+
+
+def test_a_small_sample_is_solved_as_well_as_a_large_one():
+    x, rates = np.array([[1.0, 0], [1e-9, 0]]), np.array([[0.01], [1]])
+    end = fs.solve(lambda x, t: rates * oscillator(x, t), x, solver="dopri5", span=(0, 20)).x
+    assert end[1, 0] * 1e9 == pytest.approx(math.cos(20), abs=2e-4)
+
+
+@pytest.mark.parametrize("start", [0.0, 1e-30])
+@pytest.mark.parametrize("size", [1e-9, 1])
+@pytest.mark.parametrize("end", [20, -20])
+def test_a_state_that_starts_from_nothing_takes_its_size_from_the_velocity(start, size, end):
+    result = fs.solve(lambda x, t: size * math.sin(t), start, solver="dopri5", span=(end, 0)).x
+    assert result / size == pytest.approx(math.cos(end) - 1, abs=1e-3)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_the_default_tolerance_means_much_the_same_in_every_method(method):
+    end = fs.solve(lambda x, t: math.sqrt(1 - t) * x, 1.0, solver=method).x
+    assert end == pytest.approx(math.exp(2 / 3), rel=5e-4)
+
+
+def test_a_failure_has_its_place():
+    spy = Spy(lambda x, t: x * (math.nan if t > 0.6 else 1))
+    with pytest.raises(fs.SolveError, match=r"at t = .*step \d+, after \d+ calls.*NaN") as caught:
+        fs.solve(spy, 1.0, solver="dopri5")
+    assert (caught.value.t, caught.value.calls) == (spy.times[-1], len(spy.times))
+    assert 0 < float(str(caught.value).rpartition("t = ")[2]) < 0.6
+
+
+def test_the_adjoint_costs_the_same_in_both_directions():
+    def calls(sign):
+        spy, x = Spy(lambda x, t: sign * torch.sin(3 * x)), torch.ones(1, requires_grad=True)
+        span = (sign * 1.0, sign * 2.0)
+        fs.solve(spy, x, solver="dopri5", span=span, adjoint=[]).x.backward()
+        return len(spy.times)
+
+    assert calls(-1) == calls(1)
+
+
+@pytest.mark.parametrize("method", ["dopri5", "dopri8"])
+@pytest.mark.parametrize("end", [10, -10])
+def test_saved_states_meet_the_tolerance(method, end):
+    times = np.linspace(0, end, 8)
+    options = {"rtol": 1e-8, "atol": 1e-10, "span": (0, end), "save_at": times}
+    saved = fs.solve(oscillator, np.array([1.0, 0]), solver=method, **options).trajectory
+    np.testing.assert_allclose(saved[:, 0], np.cos(times), rtol=0, atol=3e-8)

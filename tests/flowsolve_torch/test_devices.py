@@ -1,10 +1,14 @@
 """The GPU path. Compiling is checked on the CPU; the rest needs a card."""
 
+import numpy as np
 import pytest
 import torch
+from scipy import sparse
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import flowsolve as fs
 import flowsolve_torch as ft
+from flowsolve.backends import TorchBackend
 from tests.gaussian import SCHEDULES, exact, velocity
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -74,3 +78,67 @@ def test_the_other_interfaces_run_on_cuda():
         (linear, {"steps": 2}),
     ):
         torch.testing.assert_close(fs.solve(ode, x, **options).x, x / 2, atol=1e-3, rtol=0)
+
+
+class Operations(TorchDispatchMode):
+    """Notes the dtypes that operations make, and the tensors that come from the host."""
+
+    def __init__(self):
+        super().__init__()
+        self.dtypes, self.uploads = set(), 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        self.dtypes.add(getattr(result, "dtype", None))
+        if function is torch.ops.aten._to_copy.default:
+            self.uploads += args[0].is_cpu and result.is_meta
+        return result
+
+
+@pytest.mark.parametrize("solver", ["default", "rk4"])
+@pytest.mark.parametrize("b", [1.0, np.ones(3), torch.ones(3)])
+@pytest.mark.parametrize("A", [-np.eye(3), -torch.ones(3)])
+def test_constants_go_to_the_device_once(A, b, solver):
+    ode, x, uploads = fs.LinearODE(A, b), torch.ones(3, device="meta"), []
+    for _ in range(2):
+        with Operations() as seen:
+            fs.solve(ode, x, solver=solver, steps=3)
+        uploads.append(seen.uploads)
+    assert uploads[0] > uploads[1] == 0
+
+
+@pytest.mark.parametrize("A", [-np.eye(2), -sparse.eye(2, format="csr")])
+def test_constants_changed_in_place_go_again(A):
+    A, b, x = A.copy(), np.zeros(2), torch.ones(3, 1, 2, requires_grad=True)
+    ode = fs.LinearODE(A, b)
+    fs.solve(ode, x, solver="rk4", steps=20)
+    A *= 2
+    b += 2
+    end = fs.solve(ode, x, solver="rk4", steps=20).x
+    end.sum().backward()
+    torch.testing.assert_close(end, torch.ones_like(x))
+    torch.testing.assert_close(x.grad, torch.full_like(x, 0.135336))
+
+
+def test_a_device_without_float64(monkeypatch):
+    fs.get_solver("dopri5").load()  # its tableau is made in float64, on the host
+    monkeypatch.setattr(TorchBackend, "widest_float", torch.float32)
+    x = torch.ones(2, requires_grad=True)
+    with Operations() as seen:
+        fs.solve(lambda x, t: -x, x, solver="dopri5", adjoint=[]).x.sum().backward()
+    assert torch.float64 not in seen.dtypes
+    assert x.grad.tolist() == pytest.approx([0.36788] * 2, abs=1e-4)
+    with pytest.raises(ValueError, match="no float64"):
+        fs.solve(velocity, x, steps=5, span=(1.7e9, 1.7e9 + 10))
+
+
+@pytest.mark.parametrize("options", [{"solver": "heun", "steps": 50}, {"solver": "dopri5"}])
+def test_a_model_that_writes_to_its_input_is_refused_or_does_no_harm(options):
+    def run(dtype):
+        return fs.solve(lambda x, t: x.mul_(-1), torch.ones(1, dtype=dtype), **options).x.item()
+
+    with pytest.raises(ValueError, match="wrote to its input"):
+        run(torch.float32)
+    assert run(torch.float16) == pytest.approx(0.3679, abs=1e-3)
+    with torch.inference_mode():
+        assert run(torch.float32) == pytest.approx(0.3679, abs=1e-4)

@@ -92,16 +92,22 @@ def test_a_high_order_is_read_above_round_off():
     ],
 )
 def test_exact_integration_is_reported_as_such(solver, problem):
-    with pytest.warns(UserWarning, match="(?s)cannot show.*exact"):
-        report = assert_order(solver, problem=problem)
+    with pytest.raises(AssertionError, match=r"(?s)inconclusive.*exact"):
+        assert_order(solver, 6, problem=problem)
+    report = observed_order(solver, problem=problem)
     assert report.exact
     assert report.slope == math.inf
 
 
 def test_leaving_instability_is_no_order():
     problem = Problem(lambda x, t: -40 * (x - t), 0.0, max_steps=32)
-    with pytest.warns(UserWarning, match="cannot show"):
+    with pytest.raises(AssertionError, match="inconclusive"):
         assert_order("euler", 8, problem=problem)
+
+
+def test_a_slack_that_lets_all_pass_is_refused():
+    with pytest.raises(ValueError, match="less slack"):
+        assert_order("euler", 2, slack=2)
 
 
 def test_a_solver_that_blows_up_fails():

@@ -1,0 +1,48 @@
+"""What users write with jax.numpy is still a value when the solve is traced."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import sparse
+
+import flowsolve as fs
+
+
+@pytest.mark.parametrize(
+    "ode",
+    [
+        fs.LinearODE(lambda t: -2 * t),
+        fs.LinearODE(lambda t: -2 * t * jnp.ones(2)),
+        fs.LinearODE(lambda t: -2 * t * jnp.eye(2), b=0),
+        fs.LinearODE(lambda t: -2 * t, propagator=lambda t, s: jnp.exp(s * s - t * t)),
+        fs.LinearODE(-jnp.eye(2)),
+        fs.LinearODE(-sparse.eye(2)),
+    ],
+)
+@pytest.mark.parametrize(("solver", "steps"), [("default", 2), ("rk4", 6)])
+def test_a_linear_ode_under_jit(ode, solver, steps):
+    end = jax.jit(lambda x: fs.solve(ode, x, solver=solver, steps=steps).x)(jnp.ones((3, 2)))
+    np.testing.assert_allclose(end, math.exp(-1), rtol=1e-3)
+
+
+def test_a_grid_and_a_schedule_under_jit():
+    schedule = fs.Schedule(lambda t: jnp.sin(t), lambda t: 1 - t)
+    ode = fs.FlowODE(lambda x, t: 0 * x + 2, schedule, "data")
+    options = {"solver": "ddim", "steps": 2, "grid": lambda n, span, _: jnp.linspace(*span, n + 1)}
+    end = jax.jit(lambda x: fs.solve(ode, x, **options).x)(jnp.ones(2))
+    np.testing.assert_allclose(end, 2 * math.sin(1), rtol=1e-6)
+
+
+def test_a_table_takes_traced_times():
+    schedule = fs.VP(betas=np.linspace(1e-4, 0.02, 100))
+    assert jax.jit(schedule.alpha)(jnp.array(0.5)) == pytest.approx(schedule.alpha(0.5), rel=1e-5)
+
+
+def test_a_traced_span_or_A_is_refused():
+    with pytest.raises(ValueError, match="span is read on the host"):
+        jax.grad(lambda T: fs.solve(lambda x, t: -x, jnp.ones(()), steps=2, span=(0, T)).x)(0.5)
+    with pytest.raises(ValueError, match="A is traced"):
+        jax.grad(lambda a: fs.solve(fs.LinearODE(lambda t: a * t), jnp.ones(()), steps=2).x)(0.5)
