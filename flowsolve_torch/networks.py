@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from flowsolve.checks import whole_number
-from flowsolve.records import BUFFER
+from flowsolve.records import BUFFER, record_of
 
 _FREQUENCIES = 8
 _HORIZON = 1.02  # just past t = 1, which keeps 1 / (1 - t) bounded
@@ -39,7 +39,8 @@ class MLP(nn.Module):
     ) -> None:
         super().__init__()
         self.dim, self.width = whole_number("dim", dim), whole_number("width", width, 2)
-        self.depth, self.classes = whole_number("depth", depth), whole_number("classes", classes, 0)
+        self.depth = whole_number("depth", depth, 1, 10_000)
+        self.classes = whole_number("classes", classes, 0)
         if not 0 <= label_dropout < 1:
             raise ValueError(f"label_dropout must be in [0, 1), not {label_dropout}")
         self.label_dropout = float(label_dropout)
@@ -51,12 +52,18 @@ class MLP(nn.Module):
         nn.init.zeros_(self.head.weight)
         nn.init.zeros_(self.head.bias)
         self.register_buffer(BUFFER, None)
+        self.needs_label = False
         self.register_load_state_dict_pre_hook(_receive_record)  # type: ignore[no-untyped-call]
 
     def arguments(self) -> dict[str, float]:
         """What builds this network again."""
         names = ("dim", "width", "depth", "classes", "label_dropout")
         return {name: getattr(self, name) for name in names}
+
+    def keep_record(self, stored: Tensor | None) -> None:
+        """Hold what training recorded. It is read here, so that `forward` need not read it."""
+        self.flowsolve_record = stored
+        self.needs_label = record_of(self).get("needs_label", False)
 
     def forward(self, x: Tensor, t: Tensor | float, label: Tensor | int | None = None) -> Tensor:
         if x.ndim == 0 or math.prod(x.shape[1:]) != self.dim:
@@ -90,6 +97,11 @@ class MLP(nn.Module):
             )
         labels = labels.long().reshape(-1).expand(len(x))
         if not self.training:
+            if self.needs_label and (labels == self.classes).any():
+                raise ValueError(
+                    "this MLP needs a label, as its teacher had no unconditional branch to teach; "
+                    "pass one, or teach it again from an MLP or from wrap(net, uncond=...)"
+                )
             return labels
         if label is None:
             warnings.warn(
@@ -114,7 +126,7 @@ def _receive_record(net: MLP, weights: Mapping[str, Tensor], prefix: str, *_: ob
     if prefix + "head.weight" in weights:
         stored = weights.get(prefix + BUFFER)
         device = net.frequencies.device
-        net.flowsolve_record = None if stored is None else stored.to(device, torch.uint8, copy=True)
+        net.keep_record(None if stored is None else stored.to(device, torch.uint8, copy=True))
 
 
 class _GatedBlock(nn.Module):

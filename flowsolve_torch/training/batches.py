@@ -1,18 +1,32 @@
 """Endless shuffled batches that can start at any step, each process taking its own share."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import copy
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass
-from itertools import count, islice
-from typing import Any
+from itertools import chain, count, islice
+from typing import Any, Protocol, TypeVar, cast
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
+from flowsolve import trees
 from flowsolve.conditions import take
-from flowsolve_torch.training.inputs import Columns, batch_columns, make_columns, to_tensor
+from flowsolve_torch.training.fingerprints import digest
+from flowsolve_torch.training.inputs import (
+    Array,
+    Columns,
+    Conditions,
+    Rows,
+    batch_columns,
+    make_columns,
+    to_tensor,
+)
 from flowsolve_torch.training.randomness import derive, if_repeatable, seeded
-from flowsolve_torch.training.storage import digest
+from flowsolve_torch.training.runs import Identity
+
+_Batch = TypeVar("_Batch")
 
 
 @dataclass(frozen=True)
@@ -30,6 +44,10 @@ class Draw:
         return slice(self.rank % size, None, self.processes)
 
 
+class Batches(Protocol):
+    def batches(self, draw: Draw) -> Iterator[Columns]: ...
+
+
 class Table:
     """Rows in shards, of which only the one in use needs to be in memory."""
 
@@ -39,8 +57,14 @@ class Table:
     def __len__(self) -> int:
         return sum(self._sizes)
 
-    def describe(self) -> Any:
-        return digest(map(self._shard, range(len(self._sizes))))
+    def shards(self) -> Iterator[Columns]:
+        return map(self._shard, range(len(self._sizes)))
+
+    def example(self) -> Columns:
+        return take(self._shard(0), slice(2048))
+
+    def identity(self, draw: Draw, steps: int) -> Identity:
+        return Identity({"data": digest(self.shards())})
 
     def batches(self, draw: Draw) -> Iterator[Columns]:
         parts: list[Columns] = []
@@ -55,7 +79,7 @@ class Table:
                     yield concatenate(parts)
                     parts, filled = [], 0
 
-    def _shuffled(self, seed: int, skip: int) -> Iterator[tuple[Columns, Any]]:
+    def _shuffled(self, seed: int, skip: int) -> Iterator[tuple[Columns, npt.NDArray[np.int64]]]:
         """Each epoch visits the shards in a new order, and the rows of each in a new order."""
         first_epoch, skip = divmod(skip, len(self))
         for epoch in count(first_epoch):
@@ -68,50 +92,129 @@ class Table:
 
 
 def concatenate(parts: Sequence[Columns]) -> Columns:
-    return {name: torch.cat([to_tensor(part[name]) for part in parts]) for name in parts[0]}
+    def join(*columns: Array) -> Array | None:
+        return None if columns[0] is None else torch.cat(list(map(to_tensor, columns)))
+
+    return dict(trees.map_leaves(join, *parts))
 
 
-class Loaded:
-    """A DataLoader's batches, with its own sampler, collation and workers."""
-
+class _Loading:
     def __init__(self, loader: "DataLoader[Any]") -> None:
         if isinstance(loader.sampler, DistributedSampler):
             raise ValueError("training shares out each batch itself; drop the DistributedSampler")
-        self.loader = loader
+        self.loader, self.dataset = loader, loader.dataset
 
-    def describe(self) -> Any:
-        dataset: Any = self.loader.dataset
-        if isinstance(dataset, IterableDataset) or self.loader.batch_sampler is None:
-            return type(dataset).__name__
-        rows = range(0, len(dataset), len(dataset) // 4 + 1)
+    def _digest_attributes(self) -> str:
+        """For items that never repeat: the arrays from which the dataset makes them."""
+        held = trees.named_leaves(getattr(self.dataset, "__dict__", {}))
+        numbers = {
+            name: each
+            for name, each in held.items()
+            if torch.is_tensor(each) or (isinstance(each, np.ndarray) and each.dtype.kind in "biuf")
+        }
+        return digest([numbers])
 
-        def some_items() -> str:
-            return digest(batch_columns(self.loader.collate_fn([dataset[i]])) for i in rows)
 
-        return [len(dataset), if_repeatable(some_items)]
+class Streamed(_Loading):
+    """The batches of a DataLoader that can only be read in order."""
+
+    def example(self) -> Columns:
+        if self._reads_once():
+            raise ValueError("an example would be lost to training")
+        return batch_columns(next(iter(self.loader)))
+
+    def _reads_once(self) -> bool:
+        held = getattr(self.dataset, "__dict__", {}).values()
+        return any(isinstance(each, Iterator) for each in (self.dataset, *held))
+
+    def identity(self, draw: Draw, steps: int) -> Identity:
+        named = Identity({"data": type(self.dataset).__name__})
+        if self._reads_once():
+            return named
+        if if_repeatable(lambda: digest([self.example()])) is None:
+            return named | Identity({}, {"data's arrays": self._digest_attributes()})
+        with seeded(0):
+            read = digest(map(batch_columns, islice(self.loader, steps)))
+        return named | Identity({}, {"data's rows": read})
 
     def batches(self, draw: Draw) -> Iterator[Columns]:
-        loader = self.loader
-        if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
-            for batch in islice(_epochs(loader, draw.seed), draw.start, None):
-                columns = batch_columns(batch)
-                yield take(columns, draw.share(len(columns["data"])))
-            return
+        for batch in islice(_epochs(self.loader, draw.seed), draw.start, None):
+            columns = batch_columns(batch)
+            yield take(columns, draw.share(len(columns["data"])))
+
+
+class Loaded(_Loading):
+    """The batches of a DataLoader over indices, with its own sampler, collation and workers."""
+
+    def __len__(self) -> int:
+        return len(cast(Sized, self.dataset))
+
+    def example(self, row: int = 0) -> Columns:
+        return batch_columns(self.loader.collate_fn([self.dataset[row]]))
+
+    def _digest_some(self) -> str | None:
+        rows = range(0, len(self), len(self) // 4 + 1)
+        return if_repeatable(lambda: digest(map(self.example, rows)))
+
+    def digest_rows(self, rows: Sequence[int] | None = None) -> str | None:
+        """None if augmentation has a generator of its own."""
+        rows, size = range(len(self)) if rows is None else rows, self.loader.batch_size or 1
+        chunks = [(start, rows[start : start + size]) for start in range(0, len(rows), size)]
+        # Augmentation may touch only some items, so a few hundred must repeat.
+        if if_repeatable(lambda: digest(self._read(chunks[: 1 + 255 // size], 0, 0))) is None:
+            return None
+        return digest(self._read(chunks, 0, self.loader.num_workers))
+
+    def identity(self, draw: Draw, steps: int) -> Identity:
+        try:  # copied, as a sampler may have a generator of its own
+            sampler: Any = copy.deepcopy(
+                self.loader.batch_sampler, {id(self.dataset): self.dataset}
+            )
+        except TypeError:
+            sampler = []
+
+        def first_epoch() -> list[int]:
+            return list(chain.from_iterable(islice(sampler, steps)))
+
+        order = if_repeatable(first_epoch)
+        chosen = if_repeatable(lambda: sorted(first_epoch()))
+        read = None
+        if order and len(self) > steps * draw.batch_size:  # the run sees only a part
+            read = sorted(set(chain.from_iterable(islice(_epochs(sampler, draw.seed), steps))))
+        rows = self.digest_rows(read)
+        return Identity(
+            {"data": [len(self), self._digest_some()]},
+            {
+                "data's rows": rows,
+                "data's arrays": None if rows else self._digest_attributes(),
+                "data's order": order and digest([], str(np.asarray(order).tolist())),
+                "data's sampler": chosen and digest([], str(np.asarray(chosen).tolist())),
+            },
+        )
+
+    def batches(self, draw: Draw) -> Iterator[Columns]:
         # Only indices are replayed to reach the start, and only this process's share is read.
-        indices = islice(enumerate(_epochs(loader.batch_sampler, draw.seed)), draw.start, None)
-        yield from DataLoader(
-            _WholeBatches(loader.dataset, loader.collate_fn),
-            sampler=(
-                (derive(draw.seed, f"items {draw.rank}", step), rows[draw.share(len(rows))])
-                for step, rows in indices
-            ),
+        sampler = cast(Iterable[list[int]], self.loader.batch_sampler)
+        indices = islice(enumerate(_epochs(sampler, draw.seed)), draw.start, None)
+        ours = (
+            (derive(draw.seed, f"items {draw.rank}", step), rows[draw.share(len(rows))])
+            for step, rows in indices
+        )
+        yield from self._read(ours, draw.seed, self.loader.num_workers)
+
+    def _read(
+        self, batches: Iterable[tuple[int, Sequence[int]]], seed: int, workers: int
+    ) -> Iterable[Columns]:
+        return DataLoader(
+            _WholeBatches(self.dataset, self.loader.collate_fn),
+            sampler=batches,
             batch_size=None,
             collate_fn=batch_columns,
-            num_workers=loader.num_workers,
-            pin_memory=loader.pin_memory,
-            worker_init_fn=loader.worker_init_fn,
-            multiprocessing_context=loader.multiprocessing_context,
-            generator=torch.Generator().manual_seed(draw.seed),
+            num_workers=workers,
+            pin_memory=self.loader.pin_memory,
+            worker_init_fn=self.loader.worker_init_fn,
+            multiprocessing_context=self.loader.multiprocessing_context if workers else None,
+            generator=torch.Generator().manual_seed(seed),
         )
 
 
@@ -121,13 +224,13 @@ class _WholeBatches(Dataset[Any]):
     def __init__(self, items: Dataset[Any], collate: Callable[[list[Any]], Any]) -> None:
         self.items, self.collate = items, collate
 
-    def __getitem__(self, index: tuple[int, list[int]]) -> Any:
+    def __getitem__(self, index: tuple[int, Sequence[int]]) -> Any:
         seed, rows = index
         with seeded(seed):
             return self.collate([self.items[row] for row in rows])
 
 
-def _epochs(batches: Iterable[Any], seed: int) -> Iterator[Any]:
+def _epochs(batches: Iterable[_Batch], seed: int) -> Iterator[_Batch]:
     """Go through `batches` for ever. Whatever shuffles them sees only seeded generators."""
     seeds = (derive(seed, "order", position) for position in count())
     while True:
@@ -142,7 +245,12 @@ def _epochs(batches: Iterable[Any], seed: int) -> Iterator[Any]:
                 batch = next(epoch, None)
 
 
-def as_batches(data: Any, conditions: Mapping[str, Any] | None, batch_size: int) -> Table | Loaded:
+Data = Rows | Table | Dataset[Any] | DataLoader[Any]
+
+
+def as_batches(
+    data: Data, conditions: Conditions | None, batch_size: int
+) -> Table | Loaded | Streamed:
     if not isinstance(data, Table | DataLoader | Dataset):
         columns = make_columns(conditions, data=data)
         return Table([len(columns["data"])], lambda _: columns)
@@ -153,4 +261,7 @@ def as_batches(data: Any, conditions: Mapping[str, Any] | None, batch_size: int)
         )
     if isinstance(data, Dataset):
         data = DataLoader(data, batch_size, shuffle=not isinstance(data, IterableDataset))
-    return data if isinstance(data, Table) else Loaded(data)
+    if isinstance(data, Table):
+        return data
+    in_order = isinstance(data.dataset, IterableDataset) or data.batch_sampler is None
+    return Streamed(data) if in_order else Loaded(data)

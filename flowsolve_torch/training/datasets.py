@@ -9,23 +9,28 @@ import numpy as np
 
 from flowsolve_torch.training.inputs import checked_rows
 
-_BUILT_IN_SAMPLES = 20_000
+_BUILT_IN_SAMPLES, _JUDGED_ROWS = 20_000, 5000
+_NARROWEST = 0.085  # in standardised units; a flow blurs by about 0.03
 
 
-def _ring(u: Any) -> Any:
+def _ring(u: np.ndarray) -> Any:
     return np.exp(2j * np.pi * np.floor(8 * u) / 8)
 
 
-def _moons(u: Any) -> Any:
+def _moons(u: np.ndarray) -> Any:
     return np.exp(2j * np.pi * u) + np.where(u < 0.5, -0.5 - 0.25j, 0.5 + 0.25j)
 
 
-def _spiral(u: Any) -> Any:
+def _spiral(u: np.ndarray) -> Any:
     return 1.5 * np.sqrt(u) * np.exp(4j * np.pi * np.sqrt(u))
 
 
 # Each maps uniform numbers to points in the complex plane, which are then blurred a little.
-BUILT_IN: dict[str, Callable[[Any], Any]] = {"ring": _ring, "moons": _moons, "spiral": _spiral}
+BUILT_IN: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "ring": _ring,
+    "moons": _moons,
+    "spiral": _spiral,
+}
 
 
 def read_samples(name: str) -> np.ndarray:
@@ -44,7 +49,8 @@ def read_samples(name: str) -> np.ndarray:
             "with numpy.save"
         )
     try:
-        samples: np.memmap = checked_rows("it", np.lib.format.open_memmap(name, mode="r"))
+        samples: np.memmap = np.lib.format.open_memmap(name, mode="r")
+        checked_rows("it", samples)
     except (ValueError, TypeError) as error:
         raise ValueError(
             f"cannot use {name}: {error}. Write one numeric array with numpy.save"
@@ -89,6 +95,30 @@ class Units:
 
     def _reduce(self, rows: np.ndarray) -> Any:
         return (rows - self.center) / np.where(self.scale > 0, self.scale, 1)
+
+    def check_resolved(self, samples: np.ndarray, name: str) -> None:
+        """Refuse a coordinate whose outliers set a unit in which its other values blur together."""
+        flat = samples.reshape(len(samples), -1)
+        chosen = np.sort(np.random.RandomState(0).permutation(len(flat))[:_JUDGED_ROWS])
+        for index, column in enumerate(flat[chosen].T):
+            values, counts = np.unique(column.astype(float), return_counts=True)
+            if len(values) < 3:
+                continue
+            # The narrowest range with three quarters of the distinct values. Each counts once, so
+            # that a code for "missing" is found however often it stands there.
+            inside = 3 * len(values) // 4
+            widths = values[inside - 1 :] / 2 - values[: 1 - inside] / 2
+            first = int(widths.argmin())
+            held = counts[first : first + inside]
+            varies = held.sum() - held.max() >= 0.05 * len(column)  # not a constant with spikes
+            if varies and widths[first] < _NARROWEST * self.scale.reshape(-1)[index] / 2:
+                row = int(np.abs(flat[:, index] / 2 - values[first] / 2).argmax())
+                raise ValueError(
+                    f"row {row} of {name} holds {flat[row, index]:g} in column {index}, whose "
+                    f"values lie mostly from {values[first]:g} to {values[first + inside - 1]:g}. "
+                    "Beside such an outlier they would come out blurred; drop or clip it, or take "
+                    "logarithms"
+                )
 
     def standardise(self, samples: np.ndarray) -> np.ndarray:
         result = np.empty(samples.shape, np.float32)

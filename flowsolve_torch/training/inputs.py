@@ -1,38 +1,43 @@
-"""What users pass as samples, conditions and sources, checked and turned into tensors."""
+"""What users pass as samples and conditions, checked and turned into tensors."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor, nn
-from torch.distributions import Distribution
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils.data import DataLoader, Dataset
 
-from flowsolve.checks import whole_number
-from flowsolve_torch.training.randomness import seeded
+from flowsolve import trees
+from flowsolve.conditions import check_lengths, is_column
 
+Array = Tensor | npt.NDArray[Any]
+Rows = Array | Sequence[Any]
+"""One row a sample."""
+Conditions = Mapping[str, Any]
+"""A network's keyword arguments: `Rows`, perhaps nested in mappings, tuples and lists."""
 Columns = dict[str, Any]
-"""Arrays with one row a sample: "data", perhaps "noise", and "condition.NAME" for each of those."""
-Source = Callable[[int], Tensor]
+"""An `Array` as "data" and perhaps as "noise", and as "condition.NAME" one or a nest of them."""
 Folder = str | os.PathLike[str] | None
 _CONDITION = "condition."
+_LARGEST_RMS, _SMALLEST_RMS = 16, 0.01
 
 
-def check_names(options: Mapping[str, Any], known: set[str]) -> None:
+def check_names(options: Mapping[str, object], known: set[str]) -> None:
     if unknown := sorted(options.keys() - known):
         raise TypeError(f"unknown option {unknown[0]!r}; choose from {', '.join(sorted(known))}")
 
 
-def to_tensor(values: Any) -> Tensor:
+def to_tensor(values: Rows) -> Tensor:
     if isinstance(values, Tensor):
         return values.detach()
     values = np.asarray(values)
     return torch.from_numpy(values.astype(values.dtype.newbyteorder("="), order="C"))
 
 
-def checked_rows(name: str, values: Any) -> Any:
+def checked_rows(name: str, values: Any) -> Array:
     """A tensor or array of real numbers with at least one row. A memory map stays one."""
     if isinstance(values, Tensor):
         is_real = not values.is_complex()
@@ -51,18 +56,53 @@ def checked_rows(name: str, values: Any) -> Any:
         raise TypeError(f"{name} must be a tensor or array of real numbers, not {values.dtype}")
     if values.ndim == 0 or 0 in values.shape:
         raise ValueError(f"{name} needs one row a sample, but has the shape {tuple(values.shape)}")
-    return values
+    rows: Array = values
+    return rows
 
 
-def make_columns(conditions: Mapping[str, Any] | None, **samples: Any) -> Columns:
+def make_columns(conditions: Conditions | None, **samples: Rows) -> Columns:
+    """Check what a user passed. A list with an entry for each sample becomes one array."""
     if not isinstance(conditions, Mapping | None):
         raise TypeError('conditions must name the network\'s arguments, as in {"label": labels}')
-    named = samples | {_CONDITION + name: values for name, values in (conditions or {}).items()}
-    columns = {name: checked_rows(name, values) for name, values in named.items()}
-    lengths = {name: len(values) for name, values in columns.items()}
+    columns: Columns = {name: checked_rows(name, values) for name, values in samples.items()}
+    count = next(map(len, columns.values()), None)
+    columns |= _checked(conditions or {}, count)
+    _check_one_length(columns)
+    if conditions and count:
+        check_lengths(conditions, count)  # refuses a list that could be read either way
+    return columns
+
+
+def _checked(conditions: Conditions, count: int | None) -> Columns:
+    return {
+        name: trees.map_named(
+            lambda place, rows: None if rows is None else checked_rows(place, rows),
+            nest,
+            name=name,
+            is_leaf=lambda node: bool(node) and is_column(node, count),
+        )
+        for name, nest in as_columns(conditions).items()
+    }
+
+
+def _check_one_length(columns: Columns) -> None:
+    lengths = {name: len(values) for name, values in flattened(columns).items()}
     if len(set(lengths.values())) > 1:
         raise ValueError(f"each sample needs one row of every array, but the lengths are {lengths}")
-    return columns
+
+
+def as_columns(conditions: Conditions, **samples: Array) -> Columns:
+    return samples | {_CONDITION + name: nest for name, nest in conditions.items()}
+
+
+def flattened(columns: Columns) -> dict[str, Array]:
+    """Every array by its place, as in "condition.text['mask']"."""
+    return {
+        place: values
+        for name, nest in columns.items()
+        for place, values in trees.named_leaves(nest, name).items()
+        if values is not None
+    }
 
 
 def conditions_in(columns: Columns) -> dict[str, Any]:
@@ -70,17 +110,17 @@ def conditions_in(columns: Columns) -> dict[str, Any]:
     return {name.removeprefix(_CONDITION): columns[name] for name in names}
 
 
-def batch_columns(batch: Any) -> Columns:
+def batch_columns(batch: object) -> Columns:
     """Read a DataLoader's batch: x, (x,), (x, label) or (x, conditions)."""
     match batch:
-        case Tensor() as data:
+        case (Tensor() as data) | [Tensor() as data]:
             return make_columns(None, data=data)
-        case [Tensor() as data]:
-            return make_columns(None, data=data)
-        case [Tensor() as data, Mapping() as conditions]:
-            return make_columns(conditions, data=data)
-        case [Tensor() as data, label]:
-            return make_columns({"label": label}, data=data)
+        case [Tensor() as data, given]:
+            conditions = given if isinstance(given, Mapping) else {"label": given}
+            # Without the count, as collation has already stacked each item's arrays.
+            columns = make_columns(None, data=data) | _checked(conditions, None)
+            _check_one_length(columns)
+            return columns
     raise TypeError(
         "a dataset's items must be x, (x, label) or (x, {name: condition}), but a batch of them "
         f"is {batch!r:.80}"
@@ -89,13 +129,15 @@ def batch_columns(batch: Any) -> Columns:
 
 def placed(columns: Columns, device: torch.device, dtype: torch.dtype) -> Columns:
     """Tensors as a network wants them. Only integer conditions keep their own dtype."""
-    tensors = {name: to_tensor(values) for name, values in columns.items()}
-    return {
-        name: tensor.to(device)
-        if name.startswith(_CONDITION) and not tensor.is_floating_point()
-        else tensor.to(device, dtype)
-        for name, tensor in tensors.items()
-    }
+
+    def place(name: str, values: Array | None) -> Tensor | None:
+        if values is None:
+            return None
+        tensor = to_tensor(values)
+        keeps_dtype = name.startswith(_CONDITION) and not tensor.is_floating_point()
+        return tensor.to(device, None if keeps_dtype else dtype)
+
+    return {name: trees.map_named(place, nest, name=name) for name, nest in columns.items()}
 
 
 def working_dtype(net: nn.Module | None) -> torch.dtype:
@@ -103,38 +145,15 @@ def working_dtype(net: nn.Module | None) -> torch.dtype:
     return torch.float64 if is_double else torch.float32
 
 
-def resolve_source(source: Any, shape: Sequence[int] | None) -> tuple[Source, tuple[int, ...]]:
-    """A function from a count to that many starting points, and their shape."""
-    if shape is not None:
-        if not isinstance(shape, Sequence):
-            raise TypeError(f"shape must be one sample's, as in shape=(64,), not {shape!r}")
-        shape = tuple(whole_number("each entry of shape", size) for size in shape)
-    if source is None:
-        if shape is None:
-            raise ValueError("say what one sample looks like with shape=, as in shape=(64,)")
-        return lambda count: torch.randn(count, *shape), shape
-    draw = _sampler(source)
-    with seeded(0):
-        drawn = tuple(draw(2).shape)
-    if drawn != (2, *(drawn[1:] if shape is None else shape)):
-        raise ValueError(
-            f"asked for 2 samples, source= gave the shape {drawn}; it must give one row a sample, "
-            f"with the data's shape {shape or ''}"
-        )
-    return draw, drawn[1:]
-
-
-def _sampler(source: Any) -> Source:
-    if isinstance(source, Distribution):
-        return lambda count: source.sample((count,))
-    if callable(source):
-        return lambda count: to_tensor(source(count))
-    rows: Any = source if isinstance(source, Dataset) else checked_rows("source", source)
-
-    def draw(count: int) -> Tensor:
-        chosen = torch.randint(len(rows), (count,)).numpy()
-        if isinstance(source, Dataset):
-            return to_tensor(batch_columns(default_collate([rows[int(i)] for i in chosen]))["data"])
-        return to_tensor(rows[chosen])
-
-    return draw
+def check_unit_scale(batch: Columns) -> None:
+    """Far from the noise's scale, the flow turns within a sliver of t, which training misses."""
+    for name, called in {"data": "the data", "noise": "the source"}.items():
+        if name in batch:
+            size = float(batch[name].square().mean(dim=0).max().sqrt())
+            if _LARGEST_RMS < size < torch.inf or (name == "data" and 0 < size < _SMALLEST_RMS):
+                raise ValueError(
+                    f"{called} is not scaled: its largest coordinate has an RMS of {size:.3g}, so "
+                    "samples would get the wrong spread. Scale it to about [-1, 1] or unit "
+                    "variance, as in images / 127.5 - 1; or, if the network allows for the scale "
+                    "itself, pass check_scale=False"
+                )

@@ -1,12 +1,11 @@
 """How straight a flow is, and what its coupling costs."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
@@ -15,7 +14,14 @@ from flowsolve.conditions import take
 from flowsolve.results import Step
 from flowsolve.solving import solve
 from flowsolve_torch.training import teachers
-from flowsolve_torch.training.inputs import conditions_in, make_columns, placed, working_dtype
+from flowsolve_torch.training.inputs import (
+    Conditions,
+    Rows,
+    conditions_in,
+    make_columns,
+    placed,
+    working_dtype,
+)
 from flowsolve_torch.training.randomness import CPU
 
 
@@ -28,9 +34,9 @@ class Straightness:
     transport_cost: float
     """E |Z_1 - Z_0|^2."""
     transport_stderr: float
-    times: Any = None
+    times: npt.NDArray[np.float64] | None = None
     """With `profile=True`, the middle of each step, as a NumPy array."""
-    profile: Any = None
+    profile: npt.NDArray[np.float64] | None = None
     """With `profile=True`, the integrand of `value` at `times`."""
 
 
@@ -61,12 +67,12 @@ def _flat(x: Tensor) -> Tensor:
 
 @torch.no_grad()
 def straightness(
-    model: Any,
-    noise: Any,
+    model: teachers.Teacher,
+    noise: Rows,
     *,
-    conditions: Mapping[str, Any] | None = None,
+    conditions: Conditions | None = None,
     steps: int | None = None,
-    solver: Any = None,
+    solver: teachers.SolverLike = None,
     batch_size: int = 1024,
     profile: bool = False,
 ) -> Straightness:

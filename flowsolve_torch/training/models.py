@@ -1,32 +1,43 @@
-"""Trained networks: saving, loading, and the Euler plan that a student carries."""
+"""Trained networks: saving, loading, and the record that they carry."""
 
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from flowsolve.records import BUFFER, Record, record_of
+from flowsolve.records import BUFFER, Record, find_buffer, record_of
 from flowsolve_torch.networks import MLP
 from flowsolve_torch.training.randomness import seeded
-from flowsolve_torch.training.storage import load_tensors, save_tensors
+from flowsolve_torch.training.storage import Facts, load_tensors, save_tensors
 
 MODEL = "model.safetensors"
 
 
 def set_record(net: nn.Module, record: Record) -> None:
     """An MLP's `state_dict` holds the record. That of a user's class keeps its own keys."""
+    if (old := find_buffer(net)) is not None:  # perhaps of a network that `net` wraps
+        for module in net.modules():
+            if getattr(module, BUFFER, None) is old:
+                _keep(module, None)
+    if not record:
+        return
     if not hasattr(net, BUFFER):
-        if not record:
-            return
         net.register_buffer(BUFFER, None, persistent=False)
+    if "sample_steps" in record and not isinstance(net, MLP):
         net.register_forward_pre_hook(_one_time_a_sample)
     text = json.dumps(record, sort_keys=True).encode()
-    stored = torch.tensor(list(text), dtype=torch.uint8, device=next(net.parameters()).device)
-    setattr(net, BUFFER, stored if record else None)
+    _keep(net, torch.tensor(list(text), dtype=torch.uint8, device=next(net.parameters()).device))
+
+
+def _keep(net: nn.Module, stored: Tensor | None) -> None:
+    if isinstance(net, MLP):
+        net.keep_record(stored)
+    else:
+        setattr(net, BUFFER, stored)
 
 
 def weights_of(net: nn.Module) -> dict[str, Tensor]:
@@ -34,7 +45,7 @@ def weights_of(net: nn.Module) -> dict[str, Tensor]:
     return {name: value for name, value in net.state_dict().items() if not name.endswith(BUFFER)}
 
 
-def _one_time_a_sample(net: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+def _one_time_a_sample(net: nn.Module, arguments: tuple[object, ...]) -> tuple[object, ...]:
     """`solve` passes a bare network one t for the batch; it was trained with one a sample."""
     match arguments:
         case (Tensor() as x, Tensor(ndim=0) as t, *others):
@@ -48,7 +59,7 @@ def save(net: nn.Module, folder: Path) -> None:
         "model",
         weights_of(net),
         mlp=net.arguments() if type(net) is MLP else None,
-        sample_steps=record_of(net).get("sample_steps"),
+        record=record_of(net),
     )
 
 
@@ -63,7 +74,8 @@ def load(path: str | os.PathLike[str], net: nn.Module | None = None) -> nn.Modul
             f"{path} holds no finished network of its own; finish its run, or load one of "
             + ", ".join(str(each.parent) for each in inner)
         )
-    weights, facts = load_tensors(path / MODEL if path.is_dir() else path, "model")
+    file = path / MODEL if path.is_dir() else path
+    weights, facts = load_tensors(file, "model")
     if net is None:
         if facts["mlp"] is None:
             raise ValueError(f"{path} holds a network of your own class; pass load(path, net)")
@@ -80,5 +92,14 @@ def load(path: str | os.PathLike[str], net: nn.Module | None = None) -> nn.Modul
             "build the network as it was trained"
         )
     net.load_state_dict(weights)
-    set_record(net, {"sample_steps": facts["sample_steps"]} if facts["sample_steps"] else {})
+    set_record(net, facts["record"] if facts["version"] > 1 else _record_of_version_1(file, facts))
     return net.eval()
+
+
+def _record_of_version_1(file: Path, facts: Facts) -> Record:
+    record = Record(sample_steps=facts["sample_steps"]) if facts["sample_steps"] else Record()
+    with suppress(OSError, ValueError):  # only the settings of `train` tell of a source
+        settings = json.loads(file.with_name("run.json").read_bytes())
+        if settings.get("kind") == "train" and settings.get("source"):
+            record["own_source"] = True
+    return record

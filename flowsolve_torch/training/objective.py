@@ -2,14 +2,15 @@
 
 import inspect
 import math
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from flowsolve.checks import one_of
+from flowsolve_torch.networks import MLP
+from flowsolve_torch.training.inputs import Conditions
 
 Times = Callable[[int], Tensor]
 Loss = Callable[..., Tensor]
@@ -71,13 +72,13 @@ def resolve_loss(loss: str | Loss) -> Loss:
 
 
 def flow_loss(
-    net: Callable[..., Any],
+    net: Callable[..., object],
     data: Tensor,
     noise: Tensor | None = None,
     *,
     times: str | Times | Tensor = "uniform",
     loss: str | Loss = "mse",
-    conditions: Mapping[str, Any] | None = None,
+    conditions: Conditions | None = None,
 ) -> Tensor:
     """loss(net(x, t, **conditions), data - noise) at x = t data + (1 - t) noise, for one batch.
 
@@ -88,6 +89,7 @@ def flow_loss(
         loss: "mse", "pseudo-huber", "keep-spread", or a function of (velocity, target). If that
             has further parameters named `x` and `t`, it is passed those too.
     """
+    check_labelled(net, conditions)
     noise = torch.randn_like(data) if noise is None else noise
     t = times if isinstance(times, Tensor) else torch.as_tensor(resolve_times(times)(len(data)))
     if not isinstance(times, str) and t.is_cpu and ((t < 0) | (t > 1)).any():
@@ -102,14 +104,26 @@ def flow_loss(
     t = t.to(data.device, torch.promote_types(data.dtype, torch.float32))
     target = data - noise
     x = torch.addcmul(noise, _beside(t, data), target)
-    velocity = net(x, t, **(conditions or {}))
-    velocity = getattr(velocity, "sample", velocity)  # diffusers' models return a record
-    if not isinstance(velocity, Tensor) or velocity.shape != x.shape:
-        found = tuple(velocity.shape) if isinstance(velocity, Tensor) else type(velocity).__name__
-        raise ValueError(f"the network must return x's shape {tuple(x.shape)}, not {found}")
+    velocity = output_of(net(x, t, **(conditions or {})), x)
     measure = resolve_loss(loss)
     extras = {"x": x, "t": t} if _wants_state(measure) else {}
     return measure(velocity, target, **extras).mean()
+
+
+def check_labelled(net: object, conditions: Conditions | None) -> None:
+    if isinstance(net, MLP) and net.classes and net.training and not conditions:
+        raise ValueError(
+            "this MLP has classes but would be trained without labels, and learn no class; pass "
+            'conditions={"label": labels}, or build it without classes='
+        )
+
+
+def output_of(returned: object, x: Tensor) -> Tensor:
+    output = getattr(returned, "sample", returned)  # diffusers' models return a record
+    if not isinstance(output, Tensor) or output.shape != x.shape:
+        found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
+        raise ValueError(f"the network must return x's shape {tuple(x.shape)}, not {found}")
+    return output
 
 
 def _wants_state(loss: Loss) -> bool:

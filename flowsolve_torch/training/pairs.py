@@ -1,43 +1,50 @@
 """Couplings (noise, data): given by the user, or made by following a teacher's flow."""
 
+import ast
 import inspect
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+import shutil
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
+import psutil
 import torch
-from accelerate.utils import gather_object
 from torch import Tensor
 
+from flowsolve import trees
 from flowsolve.checks import whole_number
 from flowsolve.conditions import take
+from flowsolve.records import record_of
 from flowsolve.solving import solve
 from flowsolve_torch.training import teachers
 from flowsolve_torch.training.batches import Table, concatenate
+from flowsolve_torch.training.fingerprints import digest, sketch
 from flowsolve_torch.training.inputs import (
     Columns,
+    Conditions,
     Folder,
+    Rows,
     check_names,
     checked_rows,
     conditions_in,
+    flattened,
     make_columns,
     placed,
-    resolve_source,
+    to_tensor,
     working_dtype,
 )
-from flowsolve_torch.training.processes import claim_together, on_device, processes, progress_bar
+from flowsolve_torch.training.processes import on_device, processes, progress_bar
 from flowsolve_torch.training.randomness import CPU, derive, if_repeatable, seeded
-from flowsolve_torch.training.storage import (
-    digest,
-    load_tensors,
-    read_settings,
-    save_tensors,
-    sketch,
-)
+from flowsolve_torch.training.runs import Identity, claimed, read_settings
+from flowsolve_torch.training.sources import Source, SourceLike, looks_gaussian
+from flowsolve_torch.training.storage import load_tensors, save_tensors
 
+MAX_PAIRS = 10**9
 _SHARD_ROWS, _SHARD_VALUES = 2048, 2**22
 
 
@@ -47,7 +54,9 @@ class Pairs(Table):
     Training streams stored pairs a shard at a time. The three attributes read them all.
     """
 
-    def __init__(self, noise: Any, data: Any, conditions: Mapping[str, Any] | None = None) -> None:
+    _own_source: bool | None = None
+
+    def __init__(self, noise: Rows, data: Rows, conditions: Conditions | None = None) -> None:
         columns = make_columns(conditions, noise=noise, data=data)
         if len(shapes := {tuple(columns[name].shape) for name in ("noise", "data")}) > 1:
             raise ValueError(f"noise and data must have one shape, not {sorted(shapes)}")
@@ -59,28 +68,35 @@ class Pairs(Table):
         path = Path(folder)
         settings = read_settings(path, "pairs")
         sizes = _shard_sizes(settings["rows"], settings["shard rows"])
-        return cls._in_shards(sizes, lambda i: load_tensors(_shard_path(path, i), "shard")[0])
+        own_source = settings.get("fingerprints", {}).get("own source")
+        return cls._in_shards(sizes, lambda i: _load_shard(path, i, sizes[i]), own_source)
 
     @classmethod
-    def _in_shards(cls, sizes: Sequence[int], shard: Callable[[int], Columns]) -> "Pairs":
+    def _in_shards(
+        cls, sizes: Sequence[int], shard: Callable[[int], Columns], own_source: bool | None
+    ) -> "Pairs":
         pairs = cls.__new__(cls)
         Table.__init__(pairs, sizes, shard)
+        pairs._own_source = own_source
         return pairs
+
+    def has_own_source(self) -> bool:
+        """Whether the paths start elsewhere than at Gaussian noise."""
+        if self._own_source is None:
+            self._own_source = not looks_gaussian(to_tensor(self.example()["noise"]))
+        return self._own_source
 
     @property
     def noise(self) -> Tensor:
-        return self._whole(lambda shard: {"noise": shard["noise"]})["noise"]
+        return torch.cat([to_tensor(shard["noise"]) for shard in self.shards()])
 
     @property
     def data(self) -> Tensor:
-        return self._whole(lambda shard: {"data": shard["data"]})["data"]
+        return torch.cat([to_tensor(shard["data"]) for shard in self.shards()])
 
     @property
-    def conditions(self) -> dict[str, Tensor]:
-        return self._whole(conditions_in)
-
-    def _whole(self, select: Callable[[Columns], Columns]) -> dict[str, Tensor]:
-        return concatenate([select(self._shard(index)) for index in range(len(self._sizes))])
+    def conditions(self) -> dict[str, Any]:
+        return concatenate([conditions_in(shard) for shard in self.shards()])
 
 
 def _shard_sizes(rows: int, shard_rows: int) -> list[int]:
@@ -91,19 +107,60 @@ def _shard_path(folder: Path, index: int) -> Path:
     return folder / f"shard-{index:06}.safetensors"
 
 
+def _layout(columns: Columns) -> str:
+    """The nesting, as a Python literal with each array's name in its place."""
+
+    def name_of(place: str, values: object) -> str | None:
+        return None if values is None else place
+
+    return repr({name: trees.map_named(name_of, nest, name=name) for name, nest in columns.items()})
+
+
+def _is_namedtuple(node: object) -> bool:
+    return hasattr(node, "_fields")
+
+
+def _save_shard(path: Path, shard: Columns) -> None:
+    tensors = {name: to_tensor(values) for name, values in flattened(shard).items()}
+    is_flat = tensors.keys() == shard.keys()
+    save_tensors(
+        path,
+        "shard",
+        shard if is_flat else tensors,
+        **({} if is_flat else {"layout": _layout(shard)}),
+    )
+
+
+def _load_shard(folder: Path, index: int, rows: int) -> Columns:
+    tensors, facts = load_tensors(_shard_path(folder, index), "shard")
+    if len(tensors["data"]) != rows:
+        raise ValueError(f"{folder} is damaged: shard {index} does not have its {rows} rows")
+    if "layout" not in facts:
+        return tensors
+    return dict(trees.map_leaves(tensors.get, ast.literal_eval(facts["layout"])))
+
+
+def _is_whole(folder: Path, index: int, rows: int) -> bool:
+    try:
+        _load_shard(folder, index, rows)
+    except (FileNotFoundError, ValueError):
+        return False
+    return True
+
+
 class PairMaker:
     """A checked request for pairs. Each shard depends only on the seed and its own index."""
 
     def __init__(
         self,
-        teacher: Any,
+        teacher: teachers.Teacher,
         *,
         pairs: int,
         shape: Sequence[int] | None = None,
-        source: Any = None,
-        conditions: Mapping[str, Any] | None = None,
-        invert: Any = None,
-        solver: Any = None,
+        source: SourceLike | None = None,
+        conditions: Conditions | None = None,
+        invert: Rows | None = None,
+        solver: teachers.SolverLike = None,
         solver_steps: int | None = None,
         seed: int = 0,
     ) -> None:
@@ -112,24 +169,64 @@ class PairMaker:
         self.solver = teachers.solver_options(self.flow, solver, solver_steps, default=20)
         real = {} if invert is None else {"data": checked_rows("invert", invert)}
         self.inverted = len(real.get("data", ()))
-        self.rows = whole_number("pairs", pairs, 0 if real else 1) + self.inverted
+        self.rows = whole_number("pairs", pairs, 0 if real else 1, MAX_PAIRS) + self.inverted
         if real and shape is not None and tuple(shape) != real["data"].shape[1:]:
             raise ValueError(f"invert= holds samples of the shape {real['data'].shape[1:]}")
-        self.draw, self.shape = resolve_source(source, real["data"].shape[1:] if real else shape)
+        had_source = record_of(self.flow.model).get("own_source", False)
+        if had_source and source is None and pairs:
+            raise ValueError(
+                "the teacher was trained from a source of its own, not from Gaussian noise; pass "
+                "the same as source="
+            )
+        self.draw = Source(source, real["data"].shape[1:] if real else shape)
+        self.shape = self.draw.shape
+        self.own_source = had_source if source is None else not self.draw.is_gaussian
         self.given = make_columns(conditions, **real)
         # Shuffled, so that no shard holds one class only.
-        choices = len(next(iter(self.given.values()), [None]))
+        choices = len(next(iter(flattened(self.given).values()), [None]))
         self.order = np.random.default_rng(self.seed).permutation(choices)
         self.shard_rows = min(_SHARD_ROWS, math.ceil(_SHARD_VALUES / math.prod(self.shape)))
 
-    def describe(self) -> dict[str, Any]:
+    def has_own_source(self) -> bool:
+        return self.own_source
+
+    def example(self) -> Columns:
+        rows = np.resize(self.order, self.shard_rows)
+        return take(self.given, rows) | {"data": torch.zeros(()).expand(len(rows), *self.shape)}
+
+    def check_room(self, folder: Path | None) -> None:
+        """Refuse at once what could not be kept."""
+        row = sum(
+            to_tensor(each[:1]).nbytes for each in flattened(conditions_in(self.given)).values()
+        )
+        needed = self.rows * (row + 2 * math.prod(self.shape) * self.dtype.itemsize)
+        if folder is None:
+            room, remedy = psutil.virtual_memory().total, "memory; ask for fewer, or pass out="
+        else:
+            existing = next(filter(Path.exists, [folder, *folder.absolute().parents]))
+            written = sum(file.stat().st_size for file in folder.rglob("shard-*"))
+            room, remedy = shutil.disk_usage(existing).free + written, "disk; ask for fewer"
+            if any(map(_is_namedtuple, trees.leaves(self.given, is_leaf=_is_namedtuple))):
+                raise TypeError("a namedtuple of conditions cannot be stored; pass a dict or tuple")
+        if needed > room:
+            raise ValueError(
+                f"{self.rows:,} pairs take {needed / 1e9:,.1f} GB, and there are "
+                f"{room / 1e9:,.1f} GB of {remedy}"
+            )
+
+    def identity(self) -> Identity:
         source = if_repeatable(lambda: sketch(self.draw(2)))
         with on_device(teachers.network_of(self.flow)), seeded(0):
             noise = self.draw(2) if source else torch.randn(2, *self.shape)
             start = self._rows(self.order[[0, -1]], noise=noise)
             teacher = teachers.describe(self.flow, start["noise"], conditions_in(start))
             ends = self._follow(start, "noise", "data")["data"]
-        return teacher | {
+            # More rows, for a teacher that has changed under some conditions only.
+            rows = np.resize(self.order, np.clip(2**14 // math.prod(self.shape), 2, 32))
+            wide = self._rows(rows, noise=torch.randn(len(rows), *self.shape))
+            with torch.no_grad():
+                field = self.flow.velocity(wide["noise"], 0.65, **conditions_in(wide))
+        settings = teacher | {
             "rows": self.rows,
             "shard rows": self.shard_rows,
             "shape": self.shape,
@@ -139,30 +236,37 @@ class PairMaker:
             "solver_steps": self.solver["steps"],
             "seed": self.seed,
         }
+        fingerprints = {
+            "source's rows": self.draw.fingerprint(),
+            "own source": self.own_source,
+            "teacher's field": sketch(field),
+        }
+        return Identity(settings, fingerprints)
 
     def make(self, batch_size: int, folder: Path | None, progress: bool) -> Pairs:
+        self.check_room(folder)
         state, sizes = processes(), _shard_sizes(self.rows, self.shard_rows)
-        batch_size = math.ceil(whole_number("batch_size", batch_size) / state.num_processes)
-        ours = list(range(state.process_index, len(sizes), state.num_processes))
-        if folder:
-            claim_together(folder, "pairs", self.describe())
-            ours = [index for index in ours if not _shard_path(folder, index).exists()]
-        kept = []
-        bar = progress_bar("pairs", sum(sizes[index] for index in ours), progress)
-        with bar, on_device(teachers.network_of(self.flow)):
-            for index in ours:
-                with seeded(derive(self.seed, "pairs", index), state.device):
-                    shard = self._shard(index, sizes[index], batch_size, bar.update)
-                if folder:
-                    save_tensors(_shard_path(folder, index), "shard", shard)
-                else:
-                    kept.append((index, shard))
-        state.wait_for_everyone()
+        batch_size = math.ceil(whole_number("batch_size", batch_size) / state.count)
+        ours, kept = list(range(state.rank, len(sizes), state.count)), []
+        with claimed(folder, "pairs", self.identity()) if folder else nullcontext():
+            if folder:
+                ours = [index for index in ours if not _is_whole(folder, index, sizes[index])]
+            bar = progress_bar("pairs", sum(sizes[index] for index in ours), progress)
+            with bar, on_device(teachers.network_of(self.flow)):
+                for index in ours:
+                    with seeded(derive(self.seed, "pairs", index), state.device):
+                        shard = self._shard(index, sizes[index], batch_size, bar.update)
+                    if folder:
+                        _save_shard(_shard_path(folder, index), shard)
+                    else:
+                        kept.append((index, shard))
         if folder:
             return Pairs.open(folder)
-        return Pairs._in_shards(sizes, dict(gather_object(kept)).__getitem__)
+        return Pairs._in_shards(sizes, dict(state.gather(kept)).__getitem__, self.own_source)
 
-    def _shard(self, index: int, size: int, batch_size: int, tick: Callable[[int], Any]) -> Columns:
+    def _shard(
+        self, index: int, size: int, batch_size: int, tick: Callable[[int], object]
+    ) -> Columns:
         # Real samples are spread evenly: `real` counts those that come before each slot.
         slots = index * self.shard_rows + np.arange(size + 1)
         real = slots * self.inverted // self.rows
@@ -180,11 +284,13 @@ class PairMaker:
             tick(len(batch["data"]))
         return concatenate(parts)
 
-    def _rows(self, rows: Any, **more: Tensor) -> Columns:
+    def _rows(self, rows: npt.NDArray[np.int64], **more: Tensor) -> Columns:
         return placed(take(self.given, rows) | more, processes().device, self.dtype)
 
     @torch.no_grad()
-    def _follow(self, batch: Columns, start: str, end: str, span: Any = None) -> Columns:
+    def _follow(
+        self, batch: Columns, start: str, end: str, span: tuple[int, int] | None = None
+    ) -> Columns:
         x, kwargs = batch[start], conditions_in(batch)
         batch[end] = solve(self.flow, x, span=span, kwargs=kwargs, **self.solver).x
         return placed(batch, CPU, self.dtype)
@@ -194,7 +300,7 @@ PAIR_OPTIONS = set(inspect.signature(PairMaker).parameters) - {"teacher", "pairs
 
 
 def make_pairs(
-    teacher: Any,
+    teacher: teachers.Teacher,
     *,
     pairs: int = 50_000,
     batch_size: int = 256,

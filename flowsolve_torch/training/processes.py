@@ -1,45 +1,90 @@
-"""This process's place among the others, as Accelerate sees it."""
+"""This process's device and its place among the others.
+
+Accelerate only joins processes that a launcher started. An `Accelerator` is never made: all of
+them share one state, so it would inherit a user's gradient accumulation, and reset it.
+"""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass
+from typing import Never, TextIO, TypeVar
 
 import torch
 from accelerate import PartialState
-from torch import nn
+from accelerate.utils import parse_flag_from_env
+from torch import Tensor, distributed, nn
 from tqdm import tqdm
 
+from flowsolve.checks import one_of
 from flowsolve_torch.training.randomness import CPU
-from flowsolve_torch.training.storage import claim
+
+_Item = TypeVar("_Item")
+_PRECISIONS = {"no": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def processes() -> PartialState:
-    # Under torchrun without GPUs, Accelerate joins the processes only when told to use the CPU.
-    return PartialState(cpu="LOCAL_RANK" in os.environ and not torch.cuda.is_available())
+@dataclass(frozen=True)
+class Processes:
+    device: torch.device
+    rank: int = 0
+    count: int = 1
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def print(self, text: str, file: TextIO | None = None) -> None:
+        if self.is_main:
+            print(text, file=file, flush=True)
+
+    def wait_for_all(self) -> None:
+        if self.count > 1:
+            distributed.barrier()
+
+    def mean(self, value: Tensor) -> float:
+        total = value.detach().clone()
+        if self.count > 1:
+            distributed.all_reduce(total)
+        return float(total) / self.count
+
+    def gather(self, items: list[_Item]) -> list[_Item]:
+        parts = [items] * self.count
+        if self.count > 1:
+            distributed.all_gather_object(parts, items)
+        return [item for part in parts for item in part]
+
+    def copy_from_main(self, tensor: Tensor) -> None:
+        if self.count > 1:
+            distributed.broadcast(tensor, 0)
 
 
-def claim_together(folder: Path, kind: str, settings: Mapping[str, Any]) -> bool:
-    """Whether this process has started a new run in the folder."""
-    is_new = bool(processes().is_main_process) and claim(folder, kind, settings)
-    processes().wait_for_everyone()
-    return is_new
+def processes() -> Processes:
+    on_cpu = parse_flag_from_env("ACCELERATE_USE_CPU") or not torch.accelerator.is_available()
+    if int(os.environ.get("LOCAL_RANK", -1)) < 0:
+        return Processes(CPU if on_cpu else torch.accelerator.current_accelerator() or CPU)
+    state = PartialState(cpu=on_cpu or torch.mps.is_available())  # MPS cannot be shared out
+    return Processes(state.device, state.process_index, state.num_processes)
+
+
+def mixed_precision() -> torch.dtype | None:
+    name = "ACCELERATE_MIXED_PRECISION"
+    return _PRECISIONS[one_of(name, os.environ.get(name, "no").lower(), _PRECISIONS)]
 
 
 @contextmanager
 def on_device(net: nn.Module | None) -> Iterator[None]:
-    """Lend a network to this process's device."""
-    net = nn.Identity() if net is None else net
+    """Lend a network to this process's device, outside any autocast of the caller's."""
+    net, device = nn.Identity() if net is None else net, processes().device
     home = next((parameter.device for parameter in net.parameters()), CPU)
-    net.to(processes().device)
+    net.to(device)
     try:
-        yield
+        with torch.autocast(device.type, enabled=False):
+            yield
     finally:
         net.to(home)
 
 
-def progress_bar(name: str, total: int, wanted: bool, done: int = 0) -> "tqdm[Any]":
+def progress_bar(name: str, total: int, wanted: bool, done: int = 0) -> "tqdm[Never]":
     """Shown by the main process, and only on a terminal or in a notebook."""
-    hidden = None if wanted and processes().is_main_process else True
+    hidden = None if wanted and processes().is_main else True
     return tqdm(desc=name, total=total, initial=done, disable=hidden, leave=False)

@@ -1,11 +1,11 @@
 """The whole pipeline from samples to a one-step sampler, as the command line runs it."""
 
 import math
-import sys
 from importlib import import_module
 from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
 from torch import Tensor, nn
 
@@ -16,11 +16,15 @@ from flowsolve_torch.models.wrapping import wrap
 from flowsolve_torch.networks import MLP
 from flowsolve_torch.training import models, storage
 from flowsolve_torch.training.datasets import Units, read_samples
+from flowsolve_torch.training.fingerprints import digest
+from flowsolve_torch.training.loop import MAX_STEPS
 from flowsolve_torch.training.measures import sliced_wasserstein, straightness
+from flowsolve_torch.training.pairs import MAX_PAIRS, PairMaker
 from flowsolve_torch.training.plots import plot_panels, plot_paths
-from flowsolve_torch.training.processes import claim_together, processes
+from flowsolve_torch.training.processes import processes
 from flowsolve_torch.training.randomness import derive, seeded
-from flowsolve_torch.training.stages import distill, reflow, train
+from flowsolve_torch.training.runs import SETTINGS, Identity, claimed, read_settings
+from flowsolve_torch.training.stages import MAX_ROUNDS, distill, reflow, train
 
 _UNITS, _STUDENT = "units.safetensors", "distilled"
 _MEASURED, _DRAWN_PATHS, _MANY_STEPS, _BATCH = 4000, 80, 50, 1024
@@ -43,24 +47,33 @@ def rectify(
 
     The networks, a table and pictures go to `out`. Repeating the call resumes.
     """
-    rounds, seed = whole_number("rounds", rounds, 0), whole_number("seed", seed, 0)
-    steps = whole_number("steps", 6000 if steps is None else steps)
-    pairs = whole_number("pairs", 50_000 if pairs is None else pairs)
+    rounds, seed = whole_number("rounds", rounds, 0, MAX_ROUNDS), whole_number("seed", seed, 0)
+    steps = whole_number("steps", 6000 if steps is None else steps, 1, MAX_STEPS)
+    pairs = whole_number("pairs", 50_000 if pairs is None else pairs, 1, MAX_PAIRS)
     import_module("matplotlib")  # if it is missing, say so before the work
     raw = read_samples(data)
     units, shape = Units.of(raw), raw.shape[1:]
+    if not is_rectified(out):
+        units.check_resolved(raw, data)
+        PairMaker(lambda x, t: x, pairs=pairs, shape=shape).check_room(out)
     samples = torch.from_numpy(units.standardise(raw))
     frame = {"center": torch.from_numpy(units.center), "scale": torch.from_numpy(units.scale)}
     settings = {"rounds": rounds, "steps": steps, "pairs": pairs, "seed": seed}
-    claim_together(out, "rectify", settings | {"data": storage.digest([frame, {"x": samples}])})
-    if processes().is_main_process:
-        storage.save_tensors(out / _UNITS, "units", frame)
+    with claimed(out, "rectify", Identity(settings | {"data": digest([frame, {"x": samples}])})):
+        if processes().is_main:
+            storage.save_tensors(out / _UNITS, "units", frame)
+        _run_stages(samples, units, out, **settings)
 
+
+def _run_stages(
+    samples: Tensor, units: Units, out: Path, rounds: int, steps: int, pairs: int, seed: int
+) -> None:
+    shape = tuple(samples.shape[1:])
     dim = math.prod(shape)
     with seeded(derive(seed, "weights")):
         net: nn.Module = MLP(dim, width=128, depth=3) if dim <= 8 else MLP(dim)
     report = _Report(samples, units, out)
-    train(net, samples, steps=steps, seed=seed, out=out / _flow_name(0))
+    train(net, samples, check_scale=False, steps=steps, seed=seed, out=out / _flow_name(0))
     report.add(_flow_name(0), net)
     for number in range(1, rounds + 1):
         name, length = _flow_name(number), math.ceil(steps * 2 / 3)
@@ -88,11 +101,10 @@ class _Report:
         self.panels = {"data": units.restore(self.data[:_MEASURED])}
         self.paths: dict[str, np.ndarray] = {}
         processes().print(f"{len(samples):,} samples of the shape {tuple(samples.shape[1:])}")
-        _note_squeezed(self.data)
-        processes().print(_HEADER, flush=True)
+        processes().print(_HEADER)
 
     def add(self, name: str, net: nn.Module) -> None:
-        if not processes().is_main_process:
+        if not processes().is_main:
             return
         single, cells = _follow(net, self.noise, 1), ["-"] * 3
         if name != _STUDENT:
@@ -118,19 +130,6 @@ class _Report:
             write_atomically(self.out / file, content, overwrite=True)
 
 
-def _note_squeezed(data: Tensor) -> None:
-    """Far outliers set a coordinate's scale. The table, in that scale, cannot show the damage."""
-    low, middle, high = np.quantile(data.reshape(len(data), -1).numpy(), [0.25, 0.5, 0.75], axis=0)
-    squeezed = np.flatnonzero((low < middle) & (middle < high) & (high - low < 0.05))
-    if len(squeezed):
-        processes().print(
-            f"warning: far outliers dwarf the other values in {len(squeezed)} of the coordinates, "
-            f"first in number {squeezed[0]}, so samples will be too spread out there; drop or "
-            "clip the outliers, or take logarithms",
-            file=sys.stderr,
-        )
-
-
 def _follow(net: nn.Module, noise: Tensor, steps: int) -> Tensor:
     flow, solver = wrap(net), "euler" if steps == 1 else None
     return torch.cat([solve(flow, x, solver=solver, steps=steps).x for x in noise.split(_BATCH)])
@@ -138,7 +137,7 @@ def _follow(net: nn.Module, noise: Tensor, steps: int) -> Tensor:
 
 def is_rectified(folder: Path) -> bool:
     """Whether `rectify` or one of its stages has worked in this folder, to the end or not."""
-    return (folder / storage.SETTINGS).is_file() and not (folder / "model_index.json").exists()
+    return (folder / SETTINGS).is_file() and not (folder / "model_index.json").exists()
 
 
 def sample_rectified(folder: Path, count: int, *, steps: int | None, seed: int) -> np.ndarray:
@@ -149,10 +148,14 @@ def sample_rectified(folder: Path, count: int, *, steps: int | None, seed: int) 
             f"{folder} does not hold the data's units; name the folder that rectify was given "
             "with -o, or read a single network in Python with flowsolve_torch.load"
         )
-    rounds = storage.read_settings(folder, "rectify")["rounds"]
+    rounds = read_settings(folder, "rectify")["rounds"]
     frame, _ = storage.load_tensors(folder / _UNITS, "units")
     units = Units(frame["center"].numpy(), frame["scale"].numpy())
+    # A value is held as noise and as a sample, and twice more in float64.
+    count = whole_number(
+        "count", count, 1, psutil.virtual_memory().total // 24 // units.center.size
+    )
     net = models.load(folder / (_STUDENT if steps == 1 else _flow_name(rounds)))
     with seeded(derive(whole_number("seed", seed, 0), "samples")):
-        noise = torch.randn(whole_number("count", count), *units.center.shape)
+        noise = torch.randn(count, *units.center.shape)
     return units.restore(_follow(net, noise, steps))

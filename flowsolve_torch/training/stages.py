@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,33 +13,48 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from flowsolve.checks import whole_number
+from flowsolve.records import Record
 from flowsolve.schedules import RF
 from flowsolve_torch.models.clock import FORWARD
-from flowsolve_torch.training import teachers
-from flowsolve_torch.training.batches import as_batches
-from flowsolve_torch.training.inputs import Folder, check_names, resolve_source
+from flowsolve_torch.training import models, teachers
+from flowsolve_torch.training.batches import Data, Draw, as_batches
+from flowsolve_torch.training.branches import (
+    keep_conditions,
+)
+from flowsolve_torch.training.fingerprints import sketch
+from flowsolve_torch.training.inputs import (
+    Conditions,
+    Folder,
+    check_names,
+    check_unit_scale,
+)
+from flowsolve_torch.training.lessons import Lessons
 from flowsolve_torch.training.loop import (
     Recipe,
     default_learning_rate,
     fit,
+    is_finished,
     load_finished,
     trainable,
 )
-from flowsolve_torch.training.pairs import PAIR_OPTIONS, PairMaker, Pairs
-from flowsolve_torch.training.processes import claim_together
+from flowsolve_torch.training.pairs import PAIR_OPTIONS, Pairs
 from flowsolve_torch.training.randomness import derive, if_repeatable
-from flowsolve_torch.training.storage import release, sketch
+from flowsolve_torch.training.runs import Identity, claimed
+from flowsolve_torch.training.sources import Source, SourceLike
+from flowsolve_torch.training.teachers import Teacher
 
+MAX_ROUNDS, _MAX_SAMPLE_STEPS = 1000, 10_000
 _RECIPE_OPTIONS = set(inspect.signature(Recipe).parameters) - {"steps"}
 
 
 def train(
     net: nn.Module,
-    data: Any,
+    data: Data,
     *,
     steps: int = 6000,
-    conditions: Mapping[str, Any] | None = None,
-    source: Any = None,
+    conditions: Conditions | None = None,
+    source: SourceLike | None = None,
+    check_scale: bool = True,
     out: Folder = None,
     **options: Any,
 ) -> None:
@@ -49,6 +65,7 @@ def train(
             (x, label) or (x, {name: condition}).
         conditions: for a tensor or array, the network's keyword arguments, one row a sample.
         source: in place of Gaussian noise; see `make_pairs`.
+        check_scale: whether to refuse data that is far from unit scale.
         out: a folder for checkpoints and the model. Repeating the call resumes.
         batch_size: over all processes; 256, or a DataLoader's own.
         learning_rate: AdamW's peak rate; by default 2 / (the largest fan-in, at least 256).
@@ -73,24 +90,27 @@ def train(
         raise ValueError("Pairs hold their own starting points; leave source= out")
     recipe = Recipe(steps, **options)
     batches = as_batches(data, conditions, recipe.batch_size)
-    draw = None if source is None else resolve_source(source, None)[0]
+    draw = None if source is None else Source(source)
+    own_source = data.has_own_source() if isinstance(data, Pairs) else draw and not draw.is_gaussian
+    record = Record(own_source=True) if own_source else Record()
+
+    def identity() -> Identity:
+        inputs = batches.identity(Draw(recipe.batch_size, recipe.seed), recipe.steps)
+        start = Identity(
+            {"source": draw and if_repeatable(lambda: sketch(draw(4)))},
+            {"source's rows": draw and draw.fingerprint()},
+        )
+        return recipe.identity(net, batches.example) | inputs | start
+
+    check = check_unit_scale if check_scale else None
     folder = None if out is None else Path(out)
-    is_new = False
-    if folder:
-        drawn = draw and if_repeatable(lambda: sketch(draw(4)))
-        inputs = {"data": batches.describe(), "source": drawn}
-        is_new = claim_together(folder, "train", recipe.describe(net) | inputs)
-    try:
-        if not load_finished(net, folder, recipe):
-            fit(net, batches, recipe, folder, name="train", source=draw)
-    except BaseException:
-        if folder and is_new:
-            release(folder)
-        raise
+    with claimed(folder, "train", identity()) if folder else nullcontext():
+        if not load_finished(net, folder, recipe, record):
+            fit(net, batches, recipe, folder, name="train", record=record, source=draw, check=check)
 
 
 def reflow(
-    teacher: Any,
+    teacher: Teacher,
     *,
     pairs: int | Pairs = 50_000,
     steps: int = 4000,
@@ -112,12 +132,12 @@ def reflow(
             "pseudo-huber".
     """
     options = {"times": "early", "loss": "pseudo-huber"} | options
-    rounds = whole_number("rounds", rounds)
+    rounds = whole_number("rounds", rounds, 1, MAX_ROUNDS)
     return _teach("reflow", teacher, student, pairs, steps, out, options, rounds, None)
 
 
 def distill(
-    teacher: Any,
+    teacher: Teacher,
     *,
     pairs: int | Pairs = 50_000,
     steps: int = 2000,
@@ -131,7 +151,7 @@ def distill(
     This is `reflow` with t pinned to the nodes of that plan, and takes the same arguments. The
     default learning rate is a third of `train`'s; for a single step `loss` is "keep-spread".
     """
-    nodes = whole_number("sample_steps", sample_steps)
+    nodes = whole_number("sample_steps", sample_steps, 1, _MAX_SAMPLE_STEPS)
     if "times" in options:
         raise TypeError("distill pins t to the student's own grid; leave times= out")
     pinned = {"times": lambda count: torch.randint(nodes, (count,)) / nodes}
@@ -141,7 +161,7 @@ def distill(
 
 def _teach(
     stage: str,
-    teacher: Any,
+    teacher: Teacher,
     student: nn.Module | None,
     pairs: int | Pairs,
     steps: int,
@@ -161,41 +181,35 @@ def _teach(
     if sample_steps and recipe.learning_rate is None:
         recipe = replace(recipe, learning_rate=default_learning_rate(net) / 3)
 
-    def coupling(teacher: Any, seed: int) -> Pairs | PairMaker:
-        if isinstance(pairs, Pairs):
-            return pairs
-        return PairMaker(teacher, pairs=pairs, seed=seed, **request)
-
     root = None if out is None else Path(out)
-    if root:
-        made_from = coupling(teacher, recipe.seed).describe()
-        inputs = {"pairs": made_from} if isinstance(pairs, Pairs) else made_from
-        shape = {"rounds": rounds, "sample_steps": sample_steps}
-        claim_together(root, stage, recipe.describe(net) | inputs | shape)
-    for number in range(1, rounds + 1):
-        # The last round's model lies in `out` itself, where `load` looks for it.
-        workspace = root and root / f"round-{number}"
-        folder = root if number == rounds else workspace
-        if not load_finished(net, folder, recipe):
-            seed = derive(recipe.seed, stage, number)
-            table = coupling(teacher, seed)
-            if isinstance(table, PairMaker):
-                shards = workspace and workspace / "pairs"
-                table = table.make(recipe.batch_size, shards, recipe.progress)
-            fit(
-                net,
-                table,
-                replace(recipe, seed=seed),
-                folder,
-                name=stage,
-                sample_steps=sample_steps,
-            )
-            del table
-        teacher = net
+    lessons = Lessons(teacher, net, pairs, request, recipe)
+    if not is_finished(root):
+        lessons.check_room(root)
+    record = lessons.record()
+    if sample_steps:
+        record["sample_steps"] = sample_steps
+    shape = Identity({"rounds": rounds, "sample_steps": sample_steps})
+    with claimed(root, stage, lessons.identity() | shape) if root else nullcontext():
+        for number in range(1, rounds + 1):
+            # The last round's model lies in `out` itself, where `load` looks for it.
+            workspace = root and root / f"round-{number}"
+            folder = root if number == rounds else workspace
+            if not load_finished(net, folder, recipe, record):
+                seed = derive(recipe.seed, stage, number)
+                fit(
+                    net,
+                    lessons.make(teacher, seed, workspace),
+                    replace(recipe, seed=seed),
+                    folder,
+                    name=stage,
+                    record=record,
+                    set_mode=keep_conditions if lessons.is_conditional else None,
+                )
+            teacher = net
     return net
 
 
-def _copy_to_train(teacher: Any, student: nn.Module | None) -> nn.Module:
+def _copy_to_train(teacher: Teacher, student: nn.Module | None) -> nn.Module:
     if student is None:
         flow = teachers.as_flow(teacher)
         student = teachers.network_of(flow)
@@ -210,5 +224,6 @@ def _copy_to_train(teacher: Any, student: nn.Module | None) -> nn.Module:
     net = copy.deepcopy(student)
     if not any(weight.requires_grad for weight in net.parameters()):
         net.requires_grad_(True)  # a teacher is often frozen whole
+    models.set_record(net, {})
     trainable(net)
     return net

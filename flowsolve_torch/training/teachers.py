@@ -1,6 +1,6 @@
 """Running a given model's flow: for pairs, and for measurements."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,14 +9,19 @@ from torch import Tensor, nn
 from flowsolve.ode import ODE, as_ode
 from flowsolve.plan import Plan
 from flowsolve.planning import choose_solver
+from flowsolve.solvers.base import Solver
 from flowsolve.solvers.integrators import Adaptive
 from flowsolve_torch.models.network import WrappedNetwork
 from flowsolve_torch.models.wrapping import wrap
+from flowsolve_torch.training.fingerprints import digest, sketch
+from flowsolve_torch.training.inputs import Conditions
 from flowsolve_torch.training.models import weights_of
-from flowsolve_torch.training.storage import digest, sketch
+
+Teacher = nn.Module | ODE | Callable[..., Tensor]
+SolverLike = str | Solver | Plan | None
 
 
-def as_flow(model: Any) -> ODE:
+def as_flow(model: Teacher) -> ODE:
     """The model's ODE. A bare network is wrapped, so that it runs in eval mode."""
     flow = as_ode(model)
     if isinstance(flow.model, nn.Module):
@@ -28,7 +33,13 @@ def network_of(flow: ODE) -> nn.Module | None:
     return flow.model.net if isinstance(flow.model, WrappedNetwork) else None
 
 
-def solver_options(flow: ODE, solver: Any, steps: int | None, default: int) -> dict[str, Any]:
+def uncond_of(flow: ODE) -> Conditions:
+    return flow.model.guidance.uncond if isinstance(flow.model, WrappedNetwork) else {}
+
+
+def solver_options(
+    flow: ODE, solver: SolverLike, steps: int | None, default: int
+) -> dict[str, Any]:
     """Arguments for `solve`. Plans and adaptive solvers know their own steps."""
     if steps is None and not isinstance(choose_solver(flow, solver), Plan | Adaptive):
         steps = default
@@ -36,7 +47,7 @@ def solver_options(flow: ODE, solver: Any, steps: int | None, default: int) -> d
 
 
 @torch.no_grad()
-def describe(flow: ODE, x: Tensor, conditions: Mapping[str, Any]) -> dict[str, Any]:
+def describe(flow: ODE, x: Tensor, conditions: Conditions) -> dict[str, object]:
     """Settings that tell one teacher from another: its weights, and what it does at x."""
     net = network_of(flow)
     return {

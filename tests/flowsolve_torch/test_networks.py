@@ -66,9 +66,11 @@ def test_the_unconditional_label_may_be_given_where_the_network_drops_none():
         net.eval()(x, 0.5, label=4)
 
 
-def test_forgotten_labels_are_pointed_out():
-    with pytest.warns(UserWarning, match="without labels.*conditions="):
-        ft.distill(random_mlp(2, classes=3), shape=(2,), pairs=4, steps=1)
+def test_forgotten_labels_are_refused():
+    with pytest.raises(ValueError, match=r"without labels.*conditions="):
+        ft.train(random_mlp(2, classes=3), torch.ones(4, 2), steps=1)
+    with pytest.raises(ValueError, match=r"without labels.*conditions="):
+        ft.flow_loss(random_mlp(2, classes=3).train(), torch.ones(4, 2))
 
 
 def test_a_network_needs_neither_accelerate_nor_diffusers():

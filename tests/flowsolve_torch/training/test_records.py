@@ -52,3 +52,36 @@ def test_a_users_class_keeps_its_own_keys_and_attributes():
     student = ft.distill(Noisy(), **TINY)
     assert student.state_dict().keys() == Noisy().state_dict().keys()
     assert vars(student).keys() == vars(Noisy()).keys()
+
+
+@pytest.mark.parametrize("build", [small_mlp, Noisy])
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        {"data": points(900), "source": points(50)},
+        {"data": ft.Pairs(0.6 * points(900), points(900))},
+    ],
+)
+def test_a_source_is_not_forgotten(build, inputs, tmp_path):
+    ft.train(build(), steps=1, out=tmp_path, **inputs)
+    net = ft.load(tmp_path, build())
+    for teacher in (net, ft.wrap(net), ft.reflow(net, source=points(50), **TINY)):
+        with pytest.raises(ValueError, match="same as source="):
+            ft.distill(teacher, **TINY)
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        {"data": points(9), "source": torch.distributions.Normal(torch.zeros(2), 1)},
+        {"data": ft.Pairs(points(900), points(900))},
+    ],
+)
+def test_gaussian_noise_need_not_be_named_again(inputs):
+    ft.train(net := small_mlp(), steps=1, **inputs)
+    assert len(ft.make_pairs(net, shape=(2,), pairs=3)) == 3
+
+
+def test_a_student_that_is_trained_inside_a_shell_is_one_no_longer():
+    ft.train(shell := Shell(ft.distill(small_mlp(), **TINY)), points(9), steps=1)
+    assert fs.solve(ft.wrap(shell), points(3), solver="euler", steps=3).calls == 3

@@ -109,12 +109,24 @@ def test_a_file_of_several_arrays_is_not_read_in_part(tmp_path):
         read_samples(str(tmp_path / "data.npz"))
 
 
-def test_a_coordinate_that_an_outlier_dwarfs_is_pointed_out(tmp_path, capsys):
+@pytest.mark.parametrize("missing", [slice(7, 8), slice(7, 300)])
+@pytest.mark.parametrize("code", [-9999, 1e30])
+@pytest.mark.parametrize("is_flag", [False, True])
+def test_an_outlier_that_would_blur_its_column_is_refused(missing, code, is_flag, tmp_path):
     table = RANDOM.normal(size=(500, 3))
-    table[:, 0] = table[:, 0] > 2  # rare, but no outlier to a spread of its own
-    table[7, 2] = -9999  # stands for a missing value
+    table[:, 2] = table[:, 2] > 0 if is_flag else table[:, 2]
+    table[missing, 2] = code
+    with pytest.raises(ValueError, match=r"row 7 of .* in column 2"):
+        rectify(saved(tmp_path, table), tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_rare_spikes_and_long_tails_are_no_outliers(tmp_path):
+    table = RANDOM.normal(size=(2000, 4))
+    table[:, 0], table[:, 1], table[:, 2] = table[:, 0] > 2, np.exp(table[:, 1]), 0
+    table[:3, 2] = 1, 2, 255  # as in a pixel at an image's edge
     rectify(saved(tmp_path, table), tmp_path / "out", rounds=0, steps=1, pairs=4)
-    assert "in 1 of the coordinates, first in number 2" in capsys.readouterr().err
+    assert is_rectified(tmp_path / "out")
 
 
 def test_built_in_sets():

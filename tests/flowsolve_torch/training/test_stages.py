@@ -257,3 +257,73 @@ def train(data=ROWS, net=None, **options):
 def test_bad_input_is_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+PIXELS = torch.arange(256, dtype=torch.uint8).reshape(-1, 2)
+
+
+@pytest.mark.parametrize(
+    "data", [PIXELS, PIXELS.float(), TensorDataset(PIXELS), points(9) + 1000, 1e-4 * points(9)]
+)
+def test_unscaled_data_is_refused_before_any_step(data):
+    with pytest.raises(ValueError, match="not scaled"):
+        train(data, net := small_mlp())
+    assert same_weights(net, small_mlp())
+    train(data, net, check_scale=False)
+    assert not same_weights(net, small_mlp())
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda _: ft.make_pairs(Noisy(), shape=(2,), pairs=10**12), "1,000,000,000"),
+        (lambda _: ft.make_pairs(Noisy(), shape=(10**6,), pairs=10**9), "GB of memory"),
+        (lambda out: ft.reflow(Noisy(), shape=(10**9,), pairs=10**9, out=out), "GB of disk"),
+        (lambda _: ft.reflow(Noisy(), rounds=10**12, **TINY), "rounds"),
+        (lambda _: ft.distill(Noisy(), sample_steps=10**12, **TINY), "sample_steps"),
+        (lambda _: train(batch_size=10**12), "batch_size"),
+    ],
+)
+def test_a_request_past_all_use_is_refused_at_once(call, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        call(tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+class Nested(Watcher):
+    def forward(self, x, t, text):
+        assert isinstance(text["parts"], tuple | list)
+        assert text.get("mask") is None
+        return super().forward(x, t, label=text["parts"][0], twice=text["parts"][1])
+
+
+NESTED = {"text": {"parts": (LABELS, 2 * ROWS), "mask": None}}
+ITEMS = [(ROWS[i], {"text": {"parts": (LABELS[i], 2 * ROWS[i])}}) for i in range(12)]
+
+
+def shift_by_text(x, t, text):
+    return shift_by_label(x, t, text["parts"][0])
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        {"data": ROWS, "conditions": NESTED},
+        {"data": ft.Pairs(ROWS, ROWS, NESTED)},
+        {"data": DataLoader(ITEMS, 2)},
+    ],
+)
+def test_nested_conditions_stay_with_their_samples(inputs, tmp_path):
+    watcher = Nested()
+    ft.train(watcher, steps=3, loss=watcher.loss, out=tmp_path, **inputs)
+    torch.testing.assert_close(watcher["data"], ROWS[watcher["label"]], atol=1e-5, rtol=0)
+    assert torch.equal(watcher["twice"], 2 * ROWS[watcher["label"]])
+
+
+def test_nested_conditions_come_back_from_stored_pairs(tmp_path):
+    ft.make_pairs(shift_by_text, shape=(2,), pairs=30, conditions=NESTED, out=tmp_path)
+    pairs = ft.Pairs.open(tmp_path)
+    labels, twice = pairs.conditions["text"]["parts"]
+    torch.testing.assert_close(pairs.data - pairs.noise, twice / 2, atol=1e-4, rtol=0)
+    measured = ft.straightness(shift_by_text, pairs.noise, conditions=pairs.conditions)
+    assert measured.transport_cost == pytest.approx(2 * (labels.numpy() ** 2).mean(), rel=1e-4)

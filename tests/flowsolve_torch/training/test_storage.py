@@ -133,8 +133,8 @@ def test_a_users_files_are_left_alone(tmp_path):
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    (tmp_path / "run.json").write_text(json.dumps({"kind": "pairs", "version": 2}))
-    with pytest.raises(ValueError, match=r"version 2.*upgrade"):
+    (tmp_path / "run.json").write_text(json.dumps({"kind": "pairs", "version": 3}))
+    with pytest.raises(ValueError, match=r"version 3.*upgrade"):
         ft.Pairs.open(tmp_path)
 
 

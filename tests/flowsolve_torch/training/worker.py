@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from torch.utils.data import TensorDataset
 
 import flowsolve_torch as ft
-from tests.flowsolve_torch.training.toys import Noisy, Watcher, points
+from tests.flowsolve_torch.training.toys import Noisy, Watcher, points, small_mlp
 
 
 def resumable(folder, **options):
@@ -57,6 +57,8 @@ def together(folder):
     net = ft.reflow(net, shape=(2,), pairs=100, steps=3, rounds=2)
     student = ft.distill(net, shape=(2,), pairs=100, steps=5, out=folder / "student")
     notes |= student.state_dict()
+    labelled = {"conditions": {"label": [0, 1]}, "shape": (2,), "pairs": 20, "steps": 6}
+    notes["two branches"] = ft.distill(small_mlp(classes=2), **labelled).labels.weight.detach()
     save_file(notes, folder / f"notes-{os.environ['RANK']}")
     torch.distributed.destroy_process_group()
 

@@ -1,0 +1,124 @@
+"""Teaching a student both branches of a conditional network: with its conditions and without.
+
+Dropping conditions at random, as `train` does, fails on a teacher's pairs. One noise leads to
+another sample under each label, and a student that is not told the label learns their average. So
+the student drops nothing, and the branch that the pairs leave out gets pairs of its own.
+"""
+
+import inspect
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import count
+
+import torch
+from torch import Tensor, nn
+
+from flowsolve import trees
+from flowsolve.ode import ODE
+from flowsolve_torch.networks import MLP
+from flowsolve_torch.training import teachers
+from flowsolve_torch.training.batches import Batches, Draw
+from flowsolve_torch.training.inputs import (
+    Columns,
+    Conditions,
+    as_columns,
+    conditions_in,
+    placed,
+    to_tensor,
+    working_dtype,
+)
+from flowsolve_torch.training.processes import on_device, processes
+from flowsolve_torch.training.randomness import seeded
+
+_UNCONDITIONAL_EVERY = 5
+
+
+@dataclass(frozen=True)
+class Branch:
+    conditions: Conditions
+    """What the teacher is given for this branch's pairs."""
+    every: int
+    """One step in so many trains on them."""
+    label: int | None = None
+    """The label under which an MLP learns them, if not the teacher's."""
+
+
+def classes_of(net: object) -> int:
+    return net.classes if isinstance(net, MLP) else 0
+
+
+def missing_branch(teacher: ODE, student: nn.Module, example: Columns) -> Branch | None:
+    """The branch that pairs like `example` leave out, if the teacher can teach it."""
+    net, classes = teachers.network_of(teacher), classes_of(student)
+    if conditions_in(example):
+        blank = _blank(teacher, example) if classes or type(student) is type(net) else None
+        return None if blank is None else Branch(blank, _UNCONDITIONAL_EVERY, classes or None)
+    if classes > classes_of(net):
+        raise ValueError(
+            "the student has classes, but would learn none; pass the teacher's labels, as in "
+            'conditions={"label": labels}, or build it without classes='
+        )
+    return Branch({"label": torch.arange(classes)}, 2) if classes else None
+
+
+def _blank(teacher: ODE, example: Columns) -> Conditions | None:
+    """The conditions that make the teacher unconditional."""
+    net, given = teachers.network_of(teacher), conditions_in(example)
+    if net is None:
+        return None
+    if isinstance(net, MLP):
+        return None if net.needs_label else {"label": [net.classes]}
+    if uncond := teachers.uncond_of(teacher):
+        blank = trees.overlay(given, {name: uncond[name] for name in uncond if name in given})
+        return dict(trees.map_leaves(_filled, given, blank))
+    parameters = inspect.signature(net.forward).parameters
+    if not all(name in parameters and parameters[name].default is None for name in given):
+        return None
+    x = placed(example, processes().device, working_dtype(net))["data"][:1]
+    try:
+        with on_device(net), seeded(0, processes().device), torch.no_grad():
+            teacher.velocity(x, 0.5)
+    except Exception:  # a default of None may only make the argument a keyword
+        return None
+    return {}
+
+
+def _filled(column: Tensor | None, blank: float | Tensor | None) -> Tensor | None:
+    if column is None or blank is None:
+        return None
+    like = to_tensor(column)
+    value = torch.as_tensor(blank).to(like)
+    if blank is column or value.ndim < like.ndim:
+        return value.expand_as(like)
+    # One row serves, in its own length: an empty prompt may be shorter than the others.
+    sizes = zip(value.shape[1:], like.shape[1:], strict=True)
+    return value[:1].expand(len(like), *(whole if size == 1 else size for size, whole in sizes))
+
+
+class Alternating:
+    """Batches of `main`, and at each turn of the branch one of `other`."""
+
+    def __init__(self, main: Batches, other: Batches, branch: Branch) -> None:
+        self.main, self.other, self.branch = main, other, branch
+
+    def batches(self, draw: Draw) -> Iterator[Columns]:
+        every, label = self.branch.every, self.branch.label
+        turns = draw.start // every
+        main = self.main.batches(replace(draw, start=draw.start - turns))
+        other = self.other.batches(replace(draw, start=turns))
+        for step in count(draw.start + 1):
+            if step % every:
+                yield next(main)
+            elif label is None:
+                yield next(other)
+            else:
+                batch = next(other)
+                labels = {"label": torch.full((len(batch["data"]),), label)}
+                yield as_columns(labels, noise=batch["noise"], data=batch["data"])
+
+
+def keep_conditions(net: nn.Module) -> None:
+    """Take out of training mode the modules that drop conditions: the outermost, and embedders."""
+    for module in net.modules():
+        if module is net or any(isinstance(child, nn.Embedding) for child in module.children()):
+            module.training = False

@@ -1,0 +1,103 @@
+"""A student's samples with a label and without, against its teacher's closed form."""
+
+import pytest
+import torch
+from torch import nn
+
+import flowsolve as fs
+import flowsolve_torch as ft
+from tests.flowsolve_torch.training.toys import (
+    Interrupt,
+    interrupt_at,
+    points,
+    same_weights,
+    shift_by_label,
+    small_mlp,
+)
+
+CENTERS = torch.tensor([[-2.0, 0.0], [0.0, 0.0], [2.0, 0.0]])
+NOISE, LABELS = points(3000, seed=1), {"label": [0, 1, 2]}
+SHORT = {"pairs": 3000, "steps": 300, "solver_steps": 10}
+
+
+@pytest.fixture(scope="module")
+def teacher():
+    net, labels = small_mlp(width=32, depth=2, classes=3), torch.arange(3000) % 3
+    ft.train(net, CENTERS[labels] + 0.15 * points(3000), conditions={"label": labels}, steps=700)
+    return net
+
+
+def shares(net, steps=None, **conditions):
+    x = fs.solve(ft.wrap(net), NOISE, steps=steps, kwargs=conditions).x
+    return (torch.cdist(x, CENTERS).argmin(dim=1).bincount(minlength=3) / len(x)).tolist()
+
+
+@pytest.mark.parametrize(
+    ("teach", "steps"),
+    [
+        (lambda net: ft.distill(net, shape=(2,), conditions=LABELS, **SHORT), None),
+        (lambda net: ft.reflow(net, shape=(2,), conditions=LABELS, **SHORT), 10),
+        (lambda net: ft.distill(net, shape=(2,), **SHORT), None),
+        (
+            lambda net: ft.distill(
+                net, pairs=ft.make_pairs(net, shape=(2,), pairs=3000, conditions=LABELS), steps=300
+            ),
+            None,
+        ),
+    ],
+    ids=["distill", "reflow", "no labels given", "ready pairs"],
+)
+def test_a_student_has_both_of_its_teachers_branches(teacher, teach, steps):
+    student = teach(teacher)
+    assert shares(student, steps) == pytest.approx(shares(teacher, 20), abs=0.03)
+    assert shares(student, steps, label=2)[2] > 0.99
+
+
+class Shifts(nn.Module):
+    """Shifts by -1 or 1, or by 5 without a label, and drops labels in training."""
+
+    def __init__(self):
+        super().__init__()
+        self.shifts = nn.Embedding.from_pretrained(torch.tensor([[-1.0], [1.0], [5.0]]), False)
+
+    def forward(self, x, t, label):
+        if self.training:
+            label = label.masked_fill(torch.rand(len(x)) < 0.7, 2)
+        return self.shifts(label)
+
+
+class Optional(Shifts):
+    def forward(self, x, t, label=None):
+        return super().forward(x, t, torch.full((len(x),), 2) if label is None else label)
+
+
+@pytest.mark.parametrize("teacher", [ft.wrap(Shifts(), uncond={"label": 2}), Optional()])
+def test_a_users_class_learns_its_unconditional_branch_from_the_teachers(teacher):
+    student = type(getattr(getattr(teacher, "model", None), "net", teacher))()
+    nn.init.zeros_(student.shifts.weight)
+    options = {"pairs": 40, "steps": 200, "batch_size": 8, "learning_rate": 0.3, "weight_decay": 0}
+    student = ft.distill(
+        teacher, student=student, shape=(1,), conditions={"label": [0, 1]}, loss="mse", **options
+    )
+    assert student.shifts.weight[:, 0].tolist() == pytest.approx([-1, 1, 5], abs=0.1)
+
+
+def test_a_branch_that_no_teacher_could_teach_is_refused(tmp_path):
+    options = {"student": small_mlp(classes=3), "shape": (2,), "pairs": 9, "steps": 1}
+    with pytest.raises(ValueError, match="would learn none"):
+        ft.distill(lambda x, t: x, **options)
+    ft.distill(shift_by_label, conditions=LABELS, out=tmp_path, **options)
+    flow = ft.wrap(ft.load(tmp_path))
+    assert fs.solve(flow, NOISE, kwargs={"label": 1}).calls == 1
+    with pytest.raises(ValueError, match="needs a label"):
+        fs.solve(flow, NOISE)
+
+
+def test_a_run_with_two_branches_resumes_to_the_same_weights(teacher, tmp_path):
+    options = {"shape": (2,), "conditions": LABELS, "pairs": 50, "steps": 12, "batch_size": 8}
+    options |= {"solver_steps": 1, "checkpoint_every": 7}
+    with pytest.raises(Interrupt):
+        ft.distill(teacher, out=tmp_path, callback=interrupt_at(8), **options)
+    assert same_weights(
+        ft.distill(teacher, out=tmp_path, **options), ft.distill(teacher, **options)
+    )
