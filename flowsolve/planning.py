@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable
 from dataclasses import fields, is_dataclass
-from functools import lru_cache
 from types import FunctionType
 from typing import Any
 
@@ -21,6 +20,7 @@ from flowsolve.solvers.base import PlannedSolver, Solver
 MAX_STEPS = 1_000_000
 _CACHE_ENTRIES, _CACHE_CALLS = 64, 10_000
 _programs: dict[Hashable, Program] = {}
+_student_plans: dict[int, Plan] = {}
 
 
 def make_plan(
@@ -61,9 +61,10 @@ def choose_solver(ode: ODE, solver: str | Solver | Plan | None) -> Solver | Plan
     return carried
 
 
-@lru_cache
 def _student_plan(steps: int) -> Plan:
-    return make_plan(lambda x, t: x, solver="euler", steps=steps)
+    if steps not in _student_plans:  # torch.compile would trace through an lru_cache
+        _student_plans[steps] = make_plan(lambda x, t: x, solver="euler", steps=steps)
+    return _student_plans[steps]
 
 
 def choose_span(ode: ODE, span: Any) -> Span:

@@ -6,7 +6,7 @@ The record is a JSON object, held as bytes in one buffer, so that it is copied w
 import json
 from functools import partial
 from types import MethodType
-from typing import Any, TypedDict
+from typing import Any, TypedDict, cast
 
 BUFFER = "flowsolve_record"
 
@@ -24,8 +24,9 @@ class Record(TypedDict, total=False):
 
 def record_of(model: object) -> Record:
     stored = find_buffer(model)
-    record: Record = {} if stored is None else json.loads(bytes(map(int, stored.tolist())))
-    return record
+    if stored is None or isinstance(stored, dict):  # a wrapper passes on what it has read
+        return cast(Record, stored or {})
+    return cast(Record, json.loads(bytes(map(int, stored.tolist()))))
 
 
 def find_buffer(model: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from flowsolve.records import find_buffer
+from flowsolve.records import Record, find_buffer, record_of
 from flowsolve_torch.models.clock import TimeMap
 from flowsolve_torch.models.dialects import takes_time_by_name, unwrapped
 from flowsolve_torch.models.guidance import Conditions, Guidance
@@ -25,6 +25,7 @@ class WrappedNetwork:
     ) -> None:
         self.net, self.clock, self.output = net, clock, output
         self.guidance, self.grad = guidance, grad
+        self._stored, self._record = find_buffer(net), record_of(net)
         self.__name__ = str(
             getattr(getattr(net, "config", None), "_name_or_path", type(net).__name__)
         )
@@ -36,9 +37,11 @@ class WrappedNetwork:
         return self._locate(torch.empty(0, device="cpu")).device
 
     @property
-    def flowsolve_record(self) -> Tensor | None:
-        stored: Tensor | None = find_buffer(self.net)
-        return stored
+    def flowsolve_record(self) -> Record:
+        """Read from the device only when it has changed, so that a solve compiles to one graph."""
+        if (stored := find_buffer(self.net)) is not self._stored:
+            self._stored, self._record = stored, record_of(self.net)
+        return self._record
 
     def parameters(self) -> Iterator[nn.Parameter]:
         if not self.grad:

@@ -85,3 +85,12 @@ def test_gaussian_noise_need_not_be_named_again(inputs):
 def test_a_student_that_is_trained_inside_a_shell_is_one_no_longer():
     ft.train(shell := Shell(ft.distill(small_mlp(), **TINY)), points(9), steps=1)
     assert fs.solve(ft.wrap(shell), points(3), solver="euler", steps=3).calls == 3
+
+
+def test_a_students_solve_compiles_to_one_graph():
+    flow, noise = ft.wrap(ft.distill(small_mlp(), **TINY)), points(3)
+    plan = fs.make_plan(flow)
+    sample = torch.compile(
+        lambda x: fs.solve(flow, x, solver=plan).x, fullgraph=True, backend="eager"
+    )
+    assert torch.equal(sample(noise), fs.solve(flow, noise).x)
