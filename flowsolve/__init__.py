@@ -2,34 +2,31 @@
 
 from typing import TYPE_CHECKING
 
+import lazy_loader
+
+from flowsolve.flow import FlowODE
 from flowsolve.grids import GRIDS as _GRIDS
 from flowsolve.grids import Karras, LogSNR, Shifted
-from flowsolve.ode import FlowODE, LinearODE
+from flowsolve.linear import LinearODE
 from flowsolve.operators import Diagonal
 from flowsolve.plan import Plan
-from flowsolve.planning import make_plan
 from flowsolve.results import Solution, SolveError, Step
 from flowsolve.schedules import RF, VP, Schedule
 from flowsolve.schedules import SCHEDULES as _SCHEDULES
 from flowsolve.solvers import SOLVERS as _SOLVERS
-from flowsolve.solvers.integrators import StepSolver
 from flowsolve.solvers.multistep import Multistep
 from flowsolve.solvers.runge_kutta import RungeKutta
+from flowsolve.solvers.stepwise import StepSolver
 from flowsolve.solvers.unipc import UniPC
-from flowsolve.solving import solve
+from flowsolve.solving import make_plan, solve
+from flowsolve.stepper import Stepper
 
 if TYPE_CHECKING:
     from flowsolve.calibration.calibrating import calibrate
-else:
-
-    def __getattr__(name: str) -> object:
-        """Calibration loads on first use, to keep the import short."""
-        if name != "calibrate":
-            raise AttributeError(f"module 'flowsolve' has no attribute {name!r}")
-        from flowsolve.calibration.calibrating import calibrate
-
-        return calibrate
-
+else:  # calibration loads on first use, to keep the import short
+    __getattr__ = lazy_loader.attach(
+        __name__, submod_attrs={"calibration.calibrating": ["calibrate"]}
+    )[0]
 
 register_solver, get_solver, solver_names = _SOLVERS.register, _SOLVERS.resolve, _SOLVERS.names
 register_schedule = _SCHEDULES.register
@@ -52,6 +49,7 @@ __all__ = [
     "SolveError",
     "Step",
     "StepSolver",
+    "Stepper",
     "UniPC",
     "calibrate",
     "get_solver",

@@ -1,7 +1,6 @@
 """All that the library does to arrays. A backend is made for one state, and knows its dtype."""
 
 import cmath
-import copy
 import operator
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -12,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from flowsolve.operators import Matrix, Sparse, Weight, apply, entries, like
+from flowsolve.aliases import State
+from flowsolve.operators import Matrix, Sparse, Weight, apply, check_fits, entries, like
 
 Terms = tuple[tuple[int, Weight], ...]
 
@@ -49,17 +49,20 @@ class Backend:
     def is_double(self) -> bool:
         return self.working in (self.xp.float64, self.xp.complex128)
 
-    def restarted(self, x: Any) -> "Backend":
-        """This backend at another state, given in the working dtype."""
-        twin = copy.copy(self)
-        twin.start = x
-        return twin
-
     def cast(self, x: Any, dtype: Any, *, copy: bool = False) -> Any:
         return self.xp.array(x, dtype=dtype) if copy else self.xp.asarray(x, dtype=dtype)
 
     def narrow(self, x: Any) -> Any:
         return self.cast(x, self.dtype)
+
+    def lend(self, x: State) -> State:
+        """A state in the user's dtype, which its receiver may write to."""
+        return self.cast(x, self.dtype, copy=True)
+
+    def replaced(self, x: State, edited: State) -> State:
+        """A lent state that comes back edited. What narrowing rounded away is put back."""
+        edited = self.cast(self.accept(edited, "edit"), self.working, copy=True)
+        return edited + (x - self.narrow(x)) if self.is_narrow else edited
 
     def call(self, model: Callable[..., Any], x: Any, t: Any, kwargs: Mapping[str, Any]) -> Any:
         """The model's raw output for a state in the working dtype, which it must not change."""
@@ -99,6 +102,25 @@ class Backend:
             return complex(values) if isinstance(values, complex) else float(values)
         return like(weight, self.cast(values, self.working))
 
+    def broadcast(self, b: State, move: Callable[["Backend", Weight], Weight]) -> State:
+        """A constant forcing term in the state's shape. `move` brings it to this backend."""
+        b = move(self, b if hasattr(b, "shape") else np.asarray(b))
+        try:
+            return self.xp.broadcast_to(self.cast(b, self.working), self.shape)
+        except (ValueError, RuntimeError):
+            raise ValueError(
+                f"b has shape {tuple(np.shape(b))}, which does not broadcast to the state's "
+                f"{self.shape}"
+            ) from None
+
+    def check_fits(self, weight: Weight) -> None:
+        check_fits(weight, self.shape)
+        self.refuse_complex(entries(weight))
+
+    def apply(self, weight: Weight, x: State) -> State:
+        """One weight, from `constant`, times a state."""
+        return apply(weight, x)
+
     def sparse(self, matrix: Any) -> Any:
         """A SciPy sparse matrix as one of this backend's."""
         return matrix.astype(self.working, copy=False)
@@ -112,11 +134,11 @@ class Backend:
         """Give the model its times precisely enough for these nodes. A Python float is."""
 
     def time(self, t: float) -> Any:
-        """A time as the model is told it."""
+        """A time as the model receives it."""
         return t
 
     def pack_times(self, times: Sequence[float]) -> Any:
-        """Times in a form that can be cached; `unpack_times` gives them as the model is told."""
+        """Times in a form that can be cached; `unpack_times` gives them as the model gets them."""
         return times
 
     def unpack_times(self, packed: Any) -> Sequence[Any]:
@@ -169,6 +191,12 @@ class NumberBackend(Backend):
 
     def narrow(self, x: Any) -> Any:
         return self._number(x)
+
+    def lend(self, x: State) -> State:
+        return self._number(x)
+
+    def replaced(self, x: State, edited: State) -> State:
+        return self.accept(edited, "edit")
 
     def call(self, model: Callable[..., Any], x: Any, t: Any, kwargs: Mapping[str, Any]) -> Any:
         return model(x, t, **kwargs)
@@ -252,6 +280,11 @@ class TorchBackend(Backend):
         values = self.cast(listed.data, self.working)
         return self.xp.sparse_coo_tensor(indices, values, listed.shape, check_invariants=False)
 
+    def replaced(self, x: State, edited: State) -> State:
+        if self.is_narrow and getattr(edited, "shape", None) == self.shape:
+            return (x - self.narrow(x)).add_(edited)  # two passes fewer
+        return super().replaced(x, edited)
+
     def resolve_times(self, nodes: Sequence[float]) -> None:
         if self.is_double or float32_resolves(nodes):
             return
@@ -323,6 +356,11 @@ def float32_resolves(nodes: Sequence[float]) -> bool:
     """Whether float32 moves a time by less than 1e-4 of the span and 1e-2 of the mean step."""
     rounding, length = 2**-24 * max(abs(nodes[0]), abs(nodes[-1])), abs(nodes[-1] - nodes[0])
     return not length or rounding <= length * min(1e-4, 1e-2 / (len(nodes) - 1))
+
+
+def is_compiling() -> bool:
+    torch = sys.modules.get("torch")
+    return bool(torch and torch.compiler.is_compiling())
 
 
 def untraced() -> AbstractContextManager[Any]:

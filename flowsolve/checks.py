@@ -1,4 +1,4 @@
-"""Argument checks whose errors name the cause and the mend."""
+"""Argument checks whose errors name the cause and the fix."""
 
 import math
 from collections.abc import Collection, Iterable

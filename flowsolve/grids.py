@@ -1,25 +1,27 @@
 """Grids: where the nodes of a solve lie."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 
+from flowsolve.aliases import Array, Span, Times
 from flowsolve.checks import finite_numbers, positive_number
 from flowsolve.registry import Registry
 from flowsolve.schedules import Schedule
 
-Span = tuple[float, float]
-Grid = Callable[[int, Span, Schedule], Any]
-"""`grid(steps, span, schedule)` gives steps + 1 rising times from span[0] to span[1].
 
-It always sees a rising span: a backward solve walks the same nodes in reverse.
-"""
+class Grid(Protocol):
+    """`grid(steps, span, schedule)` gives steps + 1 rising times from span[0] to span[1].
+
+    It always sees a rising span: a backward solve walks the same nodes in reverse.
+    """
+
+    def __call__(self, steps: int, span: Span, schedule: Schedule, /) -> Times: ...
 
 
-def uniform(steps: int, span: Span, schedule: Schedule) -> Any:
+def uniform(steps: int, span: Span, schedule: Schedule) -> Array:
     return np.linspace(*span, steps + 1)
 
 
@@ -32,13 +34,13 @@ class Shifted:
     def __post_init__(self) -> None:
         positive_number("shift", self.shift)
 
-    def __call__(self, steps: int, span: Span, schedule: Schedule) -> Any:
+    def __call__(self, steps: int, span: Span, schedule: Schedule) -> Array:
         _need_unit_span(self, span)
         ends = shift_levels(1 - np.array(span), 1 / self.shift)
         return 1 - shift_levels(np.linspace(ends[0], ends[1], steps + 1), self.shift)
 
 
-def shift_levels(levels: Any, shift: float) -> Any:
+def shift_levels(levels: Array, shift: float) -> Array:
     return shift * levels / (1 + (shift - 1) * levels)
 
 
@@ -59,7 +61,7 @@ class Karras:
             if getattr(self, name) is not None:
                 positive_number(name, getattr(self, name))
 
-    def __call__(self, steps: int, span: Span, schedule: Schedule) -> Any:
+    def __call__(self, steps: int, span: Span, schedule: Schedule) -> Array:
         _need_unit_span(self, span)
         high, low = (math.exp(-schedule.log_snr(t)) for t in span)
         ends_at_zero = low == 0
@@ -71,7 +73,7 @@ class Karras:
         levels = self._levels(high, low, steps if ends_at_zero else steps + 1)[1:steps]
         return [span[0], *(schedule.time_at(-math.log(r)) for r in levels), span[1]]
 
-    def _levels(self, high: float, low: float, count: int) -> Any:
+    def _levels(self, high: float, low: float, count: int) -> Array:
         return np.linspace(high ** (1 / self.rho), low ** (1 / self.rho), count) ** self.rho
 
 
@@ -82,7 +84,7 @@ class LogSNR(Karras):
     def __init__(self, r_min: float | None = None, r_max: float | None = None) -> None:
         super().__init__(r_min=r_min, r_max=r_max)
 
-    def _levels(self, high: float, low: float, count: int) -> Any:
+    def _levels(self, high: float, low: float, count: int) -> Array:
         return np.geomspace(high, low, count)
 
 
@@ -94,7 +96,7 @@ def _need_unit_span(grid: object, span: Span) -> None:
         )
 
 
-def checked_times(name: str, values: Any) -> tuple[float, ...]:
+def checked_times(name: str, values: object) -> tuple[float, ...]:
     """Two or more finite times that all rise or all fall."""
     times = finite_numbers(name, values)
     if len(times) < 2:

@@ -1,89 +1,80 @@
-"""A plan: the table of coefficients that a solver computes for one grid.
-
-The executor keeps a tape x_0, N_0, x_1, N_1, ...: the state given to each model call, and that
-call's output in the row's form. A row is a weighted sum over the tape, addressed by lag: 0 is the
-newest output, 1 the state it came from, 2 the output before, and so on. Lags let equal steps
-share one row.
-"""
+"""A plan is the table of coefficients that a solver computes for one grid, and is a solver too."""
 
 import math
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
-from flowsolve.backends import Terms
-from flowsolve.ode import ODE, Form, LinearODE
+from flowsolve import cache, plan_format
+from flowsolve.aliases import Span, State
+from flowsolve.backends import untraced
+from flowsolve.checks import finite_numbers
+from flowsolve.ivp import IVP
+from flowsolve.layout import Layout
+from flowsolve.ode import ODE
+from flowsolve.program import Program
 from flowsolve.propagators import Green
-
-OUTPUT, STATE = 0, 1
-
-
-@dataclass(frozen=True)
-class Row:
-    """What follows one model call."""
-
-    form: Form
-    next: Terms
-    """The state for the next call; in the last row, the result."""
-    reached: tuple[Terms | None, ...] = (None,)
-    """The states at the nodes that this call completes. None stands for `next`."""
-
-    lags: int = field(init=False, repr=False)
-    """The lags that the row reads, as a bit mask."""
-
-    def __post_init__(self) -> None:
-        read = {lag for terms in (self.next, *self.reached) for lag, _ in terms or ()}
-        self.__dict__["lags"] = sum(1 << lag for lag in read)
+from flowsolve.report import Report
+from flowsolve.solver import Solver
+from flowsolve.stepper import Stepper
+from flowsolve.tape import Row
 
 
-@dataclass(frozen=True)
-class Report:
-    """What `calibrate` measured on samples that it did not fit."""
+class PlannedSolver(Solver):
+    """A solver that computes coefficients for a grid, and never touches an array."""
 
-    error: float
-    """The plan's RMS distance from the converged solution."""
-    default_error: float
-    """The same for the default solver with as many calls."""
-    fitted: bool
-    """False if the fit did not beat the default, so that the plan is the default's."""
-    model: str
-    state_shape: tuple[int, ...]
-    fit_samples: int
-    validation_samples: int
-    cost: int
-    """Single-sample model calls spent, references included."""
+    @abstractmethod
+    def plan(self, ode: ODE, times: Sequence[float]) -> "Plan":
+        """The table for these nodes."""
 
-    @property
-    def gain(self) -> float:
-        return self.default_error / self.error if self.error else 1.0
+    def run(self, ivp: IVP) -> tuple[State, Sequence[float]]:
+        with ivp.backend.planning():
+            program = self.program_for(ivp.ode, ivp.layout)
+        return run_to_end(Stepper.over(ivp, program), ivp), program.nodes
 
-    def check_shape(self, shape: tuple[int, ...]) -> None:
-        """Refuse a sample, or a batch of samples, of another shape than the fit saw."""
-        if self.fitted and shape and self.state_shape not in (shape, shape[1:]):
-            raise ValueError(
-                f"this plan was fitted to samples of shape {self.state_shape}, and on a state of "
-                f"shape {shape} it may be far worse than the default solver; calibrate at this "
-                "size, or insist with plan.for_any_shape()"
-            )
+    def plan_for(self, ode: ODE, layout: Layout) -> "Plan":
+        with untraced():
+            return self.plan(ode, layout.nodes(ode, self.default_grid))
 
-    def __str__(self) -> str:
-        outcome = f"{self.gain:.2f}x lower" if self.fitted else "no gain, so the default is kept"
-        return (
-            f"error {self.error:.3g} against the default's {self.default_error:.3g} ({outcome}) "
-            f"on {self.validation_samples} held-out samples; fitted to {self.model} on "
-            f"{self.fit_samples} samples of shape {self.state_shape} with {self.cost:,} calls"
+    def program_for(self, ode: ODE, layout: Layout) -> Program:
+        if node := layout.single_node(ode):
+            return Program(Plan(node, (), (), 0, ode.schedule.name, ode.schedule.fingerprint), ode)
+        layout, ode_key = layout.normalised(ode), ode.cache_key()
+        owner, key = ode if ode.has_large_plans else None, (ode_key, self, layout)
+        if program := cache.find(owner, key):
+            return program
+        if not cache.cannot_change(layout.grid):  # its nodes are the key
+            return self.program_for(ode, Layout(times=layout.nodes(ode, self.default_grid)))
+        program = super().program_for(ode, layout)
+        if ode_key is not None and cache.cannot_change(self):
+            cache.keep(owner, key, program, alone=ode.has_large_plans)
+        return program
+
+    def _assemble(
+        self, ode: ODE, times: Sequence[float], query_times: Sequence[float], rows: Sequence[Row]
+    ) -> "Plan":
+        return Plan(
+            tuple(times),
+            tuple(query_times),
+            tuple(rows),
+            self.convergence_order,
+            ode.schedule.name,
+            ode.schedule.fingerprint,
+            green=ode.green().pinned(times) if rows[0].form == "forcing" else None,
         )
 
 
 @dataclass(frozen=True, repr=False)
-class Plan:
+class Plan(PlannedSolver):
     """A solver fixed to one grid. Pass it as `solver=`."""
 
     times: tuple[float, ...]
     """The grid's nodes."""
     query_times: tuple[float, ...]
-    """The time that the model is told at each call."""
+    """The time that the model receives at each call."""
     rows: tuple[Row, ...]
     convergence_order: int
     schedule: str = "rf"
@@ -91,18 +82,21 @@ class Plan:
     report: Report | None = None
     green: Green | None = None
     """The Green's function of the `LinearODE` whose A the weights hold, if any."""
-    programs: dict[Any, Any] = field(default_factory=dict, init=False, compare=False)
 
     @property
     def steps(self) -> int:
         return len(self.times) - 1
 
     @property
+    def fixed_steps(self) -> int:
+        return self.steps
+
+    @property
     def calls(self) -> int:
         return len(self.rows)
 
     @property
-    def span(self) -> tuple[float, float]:
+    def span(self) -> Span:
         return self.times[0], self.times[-1]
 
     def for_any_shape(self) -> "Plan":
@@ -113,8 +107,8 @@ class Plan:
         """Refuse an ODE that the weights were not made for."""
         if self.green is not None and self.green != ode.green():
             raise ValueError("this plan's weights hold another A; make a plan for this ODE")
-        if isinstance(ode, LinearODE) and isinstance(self.rows[0].form, tuple):
-            raise ValueError("this plan was made for a flow; make a plan for this LinearODE")
+        if self.rows:
+            ode.check_form(self.rows[0].form)
         if not all(
             math.isclose(ours, theirs, rel_tol=1e-3, abs_tol=1e-7)
             for ours, theirs in zip(self.fingerprint, ode.schedule.fingerprint, strict=True)
@@ -124,32 +118,65 @@ class Plan:
                 f"({ode.schedule.name!r}) differs; make or calibrate a plan for this model"
             )
 
+    def plan(self, ode: ODE, times: Sequence[float]) -> "Plan":
+        return self.plan_for(ode, Layout(times=times))
+
+    def plan_for(self, ode: ODE, layout: Layout) -> "Plan":
+        self._check_layout(layout)
+        self.check_ode(ode)
+        return self
+
+    def program_for(self, ode: ODE, layout: Layout) -> Program:
+        self._check_layout(layout)
+        if self.green or ode.has_large_plans:  # A may have changed
+            self.check_ode(ode)
+        key = ode.kind if ode.has_large_plans else ode.cache_key()
+        program = cache.find(self, key)
+        if program is None:
+            program = Program(self, ode)
+            if key is not None:
+                cache.keep(self, key, program)
+        return program
+
+    def _check_layout(self, layout: Layout) -> None:
+        steps, times, grid, span = layout
+        if steps is not None and steps != self.steps:
+            raise ValueError(
+                f"this plan or distilled model takes {self.steps} steps, not {steps}; "
+                "leave steps= out, or make one for that count"
+            )
+        if span is not None and finite_numbers("span", span) != self.span:
+            raise ValueError(f"this plan covers the span {self.span}, not {span}; leave span= out")
+        if grid is not None or (times is not None and finite_numbers("times", times) != self.times):
+            raise ValueError("a plan has its own grid; leave grid= and times= out")
+
     def to_dict(self) -> dict[str, Any]:
         """The plan as plain JSON values."""
-        from flowsolve.plan_format import encode
-
-        return encode(self)
+        return plan_format.encode(self)
 
     @staticmethod
     def from_dict(document: Mapping[str, Any]) -> "Plan":
-        from flowsolve.plan_format import decode
-
-        return decode(document)
+        return plan_format.decode(document, Plan)
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the plan as JSON. An existing file is kept unless `overwrite` is set."""
-        from flowsolve.plan_format import save
-
-        save(self, path, overwrite)
+        plan_format.save(self, path, overwrite)
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Plan":
-        from flowsolve.plan_format import load
-
-        return load(path)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "programs": {}}
+        return plan_format.load(path, Plan)
 
     def __repr__(self) -> str:
         return f"<Plan of {self.calls} calls over {self.span} on {self.schedule}>"
+
+
+def run_to_end(stepper: Stepper, ivp: IVP) -> State:
+    """Feed a stepper from the ODE's model, and return its final state."""
+    model = ivp.ode.model_on(ivp.backend)
+    call, advance, kwargs = ivp.backend.call, stepper.advance, ivp.kwargs
+    has_callback = ivp.recorder and ivp.recorder.wants_data  # which may change the model
+    prepared = None if has_callback else getattr(model, "prepared", None)
+    with prepared() if prepared else nullcontext(model) as model:
+        while not stepper.done:
+            advance(call(model, stepper.state, stepper.t, kwargs))
+    return stepper.state

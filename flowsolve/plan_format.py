@@ -1,17 +1,23 @@
 """A plan as versioned JSON. Floats are written with all their digits, so they load bit for bit."""
 
+from __future__ import annotations
+
 import hashlib
 import json
 import os
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from flowsolve.checks import finite_numbers, whole_number
 from flowsolve.files import write_atomically
 from flowsolve.grids import checked_times
-from flowsolve.plan import Plan, Report, Row
+from flowsolve.report import Report
+from flowsolve.tape import Row, output_of
+
+if TYPE_CHECKING:
+    from flowsolve.plan import Plan
 
 FORMAT, VERSION = "flowsolve-plan", 1
 MAX_BYTES = 64 * 2**20
@@ -40,7 +46,7 @@ def encode(plan: Plan) -> dict[str, Any]:
     }
 
 
-def decode(document: Any) -> Plan:
+def decode(document: object, kind: type[Plan]) -> Plan:
     if not isinstance(document, Mapping) or document.get("format") != FORMAT:
         raise ValueError("this is not a flowsolve plan; make one with fs.calibrate")
     if document.get("version") != VERSION:
@@ -49,7 +55,7 @@ def decode(document: Any) -> Plan:
             f"version {VERSION}; upgrade flowsolve"
         )
     try:
-        plan = _read(document)
+        plan = _read(document, kind)
         if encode(plan)["sha256"] != document["sha256"]:
             raise ValueError("its checksum does not match")
     except (KeyError, TypeError, ValueError, OverflowError) as error:
@@ -60,9 +66,9 @@ def decode(document: Any) -> Plan:
     return plan
 
 
-def _read(document: Mapping[str, Any]) -> Plan:
+def _read(document: Mapping[str, Any], kind: type[Plan]) -> Plan:
     def terms(pairs: Any, call: int) -> Any:
-        return tuple((whole_number("a lag", lag, 0, 2 * call + 1), float(w)) for lag, w in pairs)
+        return tuple((whole_number("a lag", lag, 0, output_of(call)), float(w)) for lag, w in pairs)
 
     def row(call: int, fields: Mapping[str, Any]) -> Row:
         form: Any = fields["form"]
@@ -73,7 +79,7 @@ def _read(document: Mapping[str, Any]) -> Plan:
         )
 
     report = document["report"]
-    return Plan(
+    return kind(
         checked_times("times", document["times"]),
         finite_numbers("query_times", document["query_times"]),
         tuple(row(call, fields) for call, fields in enumerate(document["rows"])),
@@ -88,7 +94,7 @@ def save(plan: Plan, path: str | os.PathLike[str], overwrite: bool) -> None:
     write_atomically(path, json.dumps(encode(plan)).encode() + b"\n", overwrite=overwrite)
 
 
-def load(path: str | os.PathLike[str]) -> Plan:
+def load(path: str | os.PathLike[str], kind: type[Plan]) -> Plan:
     path = Path(path)
     if path.stat().st_size > MAX_BYTES:
         raise ValueError(f"{path} is over {MAX_BYTES >> 20} MiB, so it is not a plan")
@@ -97,7 +103,7 @@ def load(path: str | os.PathLike[str]) -> Plan:
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is damaged or is not a plan: it is not JSON ({error})") from None
     try:
-        return decode(document)
+        return decode(document, kind)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
 

@@ -6,18 +6,21 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from flowsolve.aliases import State, Times
 from flowsolve.backends import Backend
 from flowsolve.checks import finite_numbers
-from flowsolve.ode import ODE, FlowODE
+from flowsolve.ode import ODE
 from flowsolve.results import Step
-from flowsolve.solvers.frames import StraightFrame
+
+SaveAt = Times | str | None
+Callback = Callable[[Step], object]
 
 
 class Recorder:
-    """Is told each node as it is reached. A saved state between nodes is built up as they pass."""
+    """Receives each node as it is reached. A saved state between nodes is built up as they pass."""
 
     def __init__(
-        self, backend: Backend, save_at: Any, callback: Callable[[Step], Any] | None, progress: bool
+        self, backend: Backend, save_at: SaveAt, callback: Callback | None, progress: bool
     ) -> None:
         if callback is not None and not callable(callback):
             raise TypeError(f"callback must be a function of one fs.Step, not {callback!r}")
@@ -27,7 +30,7 @@ class Recorder:
         self.saves_nodes = isinstance(save_at, str)
         listed = self.saves and not self.saves_nodes
         self.save_times = finite_numbers("save_at", save_at) if listed else ()
-        self.states: list[Any] = [None] * len(self.save_times)
+        self.states: list[State] = [None] * len(self.save_times)
         self.wants_data = callback is not None
         self._backend, self._callback, self._progress = backend, callback, progress
         self._shares: dict[int, list[tuple[int, float]]] = defaultdict(list)
@@ -60,8 +63,8 @@ class Recorder:
 
         A flow is interpolated in coordinates where straight paths are exact.
         """
-        frame = StraightFrame(ode.schedule) if isinstance(ode, FlowODE) else None
-        u, scale = (frame.coordinate, frame.scale) if frame else (float, lambda t: 1.0)
+        frame = ode.straight_frame()
+        u, scale = frame.coordinate, frame.scale
         sign, count = math.copysign(1, nodes[-1] - nodes[0]), min(order + 1, len(nodes))
         before = [
             max(bisect(nodes, sign * t, key=lambda s: sign * s) - 1, 0) for t in self.save_times
@@ -77,23 +80,18 @@ class Recorder:
                 )
         return before
 
-    def reach(self, t: float, x: Any, data: Any = None) -> None:
+    def reach(self, t: float, x: State, data: State = None) -> None:
         self.index += 1
         self._save(x)
         if self._bar is not None:
             self._bar.update()
         if self._callback:
-            self._callback(
-                Step(self.index, t, self._copy(x), None if data is None else self._copy(data))
-            )
+            lend = self._backend.lend
+            self._callback(Step(self.index, t, lend(x), None if data is None else lend(data)))
 
-    def _copy(self, x: Any) -> Any:
-        """Callbacks and step functions may write to a state in place."""
-        return self._backend.narrow(1.0 * x)
-
-    def _save(self, x: Any) -> None:
+    def _save(self, x: State) -> None:
         if self.saves_nodes:
-            self.states.append(self._copy(x))
+            self.states.append(self._backend.lend(x))
         for slot, weight in self._shares.get(self.index, ()):
             so_far = self.states[slot]
             self.states[slot] = weight * x if so_far is None else so_far + weight * x
@@ -102,6 +100,14 @@ class Recorder:
         if self._bar is not None:
             self._bar.close()
 
-    def trajectory(self) -> Any:
+    def trajectory(self) -> State:
         backend = self._backend
         return backend.stack([backend.narrow(x) for x in self.states]) if self.saves else None
+
+
+def recorder_for(
+    backend: Backend, save_at: SaveAt, callback: Callback | None, progress: bool
+) -> Recorder | None:
+    """None if nothing watches."""
+    is_watched = save_at is not None or callback is not None or progress
+    return Recorder(backend, save_at, callback, progress) if is_watched else None

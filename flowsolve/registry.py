@@ -51,7 +51,7 @@ class Registry(Generic[T]):
             except Exception as error:  # a plug-in may raise anything
                 raise ImportError(
                     f"the {self.kind} {entry!r} failed to load from {point.value}: {error}. "
-                    "Mend or uninstall the package that provides it"
+                    "Fix or uninstall the package that provides it"
                 ) from error
         return self.entries[entry]
 

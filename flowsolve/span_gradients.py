@@ -6,8 +6,9 @@ state. Both terms are added with d = t - t.detach(), which is zero but carries t
 
 from typing import Any
 
+from flowsolve.aliases import Field
 from flowsolve.backends import Backend, TorchBackend, wants_gradient
-from flowsolve.ode import ODE, Field
+from flowsolve.ode import ODE
 
 
 class MovableEnds:

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torchdiffeq import odeint, odeint_adjoint
 
+from flowsolve.aliases import Field
 from flowsolve.backends import Backend, JaxBackend, TorchBackend
 from flowsolve.checks import positive_number, whole_number
 from flowsolve.failures import bad_start
-from flowsolve.ode import Field
 from flowsolve.results import SolveError
 
 _CAUTION = {"fehlberg2": 100.0}

@@ -14,11 +14,13 @@ from diffusers.schedulers.scheduling_utils import SchedulerMixin
 from torch import Tensor
 
 from flowsolve.checks import finite_numbers, positive_number, whole_number
-from flowsolve.ode import FlowODE
+from flowsolve.flow import FlowODE
+from flowsolve.layout import MAX_STEPS
 from flowsolve.plan import Plan
-from flowsolve.planning import MAX_STEPS, choose_solver, make_plan
 from flowsolve.schedules import RF
+from flowsolve.solver import choose_solver
 from flowsolve.solvers.unipc import UniPC
+from flowsolve.solving import make_plan
 from flowsolve_torch.configs import (
     Config,
     Configured,
@@ -31,7 +33,7 @@ from flowsolve_torch.models.clock import falls
 from flowsolve_torch.models.outputs import OutputFormat
 from flowsolve_torch.scheduling.nodes import flow_nodes, karras_nodes, passed_nodes, stock_nodes
 from flowsolve_torch.scheduling.settings import check_can_save, make_config, restore
-from flowsolve_torch.scheduling.stepping import Run, StepOutput
+from flowsolve_torch.scheduling.stepping import NoModel, Run, StepOutput
 from flowsolve_torch.scheduling.timetable import Timetable, calls_a_step
 
 
@@ -75,11 +77,11 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all
 
     def _read_config(self) -> None:
         schedule, prediction, self._clock = read_config(self.config)
-        self.ode = FlowODE(_no_model, schedule, prediction)
+        self.ode = FlowODE(NoModel(), schedule, prediction)
         self._output = OutputFormat(prediction, falls(self._clock), has_variance(self.config))
         self._solver = choose_solver(self.ode, restore(self.config, "solver"))
         self._grid = restore(self.config, "grid")
-        if isinstance(self._solver, Plan) and self._grid is not None:
+        if self._solver.fixed_steps and self._grid is not None:
             raise ValueError("a plan has its own grid; leave grid= out")
         self.order = calls_a_step(self.ode, self._solver)
         self._config_read = self.config
@@ -89,7 +91,7 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all
         """The plan of the current run; after a late start, of the calls that are made."""
         if self._timetable:
             return self._timetable.bound.plan
-        return self._solver if isinstance(self._solver, Plan) else None
+        return make_plan(self.ode, solver=self._solver) if self._solver.fixed_steps else None
 
     @property
     def sigmas(self) -> Tensor:
@@ -141,8 +143,8 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all
         shift = None if shift is None else positive_number("shift", shift)
         passed = passed_nodes(self.ode.schedule, self._clock, sigmas, timesteps)
         steps = self._count_steps(num_inference_steps, passed)
-        is_fixed = self._grid is not None or isinstance(solver, Plan)
-        if isinstance(solver, Plan):
+        is_fixed = self._grid is not None or not solver.needs_steps
+        if solver.fixed_steps:
             self._check_mu(mu)
 
         nodes: Any = passed
@@ -181,13 +183,13 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all
                     "leave num_inference_steps out"
                 )
             asked = len(passed) - 1
-        if isinstance(self._solver, Plan):
-            if asked not in (None, self._solver.steps):
+        if fixed := self._solver.fixed_steps:
+            if asked not in (None, fixed):
                 raise ValueError(
-                    f"this plan takes {self._solver.steps} steps, not {asked}; pass "
-                    f"num_inference_steps={self._solver.steps}, or calibrate for that count"
+                    f"this plan takes {fixed} steps, not {asked}; pass "
+                    f"num_inference_steps={fixed}, or calibrate for that count"
                 )
-            return self._solver.steps
+            return fixed
         return whole_number("num_inference_steps", asked, 1, MAX_STEPS)
 
     def _check_mu(self, mu: float | None) -> None:
@@ -197,7 +199,8 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all
         if mu is None or made_for is None or not math.isclose(mu, made_for, rel_tol=1e-6):
             raise ValueError(
                 f"this plan was made for mu={made_for}, not mu={mu}, which follows the image size; "
-                f"calibrate at this size, or pass plan_mu={mu} to use the plan as it is"
+                f"calibrate at this size, or to use the plan as it is, pass "
+                f"solver=plan.for_any_shape() and plan_mu={mu}"
             )
 
     def set_begin_index(self, begin_index: int = 0) -> None:
@@ -235,7 +238,7 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all
         if eta:
             raise ValueError(f"eta={eta} asks for noise, but this is an ODE solver; pass eta=0")
         run = self._run
-        if run is None or run.x is None:
+        if run is None or run.done:
             run = self._begin(timestep, sample)
         return run.step(model_output, sample)
 
@@ -315,7 +318,3 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all
     def __repr__(self) -> str:
         grid = "" if self._grid is None else f" on {self._grid!r}"
         return f"<{type(self).__name__} {self._solver!r}{grid} for {self.ode.schedule.name}>"
-
-
-def _no_model(x: Any, t: Any) -> Any:
-    raise TypeError("a scheduler has no model; use ft.from_diffusers(net, scheduler) with fs.solve")

@@ -2,24 +2,27 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, overload
 
 import numpy as np
 
-from flowsolve.backends import Backend, backend_for
+from flowsolve.aliases import Model
+from flowsolve.backends import backend_for
 from flowsolve.calibration.fitting import ROUNDS, Table, fit_table
 from flowsolve.calibration.running import Batch, Runner, Show
 from flowsolve.calibration.surrogate import Path, Trace
 from flowsolve.checks import whole_number
 from flowsolve.conditions import check_lengths, take
-from flowsolve.ode import ODE, FlowODE, LinearODE, Model, as_ode, takes_float_time
-from flowsolve.plan import STATE, Plan, Report, Row
-from flowsolve.planning import make_plan
+from flowsolve.ode import ODE, as_ode
+from flowsolve.plan import Plan
 from flowsolve.records import record_of
+from flowsolve.report import Report
 from flowsolve.schedules import RF
 from flowsolve.solvers.default import default_frame, warp
-from flowsolve.solving import solve
+from flowsolve.solving import make_plan
+from flowsolve.stepper import Stepper
+from flowsolve.tape import Row, by_lag, output_of, state_of
 
 MAX_CALLS = 50
 HELD_OUT = 0.25
@@ -54,7 +57,7 @@ def calibrate(  # type: ignore[misc]
     Returns the default solver's plan where the fit is no better on the held-out samples.
     """
     ode, conditions = as_ode(model), conditions or {}
-    if isinstance(ode, LinearODE):
+    if ode.kind == "linear":
         raise TypeError("calibrate is for flows; for a LinearODE use a high-order fs.UniPC")
     if "sample_steps" in record_of(ode.model):
         raise ValueError("this model is distilled for its own plan, so there is nothing to fit")
@@ -66,14 +69,19 @@ def calibrate(  # type: ignore[misc]
             f"{noise.dtype} of shape {tuple(noise.shape)}; 16 images or 128 small samples do well"
         )
     check_lengths(conditions, samples)
+    ode = ode.for_shape(tuple(noise.shape))
     size = samples if batch_size is None else whole_number("batch_size", batch_size)
 
     def batch(index: slice) -> Batch:
         def run(plan: Plan, show: Show) -> Any:
-            spy = _Watched(ode.model, backend_for(noise[index]), show)
-            watched = FlowODE(spy, ode.schedule, ode.prediction)
-            arguments = {**(kwargs or {}), **take(conditions, index, samples)}
-            return solve(watched, noise[index], solver=plan, kwargs=arguments).x
+            start, arguments = noise[index], {**(kwargs or {}), **take(conditions, index, samples)}
+            backend, stepper = backend_for(start), Stepper(ode, start, solver=plan)
+            while not stepper.done:
+                x = stepper.state
+                output = backend.accept(backend.call(ode.model, x, stepper.t, arguments))
+                show(x, output)
+                stepper.advance(output)
+            return stepper.solution.x
 
         return run
 
@@ -95,21 +103,6 @@ def read_budgets(calls: int | Iterable[int]) -> list[int]:
     if not budgets:
         raise ValueError("calls is empty; give at least one budget")
     return [whole_number("calls", budget, 1, MAX_CALLS) for budget in budgets]
-
-
-@dataclass
-class _Watched:
-    model: Model
-    backend: Backend
-    show: Show
-
-    def __post_init__(self) -> None:
-        self.takes_float_time = takes_float_time(self.model)
-
-    def __call__(self, x: Any, t: Any, **kwargs: Any) -> Any:
-        output = self.backend.accept(self.backend.call(self.model, x, t, kwargs))
-        self.show(x, output)
-        return output
 
 
 def fit_plans(
@@ -141,11 +134,13 @@ def fit_plans(
         def trace(plan: Plan) -> Trace:
             return runner.trace(fit, plan, coordinates)
 
+        def row(call: int, weights: list[float]) -> Row:
+            entries = state_of(call), *map(output_of, range(call, -1, -1))
+            return Row(runner.form, by_lag(dict(zip(entries, weights, strict=False)), call))
+
         def as_plan(table: Table) -> Plan:
             times = tuple(path.time(position) for position in table.positions)
-            lags = (STATE, *range(0, 2 * history, 2))
-            terms = (zip(lags, weights.tolist(), strict=False) for weights in table.weights)
-            rows = tuple(Row(runner.form, tuple(each)) for each in terms)
+            rows = tuple(row(call, each.tolist()) for call, each in enumerate(table.weights))
             return replace(reference, times=(0.0, *times[1:], 1.0), query_times=times, rows=rows)
 
         path = Path(trace(reference), ode.schedule)

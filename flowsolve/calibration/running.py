@@ -9,9 +9,10 @@ import numpy as np
 from flowsolve.backends import to_host
 from flowsolve.calibration.fitting import distances
 from flowsolve.calibration.surrogate import Array, Trace
-from flowsolve.executor import Program
-from flowsolve.ode import ODE, Form
+from flowsolve.frames import Form
+from flowsolve.ode import ODE
 from flowsolve.plan import Plan
+from flowsolve.program import Program
 from flowsolve.results import SolveError
 
 Show = Callable[[Any, Any], None]
@@ -57,7 +58,7 @@ class Runner:
         states, outputs, end = (
             np.concatenate(part, -2) for part in zip(*map(record, batches), strict=True)
         )
-        times = Program(plan, self.ode).times
+        times = Program(plan, self.ode).query_times
         for call, t in enumerate(times):
             _, c, d = self.ode.query(self.form, t, 1e-3)
             outputs[call] = c * states[call] + d * outputs[call]

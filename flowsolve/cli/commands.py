@@ -13,8 +13,7 @@ from flowsolve.checks import one_of, whole_number
 from flowsolve.cli.models import from_torch_package, load_model
 from flowsolve.files import check_writable, write_atomically
 from flowsolve.plan import Plan
-from flowsolve.planning import choose_solver
-from flowsolve.solvers.integrators import Adaptive
+from flowsolve.solver import choose_solver
 from flowsolve.solving import solve
 
 
@@ -56,7 +55,7 @@ def _solve_in_batches(arguments: Namespace) -> tuple[Any, int]:
     size = whole_number("--batch-size", arguments.batch_size)
     ode, noise = load_model(arguments, 16 if arguments.samples is None else arguments.samples)
     solver, steps = choose_solver(ode, plan or arguments.solver), arguments.steps
-    if steps is None and not isinstance(solver, Plan | Adaptive):
+    if steps is None and solver.needs_steps:
         steps = 10
     ends, calls = [], 0
     with backend_for(noise[:1]).no_grad():

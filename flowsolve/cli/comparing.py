@@ -13,11 +13,9 @@ from flowsolve.checks import one_of, whole_number
 from flowsolve.cli.models import load_model
 from flowsolve.files import check_writable, write_atomically
 from flowsolve.ode import ODE
-from flowsolve.plan import Plan
 from flowsolve.results import Solution, SolveError
+from flowsolve.solver import Solver
 from flowsolve.solvers import SOLVERS
-from flowsolve.solvers.base import Solver
-from flowsolve.solvers.integrators import Adaptive
 from flowsolve.solving import solve
 
 
@@ -33,7 +31,7 @@ def compare(arguments: Namespace) -> None:
     ode, noise = load_model(arguments, arguments.samples)
     solvers = {name: SOLVERS.resolve(name) for name in arguments.solvers or SOLVERS.names()}
     if not arguments.solvers:
-        solvers = {n: s for n, s in solvers.items() if not isinstance(s, Adaptive | Plan)}
+        solvers = {n: s for n, s in solvers.items() if s.needs_steps}
 
     def flat(solution: Solution) -> Any:
         return to_host(solution.x).reshape(len(noise), -1)
@@ -65,12 +63,12 @@ def compare(arguments: Namespace) -> None:
 
 
 def _runs(
-    ode: ODE, noise: Any, solver: Solver | Plan, grid: str | None, budgets: Sequence[int]
+    ode: ODE, noise: Any, solver: Solver, grid: str | None, budgets: Sequence[int]
 ) -> Iterator[Solution]:
     """Solves that come as close to each budget as the solver can without passing it."""
-    if isinstance(solver, Plan):
+    if solver.fixed_steps:
         yield solve(ode, noise, solver=solver)
-    elif isinstance(solver, Adaptive):
+    elif solver.is_adaptive:
         for tolerance in (10 ** (-half / 2) for half in range(1, 17)):
             try:
                 yield solve(

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from flowsolve.checks import whole_number
-from flowsolve.ode import ODE, FlowODE
+from flowsolve.flow import FlowODE
+from flowsolve.ode import ODE
 
 
 def from_torch_package(name: str) -> Any:

@@ -1,8 +1,8 @@
 """The built-in solvers."""
 
-from flowsolve.solvers.base import SOLVERS
+from flowsolve.solver import SOLVERS
+from flowsolve.solvers.adaptive import Adaptive
 from flowsolve.solvers.default import Default
-from flowsolve.solvers.integrators import Adaptive
 from flowsolve.solvers.runge_kutta import ETDRK4, RungeKutta
 from flowsolve.solvers.unipc import DDIM, DPMPP, IPNDM, UniPC
 

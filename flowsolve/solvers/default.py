@@ -14,13 +14,14 @@ from typing import Any
 
 import numpy as np
 
-from flowsolve.grids import Grid, Span, uniform
-from flowsolve.ode import ODE, FlowODE, LinearODE
+from flowsolve.aliases import Span
+from flowsolve.flow import FlowODE
+from flowsolve.frames import StraightFrame
+from flowsolve.grids import Grid, uniform
+from flowsolve.ode import ODE
 from flowsolve.operators import Weight
-from flowsolve.plan import Plan
+from flowsolve.plan import Plan, PlannedSolver
 from flowsolve.schedules import RF, Schedule
-from flowsolve.solvers.base import PlannedSolver
-from flowsolve.solvers.frames import Frame, StraightFrame
 from flowsolve.solvers.multistep import Builder, Multistep, Window, polynomial_weights
 from flowsolve.solvers.unipc import UniPC
 
@@ -34,15 +35,15 @@ class Default(PlannedSolver):
     convergence_order = 2
 
     def default_grid(self, ode: ODE) -> Grid:
-        return uniform if isinstance(ode, LinearODE) else tuned_grid
+        return uniform if ode.kind == "linear" else tuned_grid
 
     def plan(self, ode: ODE, times: Sequence[float]) -> Plan:
-        if isinstance(ode, LinearODE):
+        if ode.kind == "linear":
             return UniPC(3).plan(ode, times)
-        is_flow = isinstance(ode, FlowODE)
+        is_flow = ode.kind == "flow"
         if len(times) - 1 <= _few_steps(ode.schedule) and min(times) >= 0 and max(times) <= 1:
             return UniPC(2, "bh2").plan(ode if is_flow else FlowODE(ode.model), times)
-        frame = default_frame(ode.schedule) if is_flow else Frame(ode)
+        frame = default_frame(ode.schedule) if is_flow else ode.straight_frame()
         u = [frame.coordinate(t) for t in times]
         unit = max(1.0, abs(u[-1] - u[0]))
         longest = min(max(abs(b - a) for a, b in pairwise(u)) / unit, 1 / 3)

@@ -5,15 +5,12 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from flowsolve.checks import one_of, whole_number
+from flowsolve.frames import FORMS, Frame, is_uniform
 from flowsolve.ode import ODE
 from flowsolve.operators import Weight
-from flowsolve.plan import Plan, Row
+from flowsolve.plan import Plan, PlannedSolver
 from flowsolve.propagators import Integrals
-from flowsolve.solvers.base import PlannedSolver, is_uniform
-from flowsolve.solvers.frames import FORMS, Frame, LogSNRFrame, make_frame
-
-Sum = dict[int, Weight]
-"""Weights by position on the executor's tape."""
+from flowsolve.tape import Row, Sum, by_lag, output_of, state_of
 
 
 @dataclass(frozen=True)
@@ -84,7 +81,7 @@ class Multistep(PlannedSolver):
         self.__dict__["convergence_order"] = whole_number("order", self.order)
 
     def plan(self, ode: ODE, times: Sequence[float]) -> Plan:
-        frame = make_frame(ode, self.form, times)
+        frame = ode.frame(self.form, times)
         return self._assemble(ode, times, *Builder(self, frame, times).build())
 
 
@@ -122,7 +119,7 @@ class Builder:
 
     def _row(self, node: int) -> Row:
         """After the call at a node: correct the step that led here, and predict the next."""
-        state: Sum = {self._position(node) - 1: 1.0}
+        state: Sum = {state_of(self._call(node)): 1.0}
         if not self.method.corrector:
             return self._emit(node, state, [], reaches_next=True)
         if node > self.oldest:
@@ -141,17 +138,17 @@ class Builder:
         rule = (node == self.steps - 1 and self.method.final) or self.method.predictor
         weights = self._weigh(rule, node, past)
         predicted = self._advance(state, node, map(self._position, past), weights)
-        end = self._position(node)
-        nodes = [_by_lag(each, end) for each in reached] + [None] * reaches_next
-        return Row(self.frame.form_at(self.times[node]), _by_lag(predicted, end), tuple(nodes))
+        call = self._call(node)
+        nodes = [by_lag(each, call) for each in reached] + [None] * reaches_next
+        return Row(self.frame.form_at(self.times[node]), by_lag(predicted, call), tuple(nodes))
 
     def _open(self) -> tuple[list[float], list[Row]]:
         """start="full": sweep the first nodes again and again, one node and one order further."""
-        queries, positions = [self.times[0]], [1]
+        queries, positions = [self.times[0]], [output_of(0)]
         rows: list[Row] = []
 
         def sweep(reach: int) -> list[Sum]:
-            states: list[Sum] = [{0: 1.0}]
+            states: list[Sum] = [{state_of(0): 1.0}]
             known = range(len(positions))
             for step in range(reach):
                 weights = self._weigh(exact_weights, step, known)
@@ -159,18 +156,21 @@ class Builder:
             return states[1:]
 
         for reach in range(1, self.opening + 1):
-            states, positions = sweep(reach), [1]
+            states, positions = sweep(reach), [output_of(0)]
             for node, state in enumerate(states, 1):
-                rows.append(Row(self.frame.form, _by_lag(state, 2 * len(rows) + 1), ()))
+                rows.append(Row(self.frame.form, by_lag(state, len(rows)), ()))
                 queries.append(self.times[node])
-                positions.append(2 * len(rows) + 1)
+                positions.append(output_of(len(rows)))
         states = sweep(self.opening)
         reaches_next = not self.method.corrector or self.opening == self.steps - 1
         return queries, [*rows, self._emit(self.opening, states[-1], states, reaches_next)]
 
+    def _call(self, node: int) -> int:
+        """The call that is made at a node."""
+        return node + self.extra_calls if node else 0
+
     def _position(self, node: int) -> int:
-        """Where the output at a node lies on the tape."""
-        return 2 * (node + self.extra_calls) + 1 if node else 1
+        return output_of(self._call(node))
 
     def _past(self, step: int) -> Sequence[int]:
         """The nodes whose outputs predict a step, newest first."""
@@ -212,7 +212,7 @@ class Builder:
                 h,
                 moments,
                 lambda j: self.frame.kernel(end, end if j is None else self.times[nodes[j]]),
-                isinstance(self.frame, LogSNRFrame),
+                self.frame.in_log_snr,
             )
             weights = [float(w) if isinstance(w, int | float) else w for w in rule(window)]
             if len(weights) != len(nodes):
@@ -222,7 +222,3 @@ class Builder:
                 )
             self._weights[key] = weights
         return self._weights[key]
-
-
-def _by_lag(weights: Sum, newest: int) -> tuple[tuple[int, Weight], ...]:
-    return tuple((newest - position, weight) for position, weight in weights.items())

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from flowsolve.checks import finite_numbers, whole_number
-from flowsolve.ode import ODE, Form
+from flowsolve.frames import Form, is_uniform
+from flowsolve.ode import ODE
 from flowsolve.operators import Weight
-from flowsolve.plan import Plan, Row
-from flowsolve.solvers.base import PlannedSolver, is_uniform
-from flowsolve.solvers.frames import make_frame
+from flowsolve.plan import Plan, PlannedSolver
+from flowsolve.tape import Row, by_lag, output_of, state_of
 
 Stages = Sequence[tuple[Weight, Sequence[Weight]]]
 """For each later stage, then for the step's end: the weights of the node's state and outputs."""
@@ -71,7 +71,7 @@ class ETDRK4(PlannedSolver):
     convergence_order = 4
 
     def plan(self, ode: ODE, times: Sequence[float]) -> Plan:
-        frame = make_frame(ode, "straight", times)
+        frame = ode.frame("straight", times)
         middles = {s: frame.midpoint(s, t) for s, t in pairwise(times)}
 
         def stages(s: float, t: float) -> Stages:
@@ -97,9 +97,11 @@ def _rows(
     def step(s: float, t: float) -> list[Row]:
         rows, table = [], stages(s, t)
         for i, (G, weights) in enumerate(table):
-            outputs = [(2 * (i - j), weight) for j, weight in enumerate(weights)]
-            used = [(lag, w) for lag, w in outputs if type(w) is not float or w != 0]
-            rows.append(Row(form, ((2 * i + 1, G), *used), (None,) if i == len(table) - 1 else ()))
+            used = {
+                output_of(j): w for j, w in enumerate(weights) if type(w) is not float or w != 0
+            }
+            reached = (None,) if i == len(table) - 1 else ()
+            rows.append(Row(form, by_lag({state_of(0): G, **used}, i), reached))
         return rows
 
     if autonomous and is_uniform(times):

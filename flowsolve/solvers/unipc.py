@@ -5,10 +5,9 @@ from dataclasses import dataclass
 
 from flowsolve.checks import one_of, whole_number
 from flowsolve.grids import Grid, Karras, uniform
-from flowsolve.ode import ODE, FlowODE
+from flowsolve.ode import ODE
 from flowsolve.operators import Weight
-from flowsolve.plan import Plan
-from flowsolve.solvers.base import PlannedSolver
+from flowsolve.plan import Plan, PlannedSolver
 from flowsolve.solvers.multistep import Multistep, Window, exact_weights, polynomial_weights
 
 
@@ -95,7 +94,7 @@ def _adams_bashforth(window: Window) -> list[Weight]:
 
 class _IPNDM(Multistep):
     def default_grid(self, ode: ODE) -> Grid:
-        return Karras() if isinstance(ode, FlowODE) else uniform
+        return Karras() if ode.kind == "flow" else uniform
 
 
 IPNDM = _IPNDM(_adams_bashforth, history=4, order=1, form="noise")

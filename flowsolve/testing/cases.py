@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from flowsolve.aliases import Model, Span
 from flowsolve.backends import backend_for, to_host
 from flowsolve.checks import one_of, positive_number, whole_number
-from flowsolve.grids import Span
-from flowsolve.ode import ODE, FlowODE, LinearODE, Model, as_ode
-from flowsolve.planning import choose_span
+from flowsolve.flow import FlowODE
+from flowsolve.linear import LinearODE
+from flowsolve.ode import ODE, as_ode
 from flowsolve.schedules import SCHEDULES, Schedule
 
 KINDS = ("bare", "flow", "linear", "varying")
@@ -39,7 +40,7 @@ class Problem:
     max_steps: int = 8192
 
     def __post_init__(self) -> None:
-        start, end = choose_span(as_ode(self.ode), self.span)
+        start, end = as_ode(self.ode).choose_span(self.span)
         if start == end or 0 in np.shape(self.x):
             raise ValueError("an empty span or state has no error; give the solver work to do")
         positive_number("noise", self.noise)

@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 
 from flowsolve.backends import to_host
+from flowsolve.flow import PREDICTIONS
 from flowsolve.grids import Grid
-from flowsolve.ode import PREDICTIONS
 from flowsolve.schedules import SCHEDULES, Schedule
-from flowsolve.solvers.base import Solver
-from flowsolve.solvers.integrators import Adaptive
+from flowsolve.solver import Solver
 from flowsolve.solving import solve
 from flowsolve.testing.cases import Problem, rms
 from flowsolve.testing.convergence import Method, as_solver, assert_order, describe
@@ -39,8 +38,8 @@ def check_solver(
         "keeps no state between solves": lambda: _keeps_no_state(method),
         "calls the model only inside the span": lambda: _stays_inside(method),
     }
-    if isinstance(method, Adaptive):
-        method.load()
+    if method.is_adaptive:
+        solve(_logistic, 0.5, solver=method, span=(0, 0))  # a missing library is no broken clause
         clauses["follows the tolerance"] = lambda: _follows_tolerance(method)
     else:
         has_order = partial(assert_order, solver, order, grid=grid)
@@ -97,12 +96,12 @@ def _logistic(x: Any, t: Any) -> Any:
 
 
 def _options(solver: Solver) -> dict[str, Any]:
-    return {"solver": solver} | ({} if isinstance(solver, Adaptive) else {"steps": 32})
+    return {"solver": solver} | ({} if solver.is_adaptive else {"steps": 32})
 
 
 def _any_state(solver: Solver, asarray: Callable[[Any], Any]) -> None:
     values = np.linspace(0.1, 0.9, 6)
-    tolerance = 5e-3 if isinstance(solver, Adaptive) else 1e-4
+    tolerance = 5e-3 if solver.is_adaptive else 1e-4
     for x in (values.reshape(1, 2, 3), values.astype(np.float32), values + 0.2j):
         state = asarray(x)
         end = solve(_logistic, state, **_options(solver)).x
@@ -132,7 +131,7 @@ def _stays_inside(solver: Solver) -> None:
         solve(model, np.array([0.5]), span=span, **_options(solver))
 
 
-def _follows_tolerance(solver: Adaptive) -> None:
+def _follows_tolerance(solver: Solver) -> None:
     problem = Problem.random()
     loose, tight = (
         rms(

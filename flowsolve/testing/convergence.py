@@ -9,12 +9,11 @@ import numpy as np
 from flowsolve.backends import to_host
 from flowsolve.checks import positive_number
 from flowsolve.grids import Grid
-from flowsolve.plan import Plan
 from flowsolve.results import SolveError
 from flowsolve.schedules import Schedule
+from flowsolve.solver import Solver
 from flowsolve.solvers import SOLVERS
-from flowsolve.solvers.base import Solver
-from flowsolve.solvers.integrators import Adaptive, StepSolver
+from flowsolve.solvers.stepwise import StepSolver
 from flowsolve.solving import solve
 from flowsolve.testing.cases import Problem, Uneven, rms
 from flowsolve.testing.report import OrderReport
@@ -92,7 +91,7 @@ def as_solver(method: Method) -> Solver:
     if callable(method) and not isinstance(method, type | Solver):
         return StepSolver(method, order=1)
     solver = SOLVERS.resolve(method)  # type: ignore[arg-type]
-    if isinstance(solver, Plan):
+    if solver.fixed_steps:
         raise ValueError(
             "a plan is fixed to one grid, so it cannot be refined; check the solver that made it, "
             "or read a calibrated plan's error in plan.report"
@@ -117,9 +116,9 @@ def _reports(
     needed: float,
 ) -> Iterator[OrderReport]:
     solver = as_solver(method)
-    if isinstance(solver, Adaptive):
+    if solver.is_adaptive:
         raise ValueError(
-            f"{solver.method} chooses its own steps, so it has no order on a grid; "
+            f"{describe(method)} chooses its own steps, so it has no order on a grid; "
             "check_solver tests that its error follows the tolerance"
         )
     for each in _problems(problem, schedule, seed):

@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from flowsolve.aliases import Model
 from flowsolve.backends import backend_for, to_host
 from flowsolve.checks import one_of
-from flowsolve.ode import PREDICTIONS, FlowODE, Model
+from flowsolve.flow import PREDICTIONS, FlowODE
 from flowsolve.schedules import SCHEDULES, Schedule
 
 

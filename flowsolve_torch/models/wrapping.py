@@ -5,7 +5,7 @@ from typing import Any, cast
 
 from torch import nn
 
-from flowsolve.ode import FlowODE
+from flowsolve.flow import FlowODE
 from flowsolve.schedules import Schedule
 from flowsolve_torch.configs import Config, Configured, config_of, read_config, refuse_noise
 from flowsolve_torch.models.clock import ClockLike, falls, read_clock

@@ -42,7 +42,7 @@ def make_config(old: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str,
     config: dict[str, Any] = {"num_train_timesteps": 1000, **dict.fromkeys(_OWN_KEYS), **old}
     if "solver" in options:  # what went with the old solver does not bind a new one
         config["plan_mu"] = None
-        if isinstance(restore(options, "solver"), Plan):
+        if (solver := restore(options, "solver")) and solver.fixed_steps:
             config["grid"] = None
     config.update(options, flowsolve_version=VERSION)
     config = {key: _plain(value) for key, value in config.items()}

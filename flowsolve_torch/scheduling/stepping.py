@@ -1,16 +1,20 @@
-"""A cursor that a pipeline moves: the pipeline holds the state, and may round or edit it."""
+"""A stepper that a pipeline moves: the pipeline holds the state, and may round or edit it."""
 
 import copy
 from collections.abc import Callable, Iterator
-from functools import cached_property, partial
-from typing import Any
+from functools import cached_property
+from typing import Any, NoReturn
 
 from torch import Tensor
 
 from flowsolve.backends import TorchBackend
-from flowsolve.executor import Cursor, Program
-from flowsolve.ode import FlowODE, Form
+from flowsolve.flow import FlowODE
+from flowsolve.frames import Form
+from flowsolve.ivp import IVP
+from flowsolve.layout import Layout
 from flowsolve.plan import Plan
+from flowsolve.program import Program
+from flowsolve.stepper import Stepper
 from flowsolve_torch.models.outputs import OutputFormat
 
 
@@ -59,7 +63,7 @@ class BoundPlan:
         self.plan, self.output = plan, output
         self.ode = ode if output.sign == 1 else _Signed(ode, output.sign)
         self.program = Program(plan, self.ode)
-        self.data_weights = [self.ode.data_weights(t) for t in self.program.times]
+        self.data_weights = [self.ode.data_weights(t) for t in self.program.query_times]
 
     def __deepcopy__(self, memo: Any) -> "BoundPlan":
         return self  # it never changes
@@ -69,59 +73,56 @@ def _unchanged(x: Tensor) -> Tensor:
     return x
 
 
-class Run(Cursor):
+class Run:
+    """One pass over a plan. It lets go of its stepper at the end, and so of all memory."""
+
     def __init__(self, bound: BoundPlan, sample: Tensor) -> None:
         if not isinstance(sample, Tensor):
             raise TypeError(f"the sample must be a torch tensor, not a {type(sample).__name__}")
-        backend = TorchBackend(sample)
-        super().__init__(bound.program, bound.ode, backend)
-        backend.start = None  # the cursor frees it when it can
-        self._data_weights, self._output = bound.data_weights, bound.output
+        self.calls, self._bound, backend = 0, bound, TorchBackend(sample)
+        stepper = Stepper.over(IVP(bound.ode, backend, Layout()), bound.program)
+        self._running: tuple[Stepper, TorchBackend] | None = stepper, backend
+
+    @property
+    def done(self) -> bool:
+        return self._running is None
 
     def step(self, output: Tensor, sample: Tensor) -> StepOutput:
-        backend = self._backend
-        if self.calls and sample is not self.x:
-            self._adopt(sample)
+        assert self._running is not None
+        stepper, backend = self._running
+        if self.calls and sample is not stepper.state:
+            if sample.shape != backend.shape:
+                raise ValueError(
+                    f"the sample's shape went from {backend.shape} to {tuple(sample.shape)} in "
+                    "mid-run; call set_timesteps to begin another run"
+                )
+            stepper.x = sample
         finish: Callable[[Tensor], Tensor] = backend.narrow if backend.is_narrow else _unchanged
         if (shape := getattr(output, "shape", None)) != backend.shape and shape:
             if shape == (1, *backend.shape):  # as Cosmos calls it; the axis is handed back
                 output, finish = output[0], lambda x: backend.narrow(x)[None]
             else:
-                output = self._output.without_variance(output, backend.shape)
-        output = backend.accept(output)
+                output = self._bound.output.without_variance(output, backend.shape)
+        c, d = self._bound.data_weights[self.calls]
+        data = stepper.advance_keeping(backend.accept(output), c, d)
+        self.calls += 1
+        if stepper.done:
+            self._running = None
+        return StepOutput((finish(stepper.state), lambda: finish(data())))
 
-        x, (c, d) = self.x, self._data_weights[self.calls]
-        keep = self.instructions[self.calls].keep
-        self.advance(output)
-        # The model may reuse its buffer, so the predicted data can wait only if the tape has a
-        # copy, which is output + ratio x.
-        compute: Callable[[], Tensor]
-        if keep and keep[0][0] == -1:
-            ratio: Any = keep[1][1] if len(keep) == 2 else 0.0
-            compute = partial(backend.combine, ((0, c - d * ratio), (1, d)), (x, self._tape[-1]))
-        else:
-            compute = partial(_unchanged, backend.combine(((0, c), (1, d)), (x, output)))
-        result = self.x
-        if self.calls == len(self.instructions):
-            self.x = None  # the run is over: it holds no memory, and nothing that pickle refuses
-            del self._backend
-        return StepOutput((finish(result), lambda: finish(compute())))
-
-    def _adopt(self, sample: Tensor) -> None:
-        """Go on from the caller's latent, in memory of our own."""
-        backend = self._backend
-        if sample.shape != backend.shape:
-            raise ValueError(
-                f"the sample's shape went from {backend.shape} to {tuple(sample.shape)} in "
-                "mid-run; call set_timesteps to begin another run"
-            )
-        if backend.is_narrow:  # what rounding took from the returned latent is put back
-            self.x = (self.x - backend.narrow(self.x)).add_(sample)
-        else:
-            self.x = backend.cast(sample, backend.working, copy=True)
-
-    def __deepcopy__(self, memo: Any) -> "Run":
+    def __deepcopy__(self, memo: object) -> "Run":
         twin = copy.copy(self)
-        twin._tape = list(self._tape)  # its entries are never written to
-        twin.x = None if self.x is None else self.x.clone()
+        if self._running:
+            twin._running = copy.deepcopy(self._running[0]), self._running[1]
         return twin
+
+
+class NoModel:
+    """Stands in the scheduler's ODE, whose model the pipeline calls."""
+
+    takes_float_time = True
+
+    def __call__(self, *arguments: object, **kwargs: object) -> NoReturn:
+        raise TypeError(
+            "a scheduler has no model; use ft.from_diffusers(net, scheduler) with fs.solve"
+        )

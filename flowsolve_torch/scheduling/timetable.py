@@ -10,11 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from flowsolve.ode import DATA, FlowODE
-from flowsolve.plan import STATE, Plan, Row
-from flowsolve.planning import make_plan
+from flowsolve.flow import FlowODE
+from flowsolve.frames import DATA
+from flowsolve.plan import Plan
 from flowsolve.schedules import RF
-from flowsolve.solvers.base import Solver
+from flowsolve.solver import Solver
+from flowsolve.solving import make_plan
+from flowsolve.tape import STATE, Row
 from flowsolve_torch.models.outputs import OutputFormat
 from flowsolve_torch.scheduling.nodes import LEAST_ALPHA
 from flowsolve_torch.scheduling.stepping import BoundPlan
@@ -23,8 +25,8 @@ _WAIT = Row(DATA, ((STATE, 1.0),), ())
 _LEAST_SIGMA = 1e-3
 
 
-def calls_a_step(ode: FlowODE, solver: Solver | Plan) -> int:
-    plan = make_plan(ode, solver=solver, steps=None if isinstance(solver, Plan) else 1)
+def calls_a_step(ode: FlowODE, solver: Solver) -> int:
+    plan = make_plan(ode, solver=solver, steps=solver.fixed_steps or 1)
     return plan.calls // plan.steps
 
 
@@ -41,7 +43,7 @@ class Timetable:
     def __init__(
         self,
         ode: FlowODE,
-        solver: Solver | Plan,
+        solver: Solver,
         plan: Plan,
         clock: Callable[[Any], Any],
         output: OutputFormat,
@@ -55,13 +57,13 @@ class Timetable:
         self.first = 0
         self._moved: _Move | None = None
         self.state_times = plan.times[:-1] if plan.calls == plan.steps else plan.query_times
-        """Where the state is at each call. The model may be told another time."""
+        """Where the state is at each call. The model may receive another time."""
 
-        told = self.bound.program.times
-        self.timesteps = torch.tensor(clock(np.array(told)), dtype=torch.float32, device="cpu")
+        queries = self.bound.program.query_times
+        self.timesteps = torch.tensor(clock(np.array(queries)), dtype=torch.float32, device="cpu")
         self._readings: list[float] = self.timesteps.tolist()
-        # Some pipelines tell the model sigmas[i], so these follow the told times too.
-        scales = [ode.schedule.scales(t) for t in (*told, plan.times[-1])]
+        # Some pipelines give the model sigmas[i], so these follow the query times too.
+        scales = [ode.schedule.scales(t) for t in (*queries, plan.times[-1])]
         is_flow = isinstance(ode.schedule, RF)
         sigmas = [sigma if is_flow else sigma / (alpha or LEAST_ALPHA) for alpha, sigma in scales]
         if is_flow:  # some pipelines divide by a call's sigma, which is 0 at a last stage
@@ -128,7 +130,7 @@ class Timetable:
             f'the run begins at call {first}, but a plan or a solver with start="full" holds for '
             'whole runs only; use solver="default" here, or strength=1'
         )
-        if isinstance(self._solver, Plan) or whole.calls > whole.steps * self.stages:
+        if self._solver.fixed_steps or whole.calls > whole.steps * self.stages:
             raise refusal
         # Calls left over from a step already begun reach the next node by DDIM, or wait there.
         lead_in = [*self.state_times[first : node * self.stages], whole.times[node]]

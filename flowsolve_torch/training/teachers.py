@@ -8,9 +8,7 @@ from torch import Tensor, nn
 
 from flowsolve.ode import ODE, as_ode
 from flowsolve.plan import Plan
-from flowsolve.planning import choose_solver
-from flowsolve.solvers.base import Solver
-from flowsolve.solvers.integrators import Adaptive
+from flowsolve.solver import Solver, choose_solver
 from flowsolve_torch.models.network import WrappedNetwork
 from flowsolve_torch.models.wrapping import wrap
 from flowsolve_torch.training.fingerprints import digest, sketch
@@ -41,7 +39,7 @@ def solver_options(
     flow: ODE, solver: SolverLike, steps: int | None, default: int
 ) -> dict[str, Any]:
     """Arguments for `solve`. Plans and adaptive solvers know their own steps."""
-    if steps is None and not isinstance(choose_solver(flow, solver), Plan | Adaptive):
+    if steps is None and choose_solver(flow, solver).needs_steps:
         steps = default
     return {"solver": solver, "steps": steps}
 

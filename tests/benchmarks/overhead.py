@@ -18,7 +18,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import flowsolve as fs
 import flowsolve_torch as ft
-from flowsolve import planning
+from flowsolve import cache
 from flowsolve.testing import assert_order
 from flowsolve.testing.problems import GaussianMixture
 from tests.benchmarks.peers import FLOW
@@ -115,7 +115,7 @@ def first(device):
         ode = fs.FlowODE(model, ours.ode.schedule, ours.ode.prediction)
 
         def cold(solver, ode=ode):
-            planning._programs.clear()
+            cache.clear()
             fs.solve(ode, x, solver=solver, steps=STEPS)
 
         *times, peer = 1e6 * best(
@@ -199,7 +199,7 @@ def backends(device):
                     return fs.solve(fs.FlowODE(lambda x, t: x), x, solver=solver, steps=STEPS).x
 
                 solve = jax.jit(run) if "jit" in name else run
-                planning._programs.clear()
+                cache.clear()
                 start = time.perf_counter()
                 solve(x)
                 cold = time.perf_counter() - start

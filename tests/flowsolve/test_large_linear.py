@@ -9,7 +9,7 @@ from scipy import sparse
 from scipy.linalg import expm
 
 import flowsolve as fs
-from flowsolve.solvers.frames import Frame
+from flowsolve.frames import Frame
 
 RNG = np.random.default_rng(0)
 TURNING = RNG.normal(size=(100, 100)) / 10 - np.eye(100)

@@ -8,10 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import flowsolve as fs
-from flowsolve.solvers.integrators import Adaptive
 from flowsolve.testing import Problem, assert_order, check_schedule, check_solver, strategies
 
-ON_A_GRID = [name for name in fs.solver_names() if not isinstance(fs.get_solver(name), Adaptive)]
+ON_A_GRID = [name for name in fs.solver_names() if not fs.get_solver(name).is_adaptive]
 ORDERS, VARIANTS = (1, 2, 3, 4, 5), ("exact", "lawson", "bh1", "bh2")
 FORMS, STARTS = ("data", "noise", "straight"), ("ramp", "full")
 

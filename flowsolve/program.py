@@ -1,14 +1,17 @@
-"""Applying a plan to arrays: bind it to an ODE's prediction type, then move a cursor over it."""
+"""A program: a plan bound to one ODE's prediction type, and ready for a stepper."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+from flowsolve.aliases import Time
 from flowsolve.backends import Backend, Terms
 from flowsolve.deferred import Deferred, Evaluator
-from flowsolve.ode import ODE, FlowODE
+from flowsolve.ode import ODE
 from flowsolve.operators import Weight
-from flowsolve.plan import OUTPUT, STATE, Plan, Row
-from flowsolve.recording import Recorder
+from flowsolve.tape import OUTPUT, STATE, Row, still_needed
+
+if TYPE_CHECKING:
+    from flowsolve.plan import Plan
 
 T = TypeVar("T")
 
@@ -26,37 +29,36 @@ class Instruction(NamedTuple):
 class Program:
     """A plan bound to one ODE's schedule and prediction type."""
 
-    def __init__(self, plan: Plan, ode: ODE) -> None:
+    def __init__(self, plan: "Plan", ode: ODE) -> None:
         plan.check_ode(ode)
         self.nodes, self.order = plan.times, plan.convergence_order
-        self.wants_forcing = plan.rows[0].form == "forcing"
-        self.times = list(plan.query_times)
+        self.wants_forcing = plan.green is not None
+        """Whether the weights hold A, so that the rows take b and not the whole velocity."""
+        self.query_times = list(plan.query_times)
         self.instructions: list[Instruction] = []
-        self._on_backend: dict[Any, Any] = {}
+        self._on_backend: dict[Hashable, Any] = {}
 
-        needed_later = [0]
-        for row in plan.rows[:0:-1]:
-            needed_later.append((needed_later[-1] | row.lags) >> 2)
         unconverted = all(row.form in (ode.prediction, "forcing") for row in plan.rows)
         scales: list[float] = []
         shared: dict[tuple[int, int], Instruction] = {}
-        for call, (row, needed) in enumerate(zip(plan.rows, needed_later[::-1], strict=True)):
+        for call, (row, needed) in enumerate(zip(plan.rows, still_needed(plan.rows), strict=True)):
             if not unconverted:
-                t = min(max(self.times[call], 0.0), 1.0)
-                self.times[call], c, d = ode.query(row.form, t, _step_near(plan.times, t))
+                t = min(max(self.query_times[call], 0.0), 1.0)
+                self.query_times[call], c, d = ode.query(row.form, t, _step_near(plan.times, t))
                 scales += [1.0, (d or c) if needed & 1 else 1.0]
                 self.instructions.append(_bind(row, needed, c, d, scales))
                 continue
             if (id(row), needed) not in shared:
                 shared[id(row), needed] = _bind(row, needed, 0.0, 1.0, None)
             self.instructions.append(shared[id(row), needed])
-        self._has_arrays = plan.green is not None
-        self._is_deferred = any(isinstance(w, Deferred) for _, w in plan.rows[0].next)
+        self._is_deferred = self.wants_forcing and any(
+            isinstance(w, Deferred) for _, w in plan.rows[0].next
+        )
         self.report = plan.report
         self._modes = plan.green.modes if plan.green else None
 
     def instructions_on(self, backend: Backend) -> "list[Instruction] | _OnDemand":
-        if not self._has_arrays:
+        if not self.wants_forcing:
             return self.instructions
         if self._is_deferred:
             return _OnDemand(self.instructions, backend)
@@ -69,9 +71,9 @@ class Program:
         maps = self._modes.into, self._modes.back
         return self._once("basis", backend, lambda: [((0, backend.constant(m)),) for m in maps])
 
-    def times_on(self, backend: Backend) -> Sequence[Any]:
+    def times_on(self, backend: Backend) -> Sequence[Time]:
         return backend.unpack_times(
-            self._once("times", backend, lambda: backend.pack_times(self.times))
+            self._once("times", backend, lambda: backend.pack_times(self.query_times))
         )
 
     def _once(self, name: str, backend: Backend, make: Callable[[], T]) -> T:
@@ -147,52 +149,3 @@ class _OnDemand:
         on_host = _converted(self._instructions[call], self._evaluate)
         self._evaluate.end_row()
         return _converted(on_host, self._backend.constant)
-
-
-class Cursor:
-    """One run of a program. Call the model at `x`, and hand its output to `advance`."""
-
-    def __init__(
-        self, program: Program, ode: ODE, backend: Backend, recorder: Recorder | None = None
-    ) -> None:
-        self.x = backend.start
-        """The state for the next call, in the working dtype. A caller may replace it."""
-        self.calls = 0
-        if program.report:
-            program.report.check_shape(backend.shape)
-        self.instructions = program.instructions_on(backend)
-        self._program, self._ode, self._backend, self._recorder = program, ode, backend, recorder
-        self._tape: list[Any] = []
-        self._basis = basis = program.basis_on(backend)
-        self._amplitudes = backend.combine(basis[0], [self.x]) if basis else None
-
-    def predicted_data(self, output: Any) -> Any:
-        """What the output of the next call says about the data; None unless this is a flow."""
-        if not isinstance(self._ode, FlowODE):
-            return None
-        c, d = self._ode.data_weights(self._program.times[self.calls])
-        return self._backend.combine(((0, c), (1, d)), (self.x, output))
-
-    def advance(self, output: Any) -> None:
-        keep, terms, reached, release = self.instructions[self.calls]
-        tape, combine = self._tape, self._backend.combine
-        output = self._backend.accept(output)
-        if basis := self._basis:  # two matrix products a call, however long the row
-            tape += self._amplitudes, combine(basis[0], [output])
-            self._amplitudes = combine(terms, tape)
-            x = combine(basis[1], [self._amplitudes])
-        else:
-            tape += self.x, output
-            if keep:
-                tape[-1] = combine(keep, tape)
-            x = combine(terms, tape)
-        if reached and (recorder := self._recorder):
-            data = self.predicted_data(output) if recorder.wants_data else None
-            for node in reached:
-                t = self._program.nodes[recorder.index + 1]
-                state = x if node is None else combine(node, tape)
-                recorder.reach(t, combine(basis[1], [state]) if basis and node else state, data)
-        for index in release:
-            tape[index] = None
-        self.x = x
-        self.calls += 1

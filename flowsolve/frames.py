@@ -6,16 +6,19 @@ x(t) = G(t, s) x(s) + integral from u(s) to u(t) of K(t, u) N(u) du
 import math
 from collections.abc import Sequence
 from operator import getitem
+from typing import Literal
 
 import numpy as np
 
 from flowsolve.deferred import Costly, Deferred
-from flowsolve.ode import DATA, NOISE, ODE, FlowODE, Form, LinearODE
 from flowsolve.operators import Weight, entries
-from flowsolve.propagators import ConstantGreen, Integrals, phi_moments
+from flowsolve.propagators import ConstantGreen, Green, Integrals, phi_moments
 from flowsolve.schedules import Schedule
-from flowsolve.solvers.base import is_uniform
 
+Form = Literal["velocity", "forcing"] | tuple[float, float]
+"""What a solver wants from a call: x', a LinearODE's b, or (p, q) for p data + q noise."""
+
+DATA, NOISE = (1.0, 0.0), (0.0, 1.0)
 FORMS = ("data", "noise", "straight")
 
 
@@ -24,17 +27,20 @@ class Frame:
 
     autonomous = False
     """Whether steps of equal length have equal coefficients."""
-    form: Form
+    in_log_snr = False
 
-    def __init__(self, ode: ODE) -> None:
-        green = ode.green()
+    def __init__(self, green: Green, form: Form) -> None:
         self.green = green.modes.green if green.modes else green
         self.autonomous = isinstance(self.green, ConstantGreen)
-        self.form = "forcing" if isinstance(ode, LinearODE) else "velocity"
+        self.form = form
         self._known: dict[tuple[str, int], Integrals] = {}
 
     def coordinate(self, t: float) -> float:
         return t
+
+    def scale(self, t: float) -> float:
+        """What x is divided by to make its path straight."""
+        return 1.0
 
     def midpoint(self, s: float, t: float) -> float:
         """The time halfway in u."""
@@ -117,6 +123,8 @@ class LogSNRFrame(Frame):
     noise:  G = alpha_t / alpha_s,  K = -alpha_t exp(-u),  N = noise
     """
 
+    in_log_snr = True
+
     def __init__(self, schedule: Schedule, form: Form) -> None:
         self.schedule, self.form = schedule, form
 
@@ -142,14 +150,11 @@ class LogSNRFrame(Frame):
         return G, [grown_t * h * float(moment) for moment in phi_moments(-h, count)]
 
 
-def make_frame(ode: ODE, form: str, times: Sequence[float]) -> Frame:
-    """`form` matters only to flows."""
-    if not isinstance(ode, FlowODE):
-        frame = Frame(ode)
-        return DeferredFrame(ode) if frame.outgrows_memory(times) else frame
-    if form == "straight":
-        return StraightFrame(ode.schedule)
-    return LogSNRFrame(ode.schedule, DATA if form == "data" else NOISE)
+def is_uniform(times: Sequence[float]) -> bool:
+    """Whether the steps are equal but for the rounding of the nodes."""
+    start, h = times[0], (times[-1] - times[0]) / (len(times) - 1)
+    slack = 1e-15 * max(abs(start), abs(times[-1]))
+    return all(abs(t - start - i * h) <= slack for i, t in enumerate(times))
 
 
 def _plain(weight: Weight) -> Weight:

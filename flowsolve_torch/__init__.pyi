@@ -1,0 +1,14 @@
+from .models.wrapping import from_diffusers as from_diffusers
+from .models.wrapping import wrap as wrap
+from .networks import MLP as MLP
+from .scheduler import Scheduler as Scheduler
+from .scheduling.calibrating import calibrate_pipeline as calibrate_pipeline
+from .training.measures import Straightness as Straightness
+from .training.measures import straightness as straightness
+from .training.models import load as load
+from .training.objective import flow_loss as flow_loss
+from .training.pairs import Pairs as Pairs
+from .training.pairs import make_pairs as make_pairs
+from .training.stages import distill as distill
+from .training.stages import reflow as reflow
+from .training.stages import train as train
