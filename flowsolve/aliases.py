@@ -5,6 +5,7 @@ from typing import Any, Protocol, SupportsFloat, TypeAlias
 
 Array: TypeAlias = Any
 """An array of NumPy, torch or JAX, which share no static type."""
+DType: TypeAlias = Any
 State: TypeAlias = Any
 """A number, an array, or tuples and dicts of them."""
 Time: TypeAlias = Any

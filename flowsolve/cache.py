@@ -10,7 +10,7 @@ from types import FunctionType
 
 import numpy as np
 
-from flowsolve.backends import is_compiling
+from flowsolve.host import is_compiling
 from flowsolve.program import Program
 
 _MAX_ENTRIES, _MAX_SHARED_CALLS = 64, 10_000

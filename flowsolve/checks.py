@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterable
 from numbers import Integral, Real
 from typing import Any
 
-from flowsolve.backends import wants_gradient
+from flowsolve.host import wants_gradient
 
 
-def whole_number(name: str, value: Any, low: int = 1, high: float = math.inf) -> int:
+def whole_number(name: str, value: object, low: int = 1, high: float = math.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, int | Integral):
         raise TypeError(f"{name} must be an integer, not {value!r}")
     if not low <= int(value) <= high:
@@ -17,7 +17,7 @@ def whole_number(name: str, value: Any, low: int = 1, high: float = math.inf) ->
     return int(value)
 
 
-def positive_number(name: str, value: Any) -> float:
+def positive_number(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, not {value!r}")
     if not 0 < float(value) < math.inf:
@@ -41,7 +41,7 @@ def finite_numbers(name: str, values: Any) -> tuple[float, ...]:
     return numbers
 
 
-def refuse_gradient(name: str, *values: Any) -> None:
+def refuse_gradient(name: str, *values: object) -> None:
     """For values that are about to become Python floats."""
     if any(map(wants_gradient, values)):
         raise ValueError(
@@ -51,7 +51,7 @@ def refuse_gradient(name: str, *values: Any) -> None:
         )
 
 
-def one_of(name: str, value: Any, choices: Collection[str]) -> str:
+def one_of(name: str, value: object, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"unknown {name} {value!r}; choose from {', '.join(choices)}")
     return value

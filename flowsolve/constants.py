@@ -4,7 +4,9 @@ import copy
 from collections.abc import Hashable
 from typing import Any
 
-from flowsolve.backends import Backend, TorchBackend, wants_gradient
+from flowsolve.aliases import Array
+from flowsolve.backends import Backend
+from flowsolve.host import wants_gradient
 from flowsolve.operators import Weight, entries, same_entries
 
 
@@ -29,8 +31,8 @@ class DeviceCopy:
         return {"_latest": None}
 
 
-def _leaves_the_host(values: Any, backend: Backend) -> bool:
-    if not isinstance(backend, TorchBackend) or backend.key is None or wants_gradient(values):
+def _leaves_the_host(values: Array, backend: Backend) -> bool:
+    if backend.library != "torch" or backend.key is None or wants_gradient(values):
         return False
     if isinstance(values, backend.xp.Tensor):
         return bool(values.is_cpu and not values.requires_grad and backend.device.type != "cpu")

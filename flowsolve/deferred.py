@@ -7,7 +7,7 @@ from typing import Any
 from flowsolve.operators import Weight
 
 
-def _operation(function: Callable[[Any, Any], Any], *, reflected: bool = False) -> Any:
+def _operation(function: Callable[[Weight, Weight], Weight], *, reflected: bool = False) -> Any:
     if reflected:
         return lambda self, other: Deferred(function, other, self)
     return lambda self, other: Deferred(function, self, other)
@@ -41,8 +41,8 @@ class Evaluator:
     """Computes the weights of one row after another. What they share is computed once."""
 
     def __init__(self) -> None:
-        self._known: dict[Deferred, Any] = {}
-        self._carried: dict[Deferred, Any] = {}
+        self._known: dict[Deferred, Weight] = {}
+        self._carried: dict[Deferred, Weight] = {}
 
     def __call__(self, weight: Weight) -> Weight:
         if not isinstance(weight, Deferred):

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from flowsolve.backends import Backend, backend_for
+from flowsolve.aliases import Model, State, Time
+from flowsolve.backends import Backend
+from flowsolve.dispatch import backend_for
 from flowsolve.recording import Recorder
 from flowsolve.results import Solution, SolveError, Step
 
@@ -11,7 +13,7 @@ _TOO_LONG = "the solution blows up, or the steps are too long for this ODE and m
 
 
 def locate_failure(
-    x: Any, failed: Solution, rerun: Callable[[Backend, Recorder], object]
+    x: State, failed: Solution, rerun: Callable[[Backend, Recorder], object]
 ) -> SolveError:
     """The error for the first model output or state, from the start x, that is not finite."""
     backend = backend_for(x)
@@ -43,7 +45,7 @@ class _Watch:
         self._step, self._calls = 1, 0
         backend.call = self.call  # type: ignore[method-assign]
 
-    def call(self, model: Callable[..., Any], x: Any, t: Any, kwargs: Mapping[str, Any]) -> Any:
+    def call(self, model: Model, x: State, t: Time, kwargs: Mapping[str, Any]) -> State:
         time = float(t)
         self._check_state(self._backend.narrow(x), time)
         output = self._backend.accept(self._call(model, x, t, kwargs))
@@ -61,7 +63,7 @@ class _Watch:
     def _progress(self) -> tuple[int, int]:
         return self._step, self._calls
 
-    def _check_state(self, x: Any, t: float) -> None:
+    def _check_state(self, x: State, t: float) -> None:
         backend = self._backend
         if not backend.is_finite(x):
             cause = "use a wider dtype" if backend.is_narrow else _TOO_LONG

@@ -4,8 +4,9 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from flowsolve.aliases import Field, Model, Span, State, Time, Times
-from flowsolve.backends import Backend, backend_for
+from flowsolve.backends import Backend
 from flowsolve.checks import one_of
+from flowsolve.dispatch import backend_for
 from flowsolve.frames import DATA, NOISE, Frame, LogSNRFrame, StraightFrame
 from flowsolve.linear import LinearODE
 from flowsolve.ode import ODE, evaluate

@@ -6,10 +6,12 @@ from collections.abc import Callable, Hashable, Sequence
 import numpy as np
 
 from flowsolve.aliases import Field, Model, State
-from flowsolve.backends import Backend, backend_for, to_host, untraced, wants_gradient
+from flowsolve.backends import Backend
 from flowsolve.checks import refuse_gradient
 from flowsolve.constants import DeviceCopy
+from flowsolve.dispatch import backend_for
 from flowsolve.frames import DeferredFrame, Form, Frame
+from flowsolve.host import to_host, untraced, wants_gradient
 from flowsolve.ode import ODE
 from flowsolve.operators import (
     Diagonal,

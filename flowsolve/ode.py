@@ -5,8 +5,9 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
 from flowsolve.aliases import Field, Model, Span, State, Times
-from flowsolve.backends import Backend, backend_for
+from flowsolve.backends import Backend
 from flowsolve.checks import finite_numbers, refuse_gradient
+from flowsolve.dispatch import backend_for
 from flowsolve.frames import DATA, NOISE, Form, Frame
 from flowsolve.propagators import ConstantGreen, Green
 from flowsolve.schedules import RF, Schedule

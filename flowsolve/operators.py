@@ -9,6 +9,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from flowsolve.aliases import Array, DType
+
 Weight: TypeAlias = Any
 
 
@@ -16,9 +18,9 @@ Weight: TypeAlias = Any
 class Diagonal:
     """An array of any shape that multiplies the state entry by entry, with broadcasting."""
 
-    values: Any
+    values: Array
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+    def __array__(self, dtype: DType = None, copy: bool | None = None) -> Array:
         return np.array(self.values, dtype=dtype)
 
 
@@ -28,7 +30,7 @@ class Matrix:
     __slots__ = ("values",)
     __array_ufunc__ = None  # NumPy scalars defer to the operators below
 
-    def __init__(self, values: Any) -> None:
+    def __init__(self, values: Array) -> None:
         self.values = values
 
     def __add__(self, other: Weight) -> "Matrix":
@@ -55,7 +57,7 @@ class Matrix:
 class Sparse:
     """A sparse square matrix that acts on the state's last axis. It is only ever applied."""
 
-    values: Any
+    values: Array
 
 
 def dense(weight: Weight, limit: int = 5000) -> Weight:
@@ -71,13 +73,13 @@ def dense(weight: Weight, limit: int = 5000) -> Weight:
     return Matrix(weight.values.toarray())
 
 
-def as_operator(value: Any) -> Weight:
+def as_operator(value: Array) -> Weight:
     """Read a user's A or G as a weight, leaving its arrays on their backend."""
     if isinstance(value, Diagonal):
         return value.values if hasattr(value.values, "shape") else np.asarray(value.values)
     if isinstance(value, int | float | complex):
         return value * 1.0
-    array: Any = value if hasattr(value, "ndim") else np.asarray(value)
+    array: Array = value if hasattr(value, "ndim") else np.asarray(value)
     is_sparse = hasattr(array, "toarray")  # SciPy's
     if isinstance(array, np.ndarray) and array.dtype.kind not in "biufc":
         raise TypeError(f"A must be a number, an array or fs.Diagonal(array), not {value!r}")
@@ -93,11 +95,11 @@ def as_operator(value: Any) -> Weight:
     return Matrix(np.asarray(array) if isinstance(array, np.matrix) else array)
 
 
-def entries(weight: Weight) -> Any:
+def entries(weight: Weight) -> Array:
     return weight.values if isinstance(weight, (Matrix, Sparse)) else weight
 
 
-def like(weight: Weight, values: Any) -> Weight:
+def like(weight: Weight, values: Array) -> Weight:
     """`values` as the same kind of weight."""
     return Matrix(values) if isinstance(weight, Matrix) else values
 
@@ -110,7 +112,7 @@ def same_entries(ours: Weight, theirs: Weight) -> bool:
     return bool((a != b).nnz == 0 if isinstance(ours, Sparse) else np.all(np.asarray(a == b)))
 
 
-def apply(weight: Weight, x: Any) -> Any:
+def apply(weight: Weight, x: Array) -> Array:
     if type(weight) is Sparse:
         return (weight.values @ x.reshape(-1, x.shape[-1]).T).T.reshape(x.shape)
     return x @ weight.values.T if isinstance(weight, Matrix) else weight * x

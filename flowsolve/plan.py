@@ -10,8 +10,8 @@ from typing import Any
 
 from flowsolve import cache, plan_format
 from flowsolve.aliases import Span, State
-from flowsolve.backends import untraced
 from flowsolve.checks import finite_numbers
+from flowsolve.host import untraced
 from flowsolve.ivp import IVP
 from flowsolve.layout import Layout
 from flowsolve.ode import ODE

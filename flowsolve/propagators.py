@@ -9,17 +9,18 @@ import copy
 import math
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from flowsolve.aliases import Array
 from flowsolve.operators import Matrix, Weight, dense, entries, same_entries
 from flowsolve.results import SolveError
 
 Integrals = tuple[Weight, list[Weight]]
 
 
-def phi_moments(z: Any, count: int) -> list[Any]:
+def phi_moments(z: Array, count: int) -> list[Array]:
     """m_k = integral over [0, 1] of exp(z (1 - s)) s^k ds = k! phi_(k+1)(z), entry by entry."""
     if not isinstance(z, np.ndarray):
         return _series(z, count, abs(z)) if abs(z) < 2 else _recurrence(z, count)
@@ -30,7 +31,7 @@ def phi_moments(z: Any, count: int) -> list[Any]:
     return list(moments)
 
 
-def _series(z: Any, count: int, size: float) -> list[Any]:
+def _series(z: Array, count: int, size: float) -> list[Array]:
     """For |z| <= size <= 2, where the recurrence cancels: Taylor's series, then recur downwards."""
     moments = [0.0 * z]
     for k in range(count + 10 + int(7 * size), 0, -1):
@@ -38,7 +39,7 @@ def _series(z: Any, count: int, size: float) -> list[Any]:
     return moments[: -count - 1 : -1]
 
 
-def _recurrence(z: Any, count: int) -> list[Any]:
+def _recurrence(z: Array, count: int) -> list[Array]:
     moments = [np.expm1(z) / z]
     for k in range(1, count):
         moments.append((k * moments[-1] - 1) / z)
@@ -99,7 +100,7 @@ class ConstantGreen:
         return Modes(ConstantGreen(values), Matrix(inverse), Matrix(vectors))
 
     @cached_property
-    def _spectrum(self) -> tuple[Any, Any, Any] | None:
+    def _spectrum(self) -> tuple[Array, Array, Array] | None:
         matrix = self.A.values
         if np.abs(matrix - matrix.conj().T).max() <= 1e-15 * np.abs(matrix).max():
             values, vectors = np.linalg.eigh(matrix)
@@ -109,7 +110,7 @@ class ConstantGreen:
             return None
         return values, vectors, np.linalg.inv(vectors)
 
-    def _from_spectrum(self, values: Any) -> Matrix:
+    def _from_spectrum(self, values: Array) -> Matrix:
         assert self._spectrum is not None
         _, vectors, inverse = self._spectrum
         matrix = (vectors * values) @ inverse
@@ -197,7 +198,7 @@ class VaryingGreen:
         size = shape[0] if is_matrix else 1  # a diagonal is a batch of 1 x 1 matrices
         nodes, tableau = _lobatto()
 
-        def advance(Y: Any, start: float, h: float) -> Any:
+        def advance(Y: Array, start: float, h: float) -> Array:
             # Just inside the step, so that a jump of A at its edge is seen from the proper side.
             where = start + h * np.clip(nodes, 1e-13, 1 - 1e-13)
             samples = [self.A(s + (t - s) * u) for u in where.tolist()]
@@ -236,7 +237,7 @@ class VaryingGreen:
 
 
 @cache
-def _lobatto(stages: int = 7) -> tuple[Any, Any]:
+def _lobatto(stages: int = 7) -> tuple[Array, Array]:
     """Nodes and tableau of Lobatto IIIC: a_i1 = b_1, and each row integrates degree stages - 2."""
     inner = np.polynomial.Legendre.basis(stages - 1, domain=[0, 1]).deriv().roots()
     nodes = np.array([0.0, *inner, 1.0])

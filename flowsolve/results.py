@@ -2,7 +2,8 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+
+from flowsolve.aliases import Array, State
 
 
 class SolveError(RuntimeError):
@@ -21,13 +22,13 @@ class SolveError(RuntimeError):
 
 @dataclass(frozen=True, eq=False)
 class Solution:
-    x: Any
-    """The final state, with the array type, device, shape and floating dtype of the first."""
+    x: State
+    """The final state, with the structure, array type, device, shape and dtype of the first."""
     calls: int
     """How often the model was called."""
-    times: Any
+    times: Array
     """The grid's nodes as a NumPy array; for an adaptive solver, the steps it accepted."""
-    trajectory: Any = None
+    trajectory: State = None
     """The states asked for with `save_at`, stacked along a new first axis."""
 
 
@@ -38,6 +39,6 @@ class Step:
     index: int
     """The node reached: 1 after the first step."""
     t: float
-    x: Any
-    data: Any
+    x: State
+    data: State
     """For a `FlowODE`, the data that the latest model call predicted; otherwise None."""

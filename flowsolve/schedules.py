@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from flowsolve.aliases import Array, Time
 from flowsolve.checks import finite_numbers, one_of, positive_number, refuse_gradient
 from flowsolve.registry import Registry
 
-Curve = Callable[[Any], Any]
+Curve = Callable[[Time], Time]
 
 
 class Schedule:
@@ -97,10 +98,10 @@ class RF(Schedule):
         self.alpha, self.sigma = self._alpha, self._sigma
         self.name = self._identity = "rf"
 
-    def _alpha(self, t: Any) -> Any:
+    def _alpha(self, t: Time) -> Time:
         return t
 
-    def _sigma(self, t: Any) -> Any:
+    def _sigma(self, t: Time) -> Time:
         return 1 - t
 
     def rates(self, t: float) -> tuple[float, float]:
@@ -124,7 +125,7 @@ class VP(Schedule):
         *,
         beta_min: float = 0.1,
         beta_max: float = 20.0,
-        betas: Any = None,
+        betas: Array = None,
     ) -> None:
         self._curve: _Linear | _Cosine | _Table
         if betas is not None:
@@ -151,13 +152,13 @@ class _Linear:
     def __init__(self, beta_min: float, beta_max: float) -> None:
         self.low, self.rise = beta_min, beta_max - beta_min
 
-    def _integral(self, t: Any) -> Any:
+    def _integral(self, t: Time) -> Time:
         return (1 - t) * (self.low + self.rise * (1 - t) / 2)
 
-    def alpha(self, t: Any) -> Any:
+    def alpha(self, t: Time) -> Time:
         return _namespace(t).exp(-self._integral(t) / 2)
 
-    def sigma(self, t: Any) -> Any:
+    def sigma(self, t: Time) -> Time:
         return abs(_namespace(t).expm1(-self._integral(t))) ** 0.5
 
     def rate(self, t: float) -> float:
@@ -167,10 +168,10 @@ class _Linear:
 class _Cosine:
     ANGLE = math.pi / 2 / 1.008  # Nichol and Dhariwal's offset of 0.008
 
-    def alpha(self, t: Any) -> Any:
+    def alpha(self, t: Time) -> Time:
         return _namespace(t).sin(self.ANGLE * t) / math.sin(self.ANGLE)
 
-    def sigma(self, t: Any) -> Any:
+    def sigma(self, t: Time) -> Time:
         sin = _namespace(t).sin
         product = sin(self.ANGLE * (1 - t)) * sin(self.ANGLE * (1 + t))
         return abs(product) ** 0.5 / math.sin(self.ANGLE)
@@ -201,7 +202,7 @@ class _Table:
         self.pieces = np.vstack([pieces, last])
         self._listed = self.pieces.tolist()
 
-    def _piece(self, t: Any) -> tuple[Any, ...]:
+    def _piece(self, t: Time) -> tuple[Any, ...]:
         position, xp = self.count * (1 - t), _namespace(t)
         if xp is math:
             index = min(max(int(position), 0), self.count)
@@ -212,14 +213,14 @@ class _Table:
         table = xp.asarray(self.pieces.T, dtype=position.dtype, device=device(t))
         return position - start, *table[:, xp.astype(start, xp.int32)]
 
-    def _gap(self, t: Any) -> Any:
+    def _gap(self, t: Time) -> Time:
         s, cubic, square, linear, constant = self._piece(t)
         return ((cubic * s + square) * s + linear) * s + constant
 
-    def alpha(self, t: Any) -> Any:
+    def alpha(self, t: Time) -> Time:
         return 1 - self._gap(t)
 
-    def sigma(self, t: Any) -> Any:
+    def sigma(self, t: Time) -> Time:
         gap = self._gap(t)
         return abs(gap * (2 - gap)) ** 0.5
 
@@ -228,7 +229,7 @@ class _Table:
         return float(self.count * ((3 * cubic * s + 2 * square) * s + linear))
 
 
-def _namespace(t: Any) -> Any:
+def _namespace(t: Time) -> Any:
     if isinstance(t, float | int):
         return math
     from array_api_compat import array_namespace

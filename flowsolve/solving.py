@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from flowsolve.aliases import Model, State, Times
-from flowsolve.backends import Backend, backend_for
+from flowsolve.backends import Backend
+from flowsolve.dispatch import backend_for
 from flowsolve.failures import locate_failure
 from flowsolve.grids import Grid
 from flowsolve.ivp import IVP

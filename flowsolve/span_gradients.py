@@ -6,8 +6,9 @@ state. Both terms are added with d = t - t.detach(), which is zero but carries t
 
 from typing import Any
 
-from flowsolve.aliases import Field
-from flowsolve.backends import Backend, TorchBackend, wants_gradient
+from flowsolve.aliases import Array, Field, State
+from flowsolve.backends import Backend
+from flowsolve.host import wants_gradient
 from flowsolve.ode import ODE
 
 
@@ -15,13 +16,13 @@ class MovableEnds:
     """Takes a span whose ends may need gradients. `span` is the same span without them."""
 
     def __init__(self, span: Any, backend: Backend) -> None:
-        self.span = span
-        self._shifts: dict[int, Any] = {}
+        self.span, self._backend = span, backend
+        self._shifts: dict[int, Array] = {}
         ends = span if isinstance(span, list | tuple) else [span]
-        if isinstance(backend, TorchBackend) and any(map(wants_gradient, ends)):
+        if backend.library == "torch" and any(map(wants_gradient, ends)):
             ends = list(span)
             self.span = [t.detach() if wants_gradient(t) else t for t in ends]
-            self._shifts = {i: _shift(t, backend) for i, t in enumerate(ends) if wants_gradient(t)}
+            self._shifts = {i: _shift(t) for i, t in enumerate(ends) if wants_gradient(t)}
 
     def check(self, ode: ODE, span: tuple[float, float]) -> None:
         for t in (span[index] for index in self._shifts):
@@ -31,24 +32,28 @@ class MovableEnds:
                     "detach that end"
                 )
 
-    def at_start(self, field: Field, x: Any, t: float) -> Any:
-        return x - self._shifts[0] * field(x, t).detach() if 0 in self._shifts else x
+    def at_start(self, field: Field, x: State, t: float) -> State:
+        return x - self._moved(0, field, x, t) if 0 in self._shifts else x
 
-    def at_end(self, field: Field, x: Any, t: float) -> Any:
-        return x + self._shifts[1] * field(x, t).detach() if 1 in self._shifts else x
+    def at_end(self, field: Field, x: State, t: float) -> State:
+        return x + self._moved(1, field, x, t) if 1 in self._shifts else x
+
+    def _moved(self, end: int, field: Field, x: State, t: float) -> State:
+        slopes, shift = self._backend.split(field(x, t)), self._shifts[end]
+        return self._backend.join([shift.to(slope) * slope.detach() for slope in slopes])
 
     @property
     def calls(self) -> int:
         return len(self._shifts)
 
 
-def _shift(t: Any, backend: Backend) -> Any:
-    shift = backend.cast((t - t.detach()).reshape(()), backend.working)
+def _shift(t: Array) -> Array:
+    shift = (t - t.detach()).reshape(())
     if shift.requires_grad:
         shift.register_hook(_refuse_second_derivative)
     return shift
 
 
-def _refuse_second_derivative(gradient: Any) -> None:
+def _refuse_second_derivative(gradient: Array) -> None:
     if gradient is not None and gradient.requires_grad:
         raise RuntimeError("span has first derivatives only; leave out create_graph, or detach it")

@@ -6,7 +6,8 @@ from functools import partial
 from typing import Any, Self
 
 from flowsolve.aliases import Model, State, Time, Times
-from flowsolve.backends import Terms, backend_for
+from flowsolve.backends import Terms
+from flowsolve.dispatch import backend_for
 from flowsolve.grids import Grid
 from flowsolve.ivp import IVP
 from flowsolve.layout import Layout

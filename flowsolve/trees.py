@@ -58,6 +58,8 @@ def leaves(tree: Any, is_leaf: IsLeaf = None) -> list[Any]:
 def with_leaves(tree: Any, new: Iterable[Any], is_leaf: IsLeaf = None) -> Any:
     """The structure of `tree` around other leaves, given in the order of `leaves`."""
     remaining = iter(new)
+    if _keys(tree, is_leaf) is None:
+        return next(remaining)
     return map_leaves(lambda _: next(remaining), tree, is_leaf=is_leaf)
 
 

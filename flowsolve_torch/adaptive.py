@@ -1,17 +1,19 @@
 """torchdiffeq's adaptive solvers, held inside the span, to a budget, and to each sample's error."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cache, partial, reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 from torchdiffeq import odeint, odeint_adjoint
 
-from flowsolve.aliases import Field
-from flowsolve.backends import Backend, JaxBackend, TorchBackend
+from flowsolve.aliases import Field, State
+from flowsolve.backends import Backend
 from flowsolve.checks import positive_number, whole_number
 from flowsolve.failures import bad_start
 from flowsolve.results import SolveError
+from flowsolve_torch.packing import Packing
 
 _CAUTION = {"fehlberg2": 100.0}
 """By how much a method underestimates its error. Its default tolerances are that much tighter."""
@@ -20,20 +22,20 @@ _CAUTION = {"fehlberg2": 100.0}
 def integrate(
     method: str,
     field: Field,
-    first_state: Callable[[], Any],
+    first_state: Callable[[], State],
     stops: Sequence[float],
-    on_node: Callable[[float, Any], None],
+    on_node: Callable[[float, State], None],
     backend: Backend,
-    learnables: Sequence[Any],
+    learnables: Sequence[object],
     reserved_calls: int,
     *,
     rtol: float | None = None,
     atol: float | None = None,
     max_calls: int = 100_000,
     adjoint: bool | Iterable[Tensor] = False,
-) -> list[Any]:
+) -> list[State]:
     """The states at `stops`. `first_state` may call the model, so waits for the checks."""
-    if isinstance(backend, JaxBackend):
+    if backend.library == "jax":
         raise TypeError(f"{method} takes torch and NumPy states; for JAX use a fixed-grid solver")
     caution = _CAUTION.get(method, 1.0)
     settings: dict[str, Any] = {
@@ -44,20 +46,21 @@ def integrate(
     budget = whole_number("max_calls", max_calls)
     solver, uses_adjoint = odeint, adjoint is not False and adjoint is not None
     if uses_adjoint:
-        if not isinstance(backend, TorchBackend):
+        if backend.library != "torch":
             raise TypeError("adjoint= gives torch gradients, so it needs a torch state")
         solver = odeint_adjoint
         settings["adjoint_params"] = _adjoint_parameters(adjoint, learnables)
 
-    function = _Function(field, backend, stops, on_node, budget, reserved_calls)
-    start = torch.as_tensor(backend.cast(first_state(), backend.working))
+    packing = Packing(backend)
+    function = _Function(field, packing, stops, on_node, budget, reserved_calls)
+    start = packing.pack(first_state())
     if start.numel() == 0:
-        return [function.outward(start)] * len(stops)
+        return [packing.unpack(start)] * len(stops)
     if not start.isfinite().all():
         raise bad_start(stops[0])
-    dtype = backend.widest_float if isinstance(backend, TorchBackend) else torch.float64
+    dtype = backend.widest_float if backend.library == "torch" else torch.float64
     times = torch.tensor([t - function.origin for t in stops], dtype=dtype, device=start.device)
-    settings["atol"] = atol or _default_atol(_sample_sizes(function, start, times), start) / caution
+    settings["atol"] = atol or _default_atol(function, start, times) / caution
     if uses_adjoint:
         # The backward pass runs in torchdiffeq's own time, which is negated for a falling span.
         first = times[:1] if stops[0] < stops[-1] else -times[:1]
@@ -65,7 +68,7 @@ def integrate(
         settings["adjoint_atol"] = atol or settings["atol"].max()
     # torchdiffeq interpolates by a quartic, which cannot follow the long steps of dopri8.
     landings = times[1:] if method == "dopri8" else times[-1:]
-    options = {"norm": _worst_sample, "step_t": landings, "dtype": dtype}
+    options = {"norm": partial(_worst_sample, packing), "step_t": landings, "dtype": dtype}
     try:
         states = solver(function, start, times, options=options, **settings)
     except AssertionError as error:
@@ -73,7 +76,7 @@ def integrate(
             raise
         raise function.stalled() from error
     function.is_backward = True
-    return [function.outward(state) for state in states]
+    return [packing.unpack(state) for state in states]
 
 
 class _Function:
@@ -86,23 +89,19 @@ class _Function:
     def __init__(
         self,
         field: Field,
-        backend: Backend,
+        packing: Packing,
         stops: Sequence[float],
-        on_node: Callable[[float, Any], None],
+        on_node: Callable[[float, State], None],
         budget: int,
         reserved_calls: int,
     ) -> None:
-        self.field, self.backend, self.on_node, self.budget = field, backend, on_node, budget
+        self.field, self.packing, self.on_node, self.budget = field, packing, on_node, budget
         self.low, self.high = sorted((stops[0], stops[-1]))
         self.origin = min(max(0.0, self.low), self.high)
         self.node, self.steps, self.calls = stops[0], 0, 0
         self.allowed = budget - reserved_calls
-        self.is_torch = isinstance(backend, TorchBackend)
         self.in_model = self.is_backward = False
         self.latest: tuple[float, Tensor] | None = None
-
-    def outward(self, y: Tensor) -> Any:
-        return y if self.is_torch else self.backend.accept(y.numpy())
 
     def __call__(self, time: Tensor, y: Tensor) -> Tensor:
         t = self.origin + time.item()
@@ -116,16 +115,13 @@ class _Function:
             )
         self.calls += 1
         self.in_model = True
-        velocity = self.field(self.outward(y), t)
+        output = self.field(self.packing.unpack(y), t)
         self.in_model = False
-        if not self.is_torch:
-            velocity = torch.from_numpy(
-                self.backend.cast(velocity, self.backend.working, copy=True)
-            )
-        elif self.latest is None or self.is_backward:
+        velocity = self.packing.pack(output)
+        if self.latest is None or self.is_backward:
             velocity = velocity.clone()  # torchdiffeq holds the first output, and copies the rest
         self.latest = t, velocity
-        return velocity  # type: ignore[no-any-return]
+        return velocity
 
     def probe(self, time: Tensor, y: Tensor) -> Tensor:
         """A call before torchdiffeq's first."""
@@ -135,7 +131,7 @@ class _Function:
     def callback_accept_step(self, time: Tensor, y: Tensor, dt: Tensor) -> None:
         self.in_model = True
         self.node = self.origin + time.item() if self.steps else self.node
-        self.on_node(self.node, self.outward(y))
+        self.on_node(self.node, self.packing.unpack(y))
         self.in_model = False
         self.steps += 1
 
@@ -162,19 +158,32 @@ def _rows(x: Tensor) -> Tensor:
     return x.detach().reshape(x.shape[0] if x.ndim else 1, -1)
 
 
-def _sample_sizes(function: _Function, start: Tensor, times: Tensor) -> Tensor:
-    """Each sample's largest entry or, for a state that starts from nothing, how far it drifts."""
-    sizes = _rows(start).abs().amax(1)
-    if sizes.max() > 1e-6:
-        return sizes
-    length = times[-1] - times[0]
-    velocities = (function.probe(times[0] + share * length, start) for share in (0.03, 0.41, 0.83))
-    speeds = torch.stack([_rows(velocity).abs().amax(1) for velocity in velocities]).amax(0)
-    drifts = (speeds * length.abs()).nan_to_num(1.0)
-    return sizes if sizes.max() > 1e-9 * drifts.max() else drifts
+def _default_atol(function: _Function, start: Tensor, times: Tensor) -> Tensor:
+    """An absolute tolerance for each array and sample, from its size."""
+    packing, length = function.packing, times[-1] - times[0]
+
+    @cache
+    def probes() -> list[Sequence[Tensor]]:
+        shares = 0.03, 0.41, 0.83
+        return [packing.parts(function.probe(times[0] + s * length, start)) for s in shares]
+
+    def sample_sizes(index: int, x: Tensor) -> Tensor:
+        """Each sample's largest entry or, if all start from nothing, how far it drifts."""
+        sizes = _rows(x).abs().amax(1)
+        if sizes.max() > 1e-6:
+            return sizes
+        speeds = torch.stack([_rows(each[index]).abs().amax(1) for each in probes()]).amax(0)
+        drifts = (speeds * length.abs()).nan_to_num(1.0)
+        return sizes if sizes.max() > 1e-9 * drifts.max() else drifts
+
+    parts = packing.parts(start)
+    each = [_atol_for(sample_sizes(index, x), x) for index, x in enumerate(parts)]
+    if not packing.is_flat:
+        return each[0]
+    return torch.cat([atol.expand(x.shape).flatten() for atol, x in zip(each, parts, strict=True)])
 
 
-def _default_atol(sizes: Tensor, start: Tensor) -> Tensor:
+def _atol_for(sizes: Tensor, start: Tensor) -> Tensor:
     """1e-7 of each sample's size, up to a size of 1, but above the largest sample's round-off."""
     largest = min(sizes.max().item(), 1.0) or 1.0
     sizes = sizes.where(sizes > 1e-14 * largest, largest).clamp(1e-7 * largest, largest)
@@ -184,20 +193,22 @@ def _default_atol(sizes: Tensor, start: Tensor) -> Tensor:
     return atol.reshape(-1, *[1] * (start.ndim - 1))
 
 
-def _worst_sample(error: Tensor) -> Tensor:
-    """The largest RMS along the first axis, so that easy samples cannot hide a hard one."""
-    rows = _rows(error)
-    norms: Tensor = torch.linalg.vector_norm(rows, dim=1)
-    return norms.max().mul_(rows.shape[1] ** -0.5)
+def _worst_sample(packing: Packing, error: Tensor) -> Tensor:
+    """The largest RMS of any array's sample, so that easy ones cannot hide a hard one."""
+    worst = [
+        torch.linalg.vector_norm(rows, dim=1).max().mul_(rows.shape[1] ** -0.5)
+        for rows in map(_rows, packing.parts(error))
+    ]
+    return reduce(torch.maximum, worst)  # type: ignore[no-any-return]
 
 
 def _adjoint_parameters(
-    adjoint: bool | Iterable[Tensor], learnables: Sequence[Any]
+    adjoint: bool | Iterable[Tensor], learnables: Sequence[object]
 ) -> list[Tensor]:
     """The listed tensors, with those of every module and tensor that the ODE is seen to use."""
     found: list[Tensor] = []
 
-    def search(each: Any) -> None:
+    def search(each: object) -> None:
         if isinstance(each, Tensor):
             found.append(each)
         elif hasattr(each, "parameters"):

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from flowsolve.aliases import Array
 from flowsolve.checks import one_of, positive_number, whole_number
 from flowsolve.schedules import RF, VP, Schedule
 from flowsolve_torch.models.clock import Clock
@@ -143,7 +144,7 @@ def is_flow(config: Config) -> bool:
     )
 
 
-def _betas(config: Config, count: int) -> Any:
+def _betas(config: Config, count: int) -> Array:
     start, end = config.get("beta_start", 1e-4), config.get("beta_end", 0.02)
     kinds = ("linear", "scaled_linear", "squaredcos_cap_v2", "sigmoid")
     if config.get("trained_betas") is not None:

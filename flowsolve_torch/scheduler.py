@@ -13,6 +13,7 @@ from diffusers.configuration_utils import ConfigMixin
 from diffusers.schedulers.scheduling_utils import SchedulerMixin
 from torch import Tensor
 
+from flowsolve.aliases import Array, Time
 from flowsolve.checks import finite_numbers, positive_number, whole_number
 from flowsolve.flow import FlowODE
 from flowsolve.layout import MAX_STEPS
@@ -122,9 +123,9 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all
         self,
         num_inference_steps: int | None = None,
         device: str | torch.device | None = None,
-        sigmas: Any = None,
+        sigmas: Array = None,
         mu: float | None = None,
-        timesteps: Any = None,
+        timesteps: Array = None,
         shift: float | None = None,
         use_kerras_sigma: bool = False,
     ) -> None:
@@ -211,7 +212,7 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all
             self._timetable = table.starting_at(self.begin_index)
         self._run, self._has_noised = None, False
 
-    def scale_model_input(self, sample: Tensor, timestep: Any = None) -> Tensor:
+    def scale_model_input(self, sample: Tensor, timestep: Time = None) -> Tensor:
         if sample.ndim == 0 and sample.untyped_storage() is self._sigmas.untyped_storage():
             raise ValueError(
                 "this pipeline preconditions its model with sigmas of its own, as the latent "
@@ -223,7 +224,7 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all
     def step(
         self,
         model_output: Tensor,
-        timestep: Any,
+        timestep: Time,
         sample: Tensor,
         return_dict: bool = True,
         generator: Any = None,
@@ -242,7 +243,7 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all
             run = self._begin(timestep, sample)
         return run.step(model_output, sample)
 
-    def _begin(self, timestep: Any, sample: Tensor) -> Run:
+    def _begin(self, timestep: Time, sample: Tensor) -> Run:
         table, is_rerun = self._table(), self._run is not None
         if is_rerun or table.has_moved or self.begin_index is None:
             call = table.locate(timestep, self.timesteps)
@@ -277,7 +278,7 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all
         is_begin = begin < len(self.timesteps) and table.rounds_to(begin, readings[0])
         return begin if is_begin and table.call_at(readings[0], begin) in (None, begin) else None
 
-    def add_noise(self, original_samples: Tensor, noise: Tensor, timesteps: Any) -> Tensor:
+    def add_noise(self, original_samples: Tensor, noise: Tensor, timesteps: Array) -> Tensor:
         """alpha data + sigma noise at a timestep, or at one for each sample."""
         readings = torch.as_tensor(timesteps).flatten().tolist()
         times = [self._clock.time_at(reading) for reading in readings]
@@ -302,7 +303,7 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all
         noisy: Tensor = alpha * original_samples + sigma * noise
         return noisy.to(original_samples.dtype)
 
-    def scale_noise(self, sample: Tensor, timestep: Any, noise: Tensor) -> Tensor:
+    def scale_noise(self, sample: Tensor, timestep: Time, noise: Tensor) -> Tensor:
         """`add_noise`, in the argument order of diffusers' flow schedulers."""
         return self.add_noise(sample, noise, timestep)
 

@@ -7,13 +7,14 @@ from typing import Any, overload
 
 import numpy as np
 
-from flowsolve.aliases import Model
-from flowsolve.backends import backend_for
-from flowsolve.calibration.fitting import ROUNDS, Table, fit_table
+from flowsolve import trees
+from flowsolve.aliases import Array, Model, State
+from flowsolve.calibration.fitting import ROUNDS, Candidate, fit_candidate
 from flowsolve.calibration.running import Batch, Runner, Show
 from flowsolve.calibration.surrogate import Path, Trace
 from flowsolve.checks import whole_number
 from flowsolve.conditions import check_lengths, take
+from flowsolve.dispatch import backend_for, is_one_array
 from flowsolve.ode import ODE, as_ode
 from flowsolve.plan import Plan
 from flowsolve.records import record_of
@@ -29,14 +30,14 @@ HELD_OUT = 0.25
 
 
 @overload
-def calibrate(model: ODE | Model, noise: Any, calls: int, **options: Any) -> Plan: ...
+def calibrate(model: ODE | Model, noise: State, calls: int, **options: Any) -> Plan: ...
 @overload
 def calibrate(
-    model: ODE | Model, noise: Any, calls: Iterable[int], **options: Any
+    model: ODE | Model, noise: State, calls: Iterable[int], **options: Any
 ) -> list[Plan]: ...
 def calibrate(  # type: ignore[misc]
     model: ODE | Model,
-    noise: Any,
+    noise: State,
     calls: int | Iterable[int],
     *,
     conditions: Mapping[str, Any] | None = None,
@@ -61,27 +62,34 @@ def calibrate(  # type: ignore[misc]
         raise TypeError("calibrate is for flows; for a LinearODE use a high-order fs.UniPC")
     if "sample_steps" in record_of(ode.model):
         raise ValueError("this model is distilled for its own plan, so there is nothing to fit")
-    noise = noise if hasattr(noise, "shape") else np.asarray(noise)
-    samples = len(noise) if noise.ndim else 0
-    if samples < 4 or backend_for(noise[:1]).is_complex or not math.prod(noise.shape):
+    noise = trees.map_leaves(
+        lambda leaf: leaf if hasattr(leaf, "shape") else np.asarray(leaf),
+        noise,
+        is_leaf=is_one_array,
+    )
+    whole = backend_for(noise)
+    whole.start = None
+    samples = whole.shape[0] if len(whole.shape) > (len(whole.leaves) > 1) else 0
+    if samples < 4 or whole.is_complex or not math.prod(whole.shape):
         raise ValueError(
             f"noise must be a real batch of 4 or more samples along its first axis, not "
-            f"{noise.dtype} of shape {tuple(noise.shape)}; 16 images or 128 small samples do well"
+            f"{whole.dtype} of shape {whole.shape}; 16 images or 128 small samples do well"
         )
     check_lengths(conditions, samples)
-    ode = ode.for_shape(tuple(noise.shape))
+    ode = ode.for_shape(whole.shape)
     size = samples if batch_size is None else whole_number("batch_size", batch_size)
 
     def batch(index: slice) -> Batch:
-        def run(plan: Plan, show: Show) -> Any:
-            start, arguments = noise[index], {**(kwargs or {}), **take(conditions, index, samples)}
+        def run(plan: Plan, show: Show) -> Array:
+            start = trees.map_leaves(lambda leaf: leaf[index], noise)
+            arguments = {**(kwargs or {}), **take(conditions, index, samples)}
             backend, stepper = backend_for(start), Stepper(ode, start, solver=plan)
             while not stepper.done:
                 x = stepper.state
                 output = backend.accept(backend.call(ode.model, x, stepper.t, arguments))
-                show(x, output)
+                show(backend.as_array(x), backend.as_array(output))
                 stepper.advance(output)
-            return stepper.solution.x
+            return backend.as_array(stepper.solution.x)
 
         return run
 
@@ -93,7 +101,7 @@ def calibrate(  # type: ignore[misc]
     budgets = read_budgets(calls)
     defaults = [make_plan(ode, steps=budget) for budget in budgets]
     name = getattr(ode.model, "__name__", type(ode.model).__name__)
-    with backend_for(noise[:1]).no_grad():
+    with whole.no_grad():
         plans = fit_plans(ode, fit, held_out, defaults, history, progress, name)
     return plans if isinstance(calls, Iterable) else plans[0]
 
@@ -138,17 +146,19 @@ def fit_plans(
             entries = state_of(call), *map(output_of, range(call, -1, -1))
             return Row(runner.form, by_lag(dict(zip(entries, weights, strict=False)), call))
 
-        def as_plan(table: Table) -> Plan:
-            times = tuple(path.time(position) for position in table.positions)
-            rows = tuple(row(call, each.tolist()) for call, each in enumerate(table.weights))
+        def as_plan(candidate: Candidate) -> Plan:
+            times = tuple(path.time(position) for position in candidate.positions)
+            rows = tuple(row(call, each.tolist()) for call, each in enumerate(candidate.weights))
             return replace(reference, times=(0.0, *times[1:], 1.0), query_times=times, rows=rows)
 
         path = Path(trace(reference), ode.schedule)
         plans, shared_cost = [], runner.cost
         for default in defaults:
             runner.cost = shared_cost
-            table = fit_table(path, trace(default), lambda each: trace(as_plan(each)), history)
-            plan = default if table is None else as_plan(table)
+            candidate = fit_candidate(
+                path, trace(default), lambda each: trace(as_plan(each)), history
+            )
+            plan = default if candidate is None else as_plan(candidate)
             error, default_error = (runner.error(held_out, each, truth) for each in (plan, default))
             is_better = error < default_error
             report = Report(

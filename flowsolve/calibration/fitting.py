@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from flowsolve.calibration.surrogate import Array, Deviation, Path, Surrogate, Trace
+from flowsolve.aliases import Array
+from flowsolve.calibration.surrogate import Deviation, Path, Surrogate, Trace
 from flowsolve.results import SolveError
 
 ROUNDS = 12
@@ -18,7 +19,7 @@ _RIDGE = 1e-10  # keeps the weights small enough for float32
 
 
 @dataclass(frozen=True)
-class Table:
+class Candidate:
     """x_(k+1) = weights[k] . (x_k, N_k, N_(k-1), ...), with N_k called at positions[k]."""
 
     positions: Array
@@ -30,9 +31,9 @@ def distances(a: Array, b: Array) -> Array:
     return np.sqrt(np.mean(np.square(a - b, dtype=float), axis=-1))
 
 
-def fit_table(
-    path: Path, baseline: Trace, run: Callable[[Table], Trace], history: int
-) -> Table | None:
+def fit_candidate(
+    path: Path, baseline: Trace, run: Callable[[Candidate], Trace], history: int
+) -> Candidate | None:
     """Start from the baseline's times, and make ROUNDS real runs. None if none stays finite.
 
     `caution` is the price of straying from the best run, where the surrogate is known to be right.
@@ -40,16 +41,16 @@ def fit_table(
     seen = [Deviation.of(baseline, path)]
     anchor = seen[0].on_path()
     seen.append(anchor)
-    best: Table | None = None
+    best: Candidate | None = None
     lowest, caution = np.inf, 0.15
     for _ in range(ROUNDS):
         model = Surrogate(path, anchor, [other for other in seen if other is not anchor])
         draft = _Draft(model, history, caution, anchor.positions, anchor.offsets)
         for _ in range(1 if best else 5):
             draft = draft.improved()
-        table = Table(draft.positions, draft.weights)
+        candidate = Candidate(draft.positions, draft.weights)
         try:
-            trace = run(table)
+            trace = run(candidate)
         except SolveError:
             caution *= 10
             continue
@@ -59,7 +60,7 @@ def fit_table(
         error = distances(end, path.end).mean()
         seen.append(Deviation.of(trace, path))
         if error < lowest:
-            best, lowest = replace(table, weights=[*table.weights[:-1], last]), error
+            best, lowest = replace(candidate, weights=[*candidate.weights[:-1], last]), error
             anchor, caution = seen[-1], caution / 1.7
         else:
             caution *= 2.5
@@ -67,7 +68,7 @@ def fit_table(
 
 
 class _Draft:
-    """A table and its run on the surrogate.
+    """A candidate and its run on the surrogate.
 
     Rows are fitted one by one to put the states at given offsets from the path, so a step of
     the search stays stable however the earlier rows changed.

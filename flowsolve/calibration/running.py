@@ -2,28 +2,28 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
-from flowsolve.backends import to_host
+from flowsolve.aliases import Array
 from flowsolve.calibration.fitting import distances
-from flowsolve.calibration.surrogate import Array, Trace
+from flowsolve.calibration.surrogate import Trace
 from flowsolve.frames import Form
+from flowsolve.host import to_host
 from flowsolve.ode import ODE
 from flowsolve.plan import Plan
 from flowsolve.program import Program
 from flowsolve.results import SolveError
 
-Show = Callable[[Any, Any], None]
-Batch = Callable[[Plan, Show], Any]
+Show = Callable[[Array, Array], None]
+Batch = Callable[[Plan, Show], Array]
 """Runs a plan from its own fixed noise, shows (state, output) of each call, and returns the end."""
 
 
 class Runner:
     """Counts single-sample calls in `cost`. Traces hold the outputs in `form`."""
 
-    def __init__(self, ode: ODE, form: Form, on_call: Callable[[], Any]) -> None:
+    def __init__(self, ode: ODE, form: Form, on_call: Callable[[], Array]) -> None:
         self.ode, self.form, self._on_call = ode, form, on_call
         self.cost = 0
         self.shape: tuple[int, ...] = ()
@@ -41,13 +41,13 @@ class Runner:
     def trace(self, batches: Sequence[Batch], plan: Plan, coordinates: Array) -> Trace:
         """Only `coordinates` of each sample leave the device."""
 
-        def picked(x: Any) -> Array:
+        def picked(x: Array) -> Array:
             return to_host(x.reshape(len(x), -1)[:, coordinates])
 
         def record(batch: Batch) -> tuple[Array, Array, Array]:
             seen = []
 
-            def show(x: Any, output: Any) -> None:
+            def show(x: Array, output: Array) -> None:
                 self._count(x, output)
                 seen.append((picked(x), picked(output)))
 
@@ -64,7 +64,7 @@ class Runner:
             outputs[call] = c * states[call] + d * outputs[call]
         return Trace(np.array(times), states, outputs, end)
 
-    def _count(self, x: Any, output: Any) -> None:
+    def _count(self, x: Array, output: Array) -> None:
         if self.shape and self.shape != tuple(x.shape[1:]):
             raise ValueError(
                 f"the samples must be of one shape, not {self.shape} and {tuple(x.shape[1:])}; "

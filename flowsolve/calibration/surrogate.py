@@ -11,13 +11,12 @@ sample a low-rank part that reproduces the secants to the other runs.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
+from flowsolve.aliases import Array
 from flowsolve.schedules import Schedule
 
-Array = Any
 _DOUBT, _NEIGHBOUR_DOUBT = 0.02, 0.2  # the noise in a secant at this call, and at the one beside
 _MEMORY = 0.15  # the change of position over which J is forgotten
 

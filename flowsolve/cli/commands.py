@@ -3,15 +3,16 @@
 import io
 from argparse import Namespace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from flowsolve.backends import backend_for, to_host
+from flowsolve.aliases import Array
 from flowsolve.calibration import calibrating
 from flowsolve.checks import one_of, whole_number
 from flowsolve.cli.models import from_torch_package, load_model
+from flowsolve.dispatch import backend_for
 from flowsolve.files import check_writable, write_atomically
+from flowsolve.host import to_host
 from flowsolve.plan import Plan
 from flowsolve.solver import choose_solver
 from flowsolve.solving import solve
@@ -48,7 +49,7 @@ def sample(arguments: Namespace) -> None:
     print(f"wrote {len(samples)} samples{cost} to {out}")
 
 
-def _solve_in_batches(arguments: Namespace) -> tuple[Any, int]:
+def _solve_in_batches(arguments: Namespace) -> tuple[Array, int]:
     if arguments.plan and arguments.solver:
         raise ValueError("a plan is a solver; give --plan or --solver, not both")
     plan = Plan.load(arguments.plan) if arguments.plan else None

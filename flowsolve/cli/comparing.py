@@ -7,11 +7,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from flowsolve.backends import backend_for, to_host
+from flowsolve.aliases import Array
 from flowsolve.calibration.fitting import distances
 from flowsolve.checks import one_of, whole_number
 from flowsolve.cli.models import load_model
+from flowsolve.dispatch import backend_for
 from flowsolve.files import check_writable, write_atomically
+from flowsolve.host import to_host
 from flowsolve.ode import ODE
 from flowsolve.results import Solution, SolveError
 from flowsolve.solver import Solver
@@ -33,7 +35,7 @@ def compare(arguments: Namespace) -> None:
     if not arguments.solvers:
         solvers = {n: s for n, s in solvers.items() if s.needs_steps}
 
-    def flat(solution: Solution) -> Any:
+    def flat(solution: Solution) -> Array:
         return to_host(solution.x).reshape(len(noise), -1)
 
     steps = max(200, 10 * budgets[-1])
@@ -63,7 +65,7 @@ def compare(arguments: Namespace) -> None:
 
 
 def _runs(
-    ode: ODE, noise: Any, solver: Solver, grid: str | None, budgets: Sequence[int]
+    ode: ODE, noise: Array, solver: Solver, grid: str | None, budgets: Sequence[int]
 ) -> Iterator[Solution]:
     """Solves that come as close to each budget as the solver can without passing it."""
     if solver.fixed_steps:

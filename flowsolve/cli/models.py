@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from flowsolve.aliases import Array
 from flowsolve.checks import whole_number
 from flowsolve.flow import FlowODE
 from flowsolve.ode import ODE
@@ -24,7 +25,7 @@ def from_torch_package(name: str) -> Any:
         ) from error
 
 
-def load_model(arguments: Namespace, samples: int) -> tuple[ODE, Any]:
+def load_model(arguments: Namespace, samples: int) -> tuple[ODE, Array]:
     name, shape = arguments.model, arguments.shape
     flow = {key: value for key in ("schedule", "prediction") if (value := getattr(arguments, key))}
     device = "cpu" if arguments.torch else None

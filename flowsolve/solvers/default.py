@@ -10,11 +10,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
-from flowsolve.aliases import Span
+from flowsolve.aliases import Array, Span
 from flowsolve.flow import FlowODE
 from flowsolve.frames import StraightFrame
 from flowsolve.grids import Grid, uniform
@@ -87,7 +86,7 @@ def _scaled_adams(window: Window, *trust: float) -> list[Weight]:
     return weights
 
 
-def tuned_grid(steps: int, span: Span, schedule: Schedule) -> Any:
+def tuned_grid(steps: int, span: Span, schedule: Schedule) -> Array:
     """Steps that shrink towards the data, where detail appears on every scale."""
     coarse = min(1.0, 4 / steps)
     if schedule == RF():
@@ -106,7 +105,7 @@ def tuned_grid(steps: int, span: Span, schedule: Schedule) -> Any:
     return [span[0], *map(frame.time_at, u[1:-1].tolist()), span[1]]
 
 
-def warp(steps: int, start_slope: float, end_slope: float, bulge: float = 0.0) -> Any:
+def warp(steps: int, start_slope: float, end_slope: float, bulge: float = 0.0) -> Array:
     """Equal steps through the cubic from 0 to 1 with these slopes, raised in the middle."""
     s = np.linspace(0, 1, steps + 1)
     bend = start_slope * (1 - s) - end_slope * s + bulge * s * (1 - s)

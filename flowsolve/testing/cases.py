@@ -4,14 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
-from typing import Any
 
 import numpy as np
 
-from flowsolve.aliases import Model, Span
-from flowsolve.backends import backend_for, to_host
+from flowsolve.aliases import Array, Model, Span
 from flowsolve.checks import one_of, positive_number, whole_number
+from flowsolve.dispatch import backend_for
 from flowsolve.flow import FlowODE
+from flowsolve.host import to_host
 from flowsolve.linear import LinearODE
 from flowsolve.ode import ODE, as_ode
 from flowsolve.schedules import SCHEDULES, Schedule
@@ -29,9 +29,9 @@ class Problem:
     """
 
     ode: ODE | Model
-    x: Any
+    x: Array
     span: Span = (0.0, 1.0)
-    exact: Any = None
+    exact: Array = None
     name: str = "your problem"
     noise: float = 1e-12
     """Relative errors up to this are round-off. Raise it for a rougher model or `exact`."""
@@ -53,7 +53,7 @@ class Problem:
             )
 
     @cached_property
-    def answer(self) -> tuple[Any, float]:
+    def answer(self) -> tuple[Array, float]:
         """The final state on the host, and a bound on its own RMS error."""
         if self.exact is None:
             rough, fine = self._reference(1e-12), self._reference(3e-14)
@@ -66,7 +66,7 @@ class Problem:
             )
         return final, 0.0
 
-    def _reference(self, tolerance: float) -> Any:
+    def _reference(self, tolerance: float) -> Array:
         from scipy.integrate import solve_ivp
 
         ode, backend, start, calls = as_ode(self.ode), backend_for(self.x), to_host(self.x), count()
@@ -75,7 +75,7 @@ class Problem:
             "finite or not computed in float64. Pass exact=, or shorten the span"
         )
 
-        def velocity(t: float, flat: Any) -> Any:
+        def velocity(t: float, flat: Array) -> Array:
             slope = to_host(ode.velocity(backend.narrow(flat.reshape(start.shape)), t)).ravel()
             if next(calls) > _REFERENCE_CALLS or not np.isfinite(slope).all():
                 raise refusal
@@ -113,20 +113,20 @@ class Problem:
         return Problem(ode, exact(span[0]), span, exact, name, noise, max_steps=2048)
 
 
-Path = Callable[[float], Any]
+Path = Callable[[float], Array]
 
 
 def _manufacture(rng: np.random.Generator) -> tuple[Model, Path]:
     """Choose the solution first; the velocity is its slope plus a coupling that vanishes on it."""
     speeds, phases = rng.uniform(3, 8, (16, 4)), rng.uniform(0, 2 * np.pi, (16, 4))
 
-    def path(t: float) -> Any:
+    def path(t: float) -> Array:
         return np.sin(speeds * t + phases)
 
-    def coupling(x: Any, t: float) -> Any:
+    def coupling(x: Array, t: float) -> Array:
         return x * np.cos(x[:, ::-1] + 3 * t)
 
-    def velocity(x: Any, t: float) -> Any:
+    def velocity(x: Array, t: float) -> Array:
         return speeds * np.cos(speeds * t + phases) + coupling(x, t) - coupling(path(t), t)
 
     return velocity, path
@@ -135,7 +135,7 @@ def _manufacture(rng: np.random.Generator) -> tuple[Model, Path]:
 def _as_linear(velocity: Model, rng: np.random.Generator, varying: bool) -> LinearODE:
     mean, swing = rng.normal(0, 0.5, (2, 4, 4))
 
-    def A(t: float) -> Any:
+    def A(t: float) -> Array:
         return mean + np.sin(3 * t) * swing if varying else mean
 
     return LinearODE(A if varying else mean, lambda x, t: velocity(x, t) - x @ A(t).T)
@@ -153,11 +153,11 @@ def _as_flow(velocity: Model, path: Path, schedule: Schedule) -> tuple[FlowODE, 
 
     pace = 0.8 / (coordinates(0.9)[1] - coordinates(0.1)[1])  # equally hard on every schedule
 
-    def data(x: Any, t: float) -> Any:
+    def data(x: Array, t: float) -> Array:
         scale, u = coordinates(t)
         return x / scale + (1 - u) * pace * velocity(x / scale, pace * u)
 
-    def exact(t: float) -> Any:
+    def exact(t: float) -> Array:
         scale, u = coordinates(t)
         return scale * path(pace * u)
 
@@ -170,10 +170,10 @@ class Uneven:
 
     pattern: tuple[float, ...] = (1.0, 0.6, 1.3, 0.8)
 
-    def __call__(self, steps: int, span: Span, schedule: Schedule) -> Any:
+    def __call__(self, steps: int, span: Span, schedule: Schedule) -> Array:
         ends = np.cumsum([0.0, *np.resize(self.pattern, steps)])
         return span[0] + (span[1] - span[0]) * ends / ends[-1]
 
 
-def rms(x: Any) -> float:
+def rms(x: Array) -> float:
     return float(np.sqrt(np.mean(np.abs(to_host(x)) ** 2)))

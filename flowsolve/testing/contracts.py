@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from flowsolve.backends import to_host
+from flowsolve.aliases import Array, Time
 from flowsolve.flow import PREDICTIONS
 from flowsolve.grids import Grid
+from flowsolve.host import to_host
 from flowsolve.schedules import SCHEDULES, Schedule
 from flowsolve.solver import Solver
 from flowsolve.solving import solve
@@ -23,7 +24,7 @@ def check_solver(
     order: float | None = None,
     *,
     grid: str | Grid | None = None,
-    asarray: Callable[[Any], Any] = np.asarray,
+    asarray: Callable[[Array], Array] = np.asarray,
 ) -> None:
     """Fail with every clause of the solver's contract that it breaks.
 
@@ -85,13 +86,13 @@ def _enforce(subject: str, clauses: Mapping[str, Callable[[], object]]) -> None:
         raise AssertionError(message) from (crashes[0] if crashes else None)
 
 
-def _require(holds: Any, complaint: str) -> None:
+def _require(holds: object, complaint: str) -> None:
     """Unlike `assert`, this survives python -O."""
     if not holds:
         raise AssertionError(complaint)
 
 
-def _logistic(x: Any, t: Any) -> Any:
+def _logistic(x: Array, t: Time) -> Array:
     return (1 + t) * x * (1 - x)
 
 
@@ -99,7 +100,7 @@ def _options(solver: Solver) -> dict[str, Any]:
     return {"solver": solver} | ({} if solver.is_adaptive else {"steps": 32})
 
 
-def _any_state(solver: Solver, asarray: Callable[[Any], Any]) -> None:
+def _any_state(solver: Solver, asarray: Callable[[Array], Array]) -> None:
     values = np.linspace(0.1, 0.9, 6)
     tolerance = 5e-3 if solver.is_adaptive else 1e-4
     for x in (values.reshape(1, 2, 3), values.astype(np.float32), values + 0.2j):
@@ -123,7 +124,7 @@ def _keeps_no_state(solver: Solver) -> None:
 
 
 def _stays_inside(solver: Solver) -> None:
-    def model(x: Any, t: float) -> Any:
+    def model(x: Array, t: float) -> Array:
         _require(0.2 <= t <= 0.7, f"it called the model at t = {t}, outside the span (0.2, 0.7)")
         return _logistic(x, t)
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from flowsolve.backends import to_host
 from flowsolve.checks import positive_number
 from flowsolve.grids import Grid
+from flowsolve.host import to_host
 from flowsolve.results import SolveError
 from flowsolve.schedules import Schedule
 from flowsolve.solver import Solver

@@ -1,13 +1,12 @@
 """ODEs to test solvers on."""
 
-from typing import Any
-
 import numpy as np
 
-from flowsolve.aliases import Model
-from flowsolve.backends import backend_for, to_host
+from flowsolve.aliases import Array, Model, Time
 from flowsolve.checks import one_of
+from flowsolve.dispatch import backend_for
 from flowsolve.flow import PREDICTIONS, FlowODE
+from flowsolve.host import to_host
 from flowsolve.schedules import SCHEDULES, Schedule
 
 
@@ -17,7 +16,7 @@ class GaussianMixture:
     `means` has shape (components, dimensions); `stds` and `weights` one entry a component.
     """
 
-    def __init__(self, means: Any, stds: Any, weights: Any = 1.0) -> None:
+    def __init__(self, means: Array, stds: Array, weights: Array = 1.0) -> None:
         self.means = np.atleast_2d(np.asarray(means, float))
         self.stds = np.broadcast_to(np.asarray(stds, float), len(self.means))
         weights = np.broadcast_to(np.asarray(weights, float), len(self.means))
@@ -29,12 +28,12 @@ class GaussianMixture:
         means = rng.normal(0, 0.5, (components, dimensions))
         return cls(means, rng.uniform(0.15, 0.5, components), rng.uniform(0.5, 1.5, components))
 
-    def sample(self, count: int, rng: np.random.Generator) -> Any:
+    def sample(self, count: int, rng: np.random.Generator) -> Array:
         chosen = rng.choice(len(self.means), count, p=self.weights)
         noise = rng.normal(size=(count, self.means.shape[1]))
         return self.means[chosen] + self.stds[chosen, None] * noise
 
-    def posterior(self, x: Any, alpha: float, sigma: float) -> tuple[Any, Any]:
+    def posterior(self, x: Array, alpha: float, sigma: float) -> tuple[Array, Array]:
         """E[data | x] and the score, for x = alpha data + sigma noise."""
         variances = (alpha * self.stds) ** 2 + sigma**2
         offsets = x[..., None, :] - alpha * self.means
@@ -51,7 +50,7 @@ class GaussianMixture:
         schedule = SCHEDULES.resolve(schedule)
         one_of("prediction", prediction, PREDICTIONS)
 
-        def gaussian_mixture(x: Any, t: Any) -> Any:
+        def gaussian_mixture(x: Array, t: Time) -> Array:
             alpha, sigma = schedule.scales(float(t))
             data, score = self.posterior(to_host(x), alpha, sigma)
             if prediction == "velocity":

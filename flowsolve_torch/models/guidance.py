@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from flowsolve import trees
+from flowsolve.aliases import State, Time
 from flowsolve.checks import finite_numbers
+from flowsolve_torch.models.placement import map_tensors
 
 Conditions = Mapping[str, Any]
-Predict = Callable[[Tensor, Tensor, Conditions], Tensor]
+Predict = Callable[[State, Tensor, Conditions], State]
 """One call of the network, on a state, its times and its conditions."""
 
 _NUMBER = (int, float, np.number)
@@ -42,15 +44,19 @@ class Guidance:
         self.uncond, self.interval = uncond or {}, interval
         self.shared = (shared,) if isinstance(shared, str) else tuple(shared)
 
-    def applies(self, t: float | Tensor) -> bool:
+    def applies(self, t: Time) -> bool:
         if self.weight == 1 or self.interval is None:
             return self.weight != 1
         return bool(self.interval[0] <= t <= self.interval[1])
 
-    def __call__(self, predict: Predict, x: Tensor, times: Tensor, given: Conditions) -> Tensor:
+    def __call__(
+        self, predict: Predict, x: State, t: Time, times: Tensor, given: Conditions
+    ) -> State:
+        if not self.applies(t):
+            return predict(x, times, given)
         if missing := [name for name in self.uncond if name not in given]:
             raise ValueError(f"guidance needs the condition {missing[0]!r}; pass it in kwargs=")
-        shared, samples = self._shared_places(given), len(x)
+        shared, samples = self._shared_places(given), times.shape[0]
         # A list as long as the batch may hold one entry a sample, or several batched conditions.
         has_ambiguous_list = any(
             _is_list_of(samples, node)
@@ -75,15 +81,20 @@ class Guidance:
             for each in pairs.values()
             for place, value, blank in each
         ):
-            both = predict(torch.cat([x, x]), torch.cat([times, times]), conditions(join))
-            conditional, unconditional = both.chunk(2)
-        else:  # the network may write to its inputs, and reuse its output's buffer
-            conditional = predict(x.clone(), times.clone(), given).clone()
-            unconditional = predict(x, times, conditions(_like))
+            both = predict(map_tensors(_doubled, x), _doubled(times), conditions(join))
+            return map_tensors(lambda halves: self._mix(*halves.chunk(2)), both)
+        # The network may write to its inputs, and reuse its output's buffer.
+        conditional = predict(map_tensors(torch.clone, x), times.clone(), given)
+        conditional = map_tensors(torch.clone, conditional)
+        return map_tensors(self._mix, conditional, predict(x, times, conditions(_like)))
+
+    def _mix(self, conditional: Tensor, unconditional: Tensor) -> Tensor:
         return unconditional.lerp(conditional, self.weight)
 
     def _pairs(self, name: str, value: Any) -> list[tuple[str, Any, Any]]:
         """The place of each leaf of a condition, with its value in each half."""
+        if isinstance(value, Tensor):
+            return [(name, value, self.uncond.get(name, value))]
         blank = trees.overlay(value, self.uncond.get(name, value), f"uncond[{name!r}]")
         pairs: list[tuple[str, Any, Any]] = []
         trees.map_named(lambda *pair: pairs.append(pair), value, blank, name=name)
@@ -100,6 +111,10 @@ class Guidance:
                 raise ValueError(f"shared names {name!r}, but the conditions are {places}")
             found.update(below)
         return found
+
+
+def _doubled(x: Tensor) -> Tensor:
+    return torch.cat([x, x])
 
 
 def _is_list_of(count: int, node: Any) -> bool:

@@ -1,18 +1,22 @@
 """The model that `wrap` builds."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
+from flowsolve import trees
+from flowsolve.aliases import Model, State, Time
 from flowsolve.records import Record, find_buffer, record_of
 from flowsolve_torch.models.clock import TimeMap
 from flowsolve_torch.models.dialects import takes_time_by_name, unwrapped
 from flowsolve_torch.models.guidance import Conditions, Guidance
 from flowsolve_torch.models.modes import NoGradient, evaluate_in_backward, evaluating
 from flowsolve_torch.models.outputs import OutputFormat
-from flowsolve_torch.models.placement import Locator
+from flowsolve_torch.models.placement import Locator, Placement, map_tensors
 
 
 class WrappedNetwork:
@@ -29,12 +33,12 @@ class WrappedNetwork:
         self.__name__ = str(
             getattr(getattr(net, "config", None), "_name_or_path", type(net).__name__)
         )
-        self._locate = Locator(net)
+        self.locate = Locator(net)
         self._names_time = takes_time_by_name(unwrapped(net))
 
     @property
     def device(self) -> torch.device:
-        return self._locate(torch.empty(0, device="cpu")).device
+        return self.locate(torch.empty(0, device="cpu")).device
 
     @property
     def flowsolve_record(self) -> Record:
@@ -48,35 +52,84 @@ class WrappedNetwork:
             raise ValueError("the wrapped network records no gradients; pass wrap(net, grad=True)")
         return self.net.parameters()
 
-    def __call__(self, x: Tensor, t: float | Tensor, **conditions: Any) -> Tensor:
-        if not isinstance(x, Tensor) or x.ndim == 0:
-            raise TypeError("a wrapped network needs a torch state with samples on its first axis")
-        placement = self._locate(x)
-        state, times = placement.state(x), self.clock(placement.times(t, len(x)))
-        records = self.grad and torch.is_grad_enabled()
-        with torch.set_grad_enabled(records), placement.autocast(), evaluating(self.net):
-            if self.guidance.applies(t):
-                prediction = self.guidance(self._predict, state, times, conditions)
-            else:
-                prediction = self._predict(state, times, conditions)
-        prediction = prediction.to(x.device)
-        if records:
-            prediction = prediction.view_as(prediction)  # the network may return a tensor it keeps
-            evaluate_in_backward(self.net, prediction)
-        elif x.requires_grad and torch.is_grad_enabled():
-            return cast(Tensor, NoGradient.apply(x, prediction))  # type: ignore[no-untyped-call]
-        return prediction
+    def __call__(self, x: State, t: Time, /, **conditions: Any) -> State:
+        with evaluating(self.net):
+            return _Calls(self)(x, t, **conditions)
 
-    def _predict(self, state: Tensor, times: Tensor, conditions: Conditions) -> Tensor:
+    @contextmanager
+    def prepared(self) -> Iterator[Model]:
+        """The model for a run of calls, which share eval mode and the network's placement."""
+        with evaluating(self.net):
+            yield _Calls(self)
+
+    def predict(self, state: State, times: Tensor, conditions: Conditions) -> State:
+        """One call of the network, on a state that is placed and a time that is its own."""
         if self._names_time:
             output = self.net(state, timestep=times, **conditions)
         else:
             output = self.net(state, times, **conditions)
-        output = getattr(output, "sample", output)  # diffusers' models return a record
+        if isinstance(state, Tensor):
+            return self._read(state, getattr(output, "sample", output))  # as diffusers returns it
+        return trees.map_leaves(self._read, state, output)
+
+    def _read(self, state: Tensor, output: object) -> Tensor:
         if not isinstance(output, Tensor):
             raise TypeError(
                 f"the network returned a {type(output).__name__}, not a tensor; return the one "
                 "tensor that it predicts, such as output[0]"
             )
-        widened = output.to(torch.promote_types(output.dtype, torch.float32))
-        return self.output.read(widened, state.shape)
+        if output.dtype is not torch.float32:
+            output = output.to(torch.promote_types(output.dtype, torch.float32))
+        return self.output.read(output, state.shape)
+
+
+class _Calls:
+    """The calls of one run. The first finds the placement."""
+
+    def __init__(self, model: WrappedNetwork) -> None:
+        self._model = model
+        self._placement: Placement | None = None
+
+    def __call__(self, x: State, t: Time, /, *_: Any, **conditions: Any) -> State:
+        first = x if isinstance(x, Tensor) and x.ndim else _first_tensor(x)
+        model, placement = self._model, self._placement
+        if placement is None:
+            placement = self._placement = model.locate(first)
+        state = map_tensors(placement.state, x)
+        times = model.clock(placement.times(t, first.shape[0]))
+        has_grad = torch.is_grad_enabled()
+        if placement.is_half or (has_grad and not model.grad):
+            with torch.set_grad_enabled(has_grad and model.grad), placement.autocast():
+                prediction = model.guidance(model.predict, state, t, times, conditions)
+        else:
+            prediction = model.guidance(model.predict, state, t, times, conditions)
+        prediction = map_tensors(_beside, prediction, x)
+        if not has_grad:
+            return prediction
+        if model.grad:
+            return map_tensors(self._recorded, prediction)
+        origin = first if first is x else next(filter(_needs_grad, trees.leaves(x)), first)
+        if origin.requires_grad:
+            return map_tensors(partial(NoGradient.apply, origin), prediction)
+        return prediction
+
+    def _recorded(self, prediction: Tensor) -> Tensor:
+        prediction = prediction.view_as(prediction)  # the network may return a tensor it keeps
+        evaluate_in_backward(self._model.net, prediction)
+        return prediction
+
+
+def _first_tensor(x: State) -> Tensor:
+    tensors = trees.leaves(x)
+    is_batched = all(isinstance(each, Tensor) and each.ndim for each in tensors)
+    if not is_batched or len({each.shape[0] for each in tensors}) != 1:
+        raise TypeError("a wrapped network needs a torch state with samples on its first axis")
+    return cast(Tensor, tensors[0])
+
+
+def _beside(prediction: Tensor, x: Tensor) -> Tensor:
+    return prediction if prediction.device == x.device else prediction.to(x.device)
+
+
+def _needs_grad(x: Tensor) -> bool:
+    return x.requires_grad

@@ -1,7 +1,7 @@
 """The device and the dtype in which a network computes."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
 from typing import NamedTuple
@@ -9,32 +9,46 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from flowsolve import trees
+from flowsolve.aliases import State
+
 _HALVES = (torch.float16, torch.bfloat16)
+
+
+def map_tensors(function: Callable[..., Tensor], x: State, *others: State) -> State:
+    """`trees.map_leaves`, at no cost for a state of one tensor."""
+    return function(x, *others) if isinstance(x, Tensor) else trees.map_leaves(function, x, *others)
 
 
 class Placement(NamedTuple):
     device: torch.device
     dtype: torch.dtype
 
+    @property
+    def is_half(self) -> bool:
+        return self.dtype in _HALVES
+
     def state(self, x: Tensor) -> Tensor:
         """A copy, as a first layer may work in place."""
+        if x.dtype is self.dtype and x.device == self.device:
+            return x.clone()
         return x.to(self.device, x.dtype if x.is_complex() else self.dtype, copy=True)
 
     def times(self, t: float | Tensor, samples: int) -> Tensor:
-        dtype = torch.promote_types(self.dtype, torch.float32)
+        dtype = torch.float64 if self.dtype is torch.float64 else torch.float32
         if isinstance(t, Tensor):
             return t.to(self.device, dtype).expand(samples).clone()
         return torch.full((samples,), t, dtype=dtype, device=self.device)
 
     def autocast(self) -> AbstractContextManager[object]:
         """Lets t keep its precision up to the first layer that needs the weights' dtype."""
-        if self.dtype in _HALVES and self.device.type != "meta":
+        if self.is_half and self.device.type != "meta":
             return torch.autocast(self.device.type, self.dtype)
         return nullcontext()
 
 
 class Locator:
-    """Finds a network's placement for each call, as `net.to` may change it."""
+    """Finds a network's placement for each run, as `net.to` may change it."""
 
     def __init__(self, net: nn.Module) -> None:
         self._net, self._has_config = net, hasattr(net, "config")

@@ -29,6 +29,8 @@ def wrap(
 ) -> FlowODE:
     """A `FlowODE` that calls `net(x, t, **kwargs)` in eval mode, with one t a sample.
 
+    The state may be a tuple or dict of tensors, for a network that returns the same structure.
+
     Args:
         clock: the network's time. "forward" is t. "reversed" is 1000 at noise and 0 at data. A
             pair gives its values at noise and at data. Where it falls, a predicted velocity is

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from flowsolve.aliases import Array
 from flowsolve.checks import finite_numbers, one_of
 from flowsolve.grids import Karras, LogSNR, grid_nodes, shift_levels
 from flowsolve.schedules import RF, Schedule
@@ -18,7 +19,7 @@ _ROUNDED = 1.001  # published tables round the highest sigma, 14.6146 to 14.615
 
 
 def passed_nodes(
-    schedule: Schedule, clock: Clock, sigmas: Any, timesteps: Any
+    schedule: Schedule, clock: Clock, sigmas: Array, timesteps: Array
 ) -> list[float] | None:
     """The times that `sigmas` or `timesteps` stand for, before any shift."""
     if sigmas is not None and isinstance(schedule, RF):
@@ -33,7 +34,9 @@ def passed_nodes(
     return None
 
 
-def _falling(name: str, values: Any, high: float, end: float, add_end: bool = True) -> list[float]:
+def _falling(
+    name: str, values: Array, high: float, end: float, add_end: bool = True
+) -> list[float]:
     numbers = list(finite_numbers(name, values))
     if outside := [number for number in numbers if not end <= number <= high]:
         raise ValueError(

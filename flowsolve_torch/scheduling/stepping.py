@@ -7,7 +7,6 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
-from flowsolve.backends import TorchBackend
 from flowsolve.flow import FlowODE
 from flowsolve.frames import Form
 from flowsolve.ivp import IVP
@@ -15,6 +14,7 @@ from flowsolve.layout import Layout
 from flowsolve.plan import Plan
 from flowsolve.program import Program
 from flowsolve.stepper import Stepper
+from flowsolve.torch_backend import TorchBackend
 from flowsolve_torch.models.outputs import OutputFormat
 
 

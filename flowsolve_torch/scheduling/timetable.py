@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from flowsolve.aliases import Array
 from flowsolve.flow import FlowODE
 from flowsolve.frames import DATA
 from flowsolve.plan import Plan
@@ -45,7 +46,7 @@ class Timetable:
         ode: FlowODE,
         solver: Solver,
         plan: Plan,
-        clock: Callable[[Any], Any],
+        clock: Callable[[Array], Array],
         output: OutputFormat,
         stock: Sequence[float] | None,
     ) -> None:

@@ -1,11 +1,14 @@
 """What a user changes between two solves is seen by the second."""
 
+import gc
 import math
+import weakref
 
 import numpy as np
 import pytest
 
 import flowsolve as fs
+from flowsolve.layout import Layout
 from tests.gaussian import exact, flow
 
 
@@ -63,3 +66,32 @@ def test_built_in_solvers_are_planned_once(solver, grid, monkeypatch):
     first = fs.solve(flow(), 1.0, solver=solver, steps=7, grid=grid).x
     monkeypatch.setattr(type(fs.get_solver(solver)), "plan", None)
     assert fs.solve(flow(), 1.0, solver=solver, steps=7, grid=grid).x == first
+
+
+def test_saving_between_nodes_keeps_a_linear_odes_plan(monkeypatch):
+    ode, options = fs.LinearODE(-np.ones(2)), {"steps": 4, "save_at": [0.3, 0.6]}
+    first = fs.solve(ode, np.ones(2), **options).x
+    monkeypatch.setattr(type(fs.get_solver("default")), "plan", None)
+    assert (fs.solve(ode, np.ones(2), **options).x == first).all()
+
+
+def test_programs_go_with_their_owners():
+    ode, plan = fs.LinearODE(-np.ones(2)), fs.make_plan(flow(), steps=2)
+    programs = [
+        weakref.ref(fs.get_solver("default").program_for(ode, Layout(2))),
+        weakref.ref(plan.program_for(flow(), Layout())),
+    ]
+    assert all(program() for program in programs)
+    del ode, plan
+    gc.collect()
+    assert not any(program() for program in programs)
+
+
+def test_an_ode_learns_the_shape_before_it_is_planned_for():
+    class Sized(fs.FlowODE):
+        def for_shape(self, shape):
+            return fs.FlowODE(self.model, "vp" if shape == (2,) else "rf")
+
+    for size, schedule in ((2, "vp"), (3, "rf")):
+        stepper = fs.Stepper(Sized(lambda x, t: x), np.ones(size), steps=9)
+        assert stepper.nodes == fs.make_plan(fs.FlowODE(lambda x, t: x, schedule), steps=9).times
