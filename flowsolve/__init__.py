@@ -4,22 +4,22 @@ from typing import TYPE_CHECKING
 
 import lazy_loader
 
-from flowsolve.flow import FlowODE
-from flowsolve.grids import GRIDS as _GRIDS
-from flowsolve.grids import Karras, LogSNR, Shifted
-from flowsolve.linear import LinearODE
-from flowsolve.operators import Diagonal
-from flowsolve.plan import Plan
+from flowsolve.arrays.operators import Diagonal
+from flowsolve.equations.flow import FlowODE
+from flowsolve.equations.linear import LinearODE
+from flowsolve.equations.schedules import RF, VP, Schedule
+from flowsolve.equations.schedules import SCHEDULES as _SCHEDULES
+from flowsolve.plans.grids import GRIDS as _GRIDS
+from flowsolve.plans.grids import Karras, LogSNR, Shifted
+from flowsolve.plans.plan import Plan
+from flowsolve.plans.stepper import Stepper
 from flowsolve.results import Solution, SolveError, Step
-from flowsolve.schedules import RF, VP, Schedule
-from flowsolve.schedules import SCHEDULES as _SCHEDULES
 from flowsolve.solvers import SOLVERS as _SOLVERS
 from flowsolve.solvers.multistep import Multistep
 from flowsolve.solvers.runge_kutta import RungeKutta
 from flowsolve.solvers.stepwise import StepSolver
 from flowsolve.solvers.unipc import UniPC
 from flowsolve.solving import make_plan, solve
-from flowsolve.stepper import Stepper
 
 if TYPE_CHECKING:
     from flowsolve.calibration.calibrating import calibrate

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from numbers import Integral, Real
 from typing import Any
 
-from flowsolve.host import wants_gradient
+from flowsolve.arrays.host import wants_gradient
 
 
 def whole_number(name: str, value: object, low: int = 1, high: float = math.inf) -> int:

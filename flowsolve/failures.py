@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from flowsolve.aliases import Model, State, Time
-from flowsolve.backends import Backend
-from flowsolve.dispatch import backend_for
-from flowsolve.recording import Recorder
+from flowsolve.arrays.aliases import Model, State, Time
+from flowsolve.arrays.backends import Backend
+from flowsolve.arrays.dispatch import backend_for
+from flowsolve.plans.recording import Recorder
 from flowsolve.results import Solution, SolveError, Step
 
 _TOO_LONG = "the solution blows up, or the steps are too long for this ODE and more are needed"

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from flowsolve.aliases import Array, State
+from flowsolve.arrays.aliases import Array, State
 
 
 class SolveError(RuntimeError):

@@ -3,18 +3,18 @@
 from collections.abc import Mapping
 from typing import Any
 
-from flowsolve.aliases import Model, State, Times
-from flowsolve.backends import Backend
-from flowsolve.dispatch import backend_for
+from flowsolve.arrays.aliases import Model, State, Times
+from flowsolve.arrays.backends import Backend
+from flowsolve.arrays.dispatch import backend_for
+from flowsolve.equations.base import ODE, as_ode
 from flowsolve.failures import locate_failure
-from flowsolve.grids import Grid
-from flowsolve.ivp import IVP
-from flowsolve.layout import Layout
-from flowsolve.ode import ODE, as_ode
-from flowsolve.plan import Plan
-from flowsolve.recording import Callback, Recorder, SaveAt, recorder_for
+from flowsolve.plans.grids import Grid
+from flowsolve.plans.ivp import IVP
+from flowsolve.plans.layout import Layout
+from flowsolve.plans.plan import Plan
+from flowsolve.plans.recording import Callback, Recorder, SaveAt, recorder_for
+from flowsolve.plans.solver import Solver, choose_solver
 from flowsolve.results import Solution
-from flowsolve.solver import Solver, choose_solver
 from flowsolve.solvers.adaptive import Adaptive
 
 _OPTIONS = ("solver", "steps", "times", "grid", "span", "kwargs", "save_at", "callback", "progress")

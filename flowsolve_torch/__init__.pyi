@@ -1,8 +1,8 @@
+from .calibrating import calibrate_pipeline as calibrate_pipeline
 from .models.wrapping import from_diffusers as from_diffusers
 from .models.wrapping import wrap as wrap
 from .networks import MLP as MLP
 from .scheduler import Scheduler as Scheduler
-from .scheduling.calibrating import calibrate_pipeline as calibrate_pipeline
 from .training.measures import Straightness as Straightness
 from .training.measures import straightness as straightness
 from .training.models import load as load

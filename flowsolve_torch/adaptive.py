@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torchdiffeq import odeint, odeint_adjoint
 
-from flowsolve.aliases import Field, State
-from flowsolve.backends import Backend
+from flowsolve.arrays.aliases import Field, State
+from flowsolve.arrays.backends import Backend
 from flowsolve.checks import positive_number, whole_number
 from flowsolve.failures import bad_start
 from flowsolve.results import SolveError

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from flowsolve.checks import whole_number
-from flowsolve.records import BUFFER, record_of
+from flowsolve.equations.records import BUFFER, record_of
 
 _FREQUENCIES = 8
 _HORIZON = 1.02  # just past t = 1, which keeps 1 / (1 - t) bounded

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from flowsolve.aliases import Array, State
-from flowsolve.backends import Backend
+from flowsolve.arrays.aliases import Array, State
+from flowsolve.arrays.backends import Backend
 
 
 class Packing:

@@ -9,7 +9,7 @@ import torch
 from diffusers.pipelines.pipeline_utils import DiffusionPipeline
 from diffusers.utils.pil_utils import numpy_to_pil
 
-from flowsolve.flow import FlowODE
+from flowsolve.equations.flow import FlowODE
 from flowsolve_torch.models.wrapping import from_diffusers
 from flowsolve_torch.scheduler import Scheduler  # noqa: F401  # a saved pipeline may name it
 

@@ -13,16 +13,17 @@ from diffusers.configuration_utils import ConfigMixin
 from diffusers.schedulers.scheduling_utils import SchedulerMixin
 from torch import Tensor
 
-from flowsolve.aliases import Array, Time
+from flowsolve.arrays.aliases import Array, Time
 from flowsolve.checks import finite_numbers, positive_number, whole_number
-from flowsolve.flow import FlowODE
-from flowsolve.layout import MAX_STEPS
-from flowsolve.plan import Plan
-from flowsolve.schedules import RF
-from flowsolve.solver import choose_solver
+from flowsolve.equations.flow import FlowODE
+from flowsolve.equations.schedules import RF
+from flowsolve.plans.layout import MAX_STEPS
+from flowsolve.plans.plan import Plan
+from flowsolve.plans.solver import choose_solver
 from flowsolve.solvers.unipc import UniPC
 from flowsolve.solving import make_plan
-from flowsolve_torch.configs import (
+from flowsolve_torch.models.clock import falls
+from flowsolve_torch.models.configs import (
     Config,
     Configured,
     config_of,
@@ -30,7 +31,6 @@ from flowsolve_torch.configs import (
     read_config,
     refuse_noise,
 )
-from flowsolve_torch.models.clock import falls
 from flowsolve_torch.models.outputs import OutputFormat
 from flowsolve_torch.scheduling.nodes import flow_nodes, karras_nodes, passed_nodes, stock_nodes
 from flowsolve_torch.scheduling.settings import check_can_save, make_config, restore

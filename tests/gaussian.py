@@ -51,7 +51,7 @@ def flow(schedule=SCHEDULES["rf"], prediction="velocity"):
 
 
 class Spy:
-    """A model that notes the times it is told."""
+    """A model that notes the times it receives."""
 
     def __init__(self, model=velocity):
         self.model, self.times = model, []

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from flowsolve.grids import GRIDS
-from flowsolve.schedules import SCHEDULES
+from flowsolve.equations.schedules import SCHEDULES
+from flowsolve.plans.grids import GRIDS
 from flowsolve.solvers import SOLVERS
 
 ROOT = Path(__file__).parent.parent

@@ -7,23 +7,23 @@ from typing import Any, overload
 
 import numpy as np
 
-from flowsolve import trees
-from flowsolve.aliases import Array, Model, State
+from flowsolve.arrays import trees
+from flowsolve.arrays.aliases import Array, Model, State
+from flowsolve.arrays.conditions import check_lengths, take
+from flowsolve.arrays.dispatch import backend_for, is_one_array
 from flowsolve.calibration.fitting import ROUNDS, Candidate, fit_candidate
 from flowsolve.calibration.running import Batch, Runner, Show
 from flowsolve.calibration.surrogate import Path, Trace
 from flowsolve.checks import whole_number
-from flowsolve.conditions import check_lengths, take
-from flowsolve.dispatch import backend_for, is_one_array
-from flowsolve.ode import ODE, as_ode
-from flowsolve.plan import Plan
-from flowsolve.records import record_of
-from flowsolve.report import Report
-from flowsolve.schedules import RF
+from flowsolve.equations.base import ODE, as_ode
+from flowsolve.equations.records import record_of
+from flowsolve.equations.schedules import RF
+from flowsolve.plans.plan import Plan
+from flowsolve.plans.report import Report
+from flowsolve.plans.stepper import Stepper
+from flowsolve.plans.tape import Row, by_lag, output_of, state_of
 from flowsolve.solvers.default import default_frame, warp
 from flowsolve.solving import make_plan
-from flowsolve.stepper import Stepper
-from flowsolve.tape import Row, by_lag, output_of, state_of
 
 MAX_CALLS = 50
 HELD_OUT = 0.25

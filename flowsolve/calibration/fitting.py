@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from flowsolve.aliases import Array
+from flowsolve.arrays.aliases import Array
 from flowsolve.calibration.surrogate import Deviation, Path, Surrogate, Trace
 from flowsolve.results import SolveError
 

@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from flowsolve.aliases import Array
+from flowsolve.arrays.aliases import Array
+from flowsolve.arrays.host import to_host
 from flowsolve.calibration.fitting import distances
 from flowsolve.calibration.surrogate import Trace
-from flowsolve.frames import Form
-from flowsolve.host import to_host
-from flowsolve.ode import ODE
-from flowsolve.plan import Plan
-from flowsolve.program import Program
+from flowsolve.equations.base import ODE
+from flowsolve.equations.frames import Form
+from flowsolve.plans.plan import Plan
+from flowsolve.plans.program import Program
 from flowsolve.results import SolveError
 
 Show = Callable[[Array, Array], None]

@@ -14,8 +14,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from flowsolve.aliases import Array
-from flowsolve.schedules import Schedule
+from flowsolve.arrays.aliases import Array
+from flowsolve.equations.schedules import Schedule
 
 _DOUBT, _NEIGHBOUR_DOUBT = 0.02, 0.2  # the noise in a secant at this call, and at the one beside
 _MEMORY = 0.15  # the change of position over which J is forgotten

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from flowsolve.cli import commands
 from flowsolve.cli.comparing import compare
-from flowsolve.flow import PREDICTIONS
+from flowsolve.equations.flow import PREDICTIONS
 from flowsolve.results import SolveError
 
 _CALLABLE = "module:callable"

@@ -6,15 +6,15 @@ from pathlib import Path
 
 import numpy as np
 
-from flowsolve.aliases import Array
+from flowsolve.arrays.aliases import Array
+from flowsolve.arrays.dispatch import backend_for
+from flowsolve.arrays.host import to_host
 from flowsolve.calibration import calibrating
 from flowsolve.checks import one_of, whole_number
 from flowsolve.cli.models import from_torch_package, load_model
-from flowsolve.dispatch import backend_for
 from flowsolve.files import check_writable, write_atomically
-from flowsolve.host import to_host
-from flowsolve.plan import Plan
-from flowsolve.solver import choose_solver
+from flowsolve.plans.plan import Plan
+from flowsolve.plans.solver import choose_solver
 from flowsolve.solving import solve
 
 

@@ -7,16 +7,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from flowsolve.aliases import Array
+from flowsolve.arrays.aliases import Array
+from flowsolve.arrays.dispatch import backend_for
+from flowsolve.arrays.host import to_host
 from flowsolve.calibration.fitting import distances
 from flowsolve.checks import one_of, whole_number
 from flowsolve.cli.models import load_model
-from flowsolve.dispatch import backend_for
+from flowsolve.equations.base import ODE
 from flowsolve.files import check_writable, write_atomically
-from flowsolve.host import to_host
-from flowsolve.ode import ODE
+from flowsolve.plans.solver import Solver
 from flowsolve.results import Solution, SolveError
-from flowsolve.solver import Solver
 from flowsolve.solvers import SOLVERS
 from flowsolve.solving import solve
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from flowsolve.aliases import Array
+from flowsolve.arrays.aliases import Array
 from flowsolve.checks import whole_number
-from flowsolve.flow import FlowODE
-from flowsolve.ode import ODE
+from flowsolve.equations.base import ODE
+from flowsolve.equations.flow import FlowODE
 
 
 def from_torch_package(name: str) -> Any:

@@ -1,6 +1,6 @@
 """The built-in solvers."""
 
-from flowsolve.solver import SOLVERS
+from flowsolve.plans.solver import SOLVERS
 from flowsolve.solvers.adaptive import Adaptive
 from flowsolve.solvers.default import Default
 from flowsolve.solvers.runge_kutta import ETDRK4, RungeKutta

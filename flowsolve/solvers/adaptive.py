@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pkgutil import resolve_name
 
-from flowsolve.aliases import Span, State
-from flowsolve.ivp import IVP
-from flowsolve.plan import run_to_end
-from flowsolve.solver import Solver
-from flowsolve.span_gradients import MovableEnds
-from flowsolve.stepper import Stepper, one_step
+from flowsolve.arrays.aliases import Span, State
+from flowsolve.plans.ivp import IVP
+from flowsolve.plans.plan import run_to_end
+from flowsolve.plans.solver import Solver
+from flowsolve.plans.stepper import Stepper, one_step
+from flowsolve.solvers.span_gradients import MovableEnds
 
 
 @dataclass(frozen=True)

@@ -13,14 +13,14 @@ from itertools import pairwise
 
 import numpy as np
 
-from flowsolve.aliases import Array, Span
-from flowsolve.flow import FlowODE
-from flowsolve.frames import StraightFrame
-from flowsolve.grids import Grid, uniform
-from flowsolve.ode import ODE
-from flowsolve.operators import Weight
-from flowsolve.plan import Plan, PlannedSolver
-from flowsolve.schedules import RF, Schedule
+from flowsolve.arrays.aliases import Array, Span
+from flowsolve.arrays.operators import Weight
+from flowsolve.equations.base import ODE
+from flowsolve.equations.flow import FlowODE
+from flowsolve.equations.frames import StraightFrame
+from flowsolve.equations.schedules import RF, Schedule
+from flowsolve.plans.grids import Grid, uniform
+from flowsolve.plans.plan import Plan, PlannedSolver
 from flowsolve.solvers.multistep import Builder, Multistep, Window, polynomial_weights
 from flowsolve.solvers.unipc import UniPC
 

@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+from flowsolve.arrays.operators import Weight
 from flowsolve.checks import one_of, whole_number
-from flowsolve.frames import FORMS, Frame, is_uniform
-from flowsolve.ode import ODE
-from flowsolve.operators import Weight
-from flowsolve.plan import Plan, PlannedSolver
-from flowsolve.propagators import Integrals
-from flowsolve.tape import Row, Sum, by_lag, output_of, state_of
+from flowsolve.equations.base import ODE
+from flowsolve.equations.frames import FORMS, Frame, is_uniform
+from flowsolve.equations.propagators import Integrals
+from flowsolve.plans.plan import Plan, PlannedSolver
+from flowsolve.plans.tape import Row, Sum, by_lag, output_of, state_of
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
+from flowsolve.arrays.operators import Weight
 from flowsolve.checks import finite_numbers, whole_number
-from flowsolve.frames import Form, is_uniform
-from flowsolve.ode import ODE
-from flowsolve.operators import Weight
-from flowsolve.plan import Plan, PlannedSolver
-from flowsolve.tape import Row, by_lag, output_of, state_of
+from flowsolve.equations.base import ODE
+from flowsolve.equations.frames import Form, is_uniform
+from flowsolve.plans.plan import Plan, PlannedSolver
+from flowsolve.plans.tape import Row, by_lag, output_of, state_of
 
 Stages = Sequence[tuple[Weight, Sequence[Weight]]]
 """For each later stage, then for the step's end: the weights of the node's state and outputs."""

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from flowsolve.aliases import Field, State
+from flowsolve.arrays.aliases import Field, State
 from flowsolve.checks import whole_number
-from flowsolve.ivp import IVP
-from flowsolve.solver import Solver
+from flowsolve.plans.ivp import IVP
+from flowsolve.plans.solver import Solver
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from flowsolve.arrays.operators import Weight
 from flowsolve.checks import one_of, whole_number
-from flowsolve.grids import Grid, Karras, uniform
-from flowsolve.ode import ODE
-from flowsolve.operators import Weight
-from flowsolve.plan import Plan, PlannedSolver
+from flowsolve.equations.base import ODE
+from flowsolve.plans.grids import Grid, Karras, uniform
+from flowsolve.plans.plan import Plan, PlannedSolver
 from flowsolve.solvers.multistep import Multistep, Window, exact_weights, polynomial_weights
 
 

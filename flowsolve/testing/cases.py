@@ -7,14 +7,14 @@ from itertools import count
 
 import numpy as np
 
-from flowsolve.aliases import Array, Model, Span
+from flowsolve.arrays.aliases import Array, Model, Span
+from flowsolve.arrays.dispatch import backend_for
+from flowsolve.arrays.host import to_host
 from flowsolve.checks import one_of, positive_number, whole_number
-from flowsolve.dispatch import backend_for
-from flowsolve.flow import FlowODE
-from flowsolve.host import to_host
-from flowsolve.linear import LinearODE
-from flowsolve.ode import ODE, as_ode
-from flowsolve.schedules import SCHEDULES, Schedule
+from flowsolve.equations.base import ODE, as_ode
+from flowsolve.equations.flow import FlowODE
+from flowsolve.equations.linear import LinearODE
+from flowsolve.equations.schedules import SCHEDULES, Schedule
 
 KINDS = ("bare", "flow", "linear", "varying")
 _REFERENCE_CALLS = 200_000

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from flowsolve.aliases import Array, Time
-from flowsolve.flow import PREDICTIONS
-from flowsolve.grids import Grid
-from flowsolve.host import to_host
-from flowsolve.schedules import SCHEDULES, Schedule
-from flowsolve.solver import Solver
+from flowsolve.arrays.aliases import Array, Time
+from flowsolve.arrays.host import to_host
+from flowsolve.equations.flow import PREDICTIONS
+from flowsolve.equations.schedules import SCHEDULES, Schedule
+from flowsolve.plans.grids import Grid
+from flowsolve.plans.solver import Solver
 from flowsolve.solving import solve
 from flowsolve.testing.cases import Problem, rms
 from flowsolve.testing.convergence import Method, as_solver, assert_order, describe

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from flowsolve.arrays.host import to_host
 from flowsolve.checks import positive_number
-from flowsolve.grids import Grid
-from flowsolve.host import to_host
+from flowsolve.equations.schedules import Schedule
+from flowsolve.plans.grids import Grid
+from flowsolve.plans.solver import Solver
 from flowsolve.results import SolveError
-from flowsolve.schedules import Schedule
-from flowsolve.solver import Solver
 from flowsolve.solvers import SOLVERS
 from flowsolve.solvers.stepwise import StepSolver
 from flowsolve.solving import solve

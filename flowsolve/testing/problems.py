@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from flowsolve.aliases import Array, Model, Time
+from flowsolve.arrays.aliases import Array, Model, Time
+from flowsolve.arrays.dispatch import backend_for
+from flowsolve.arrays.host import to_host
 from flowsolve.checks import one_of
-from flowsolve.dispatch import backend_for
-from flowsolve.flow import PREDICTIONS, FlowODE
-from flowsolve.host import to_host
-from flowsolve.schedules import SCHEDULES, Schedule
+from flowsolve.equations.flow import PREDICTIONS, FlowODE
+from flowsolve.equations.schedules import SCHEDULES, Schedule
 
 
 class GaussianMixture:

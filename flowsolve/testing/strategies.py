@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from flowsolve.checks import one_of
-from flowsolve.grids import Grid, Karras, LogSNR, Shifted, uniform
-from flowsolve.schedules import RF, VP, Schedule
+from flowsolve.equations.schedules import RF, VP, Schedule
+from flowsolve.plans.grids import Grid, Karras, LogSNR, Shifted, uniform
 from flowsolve.testing.cases import KINDS, Problem, Uneven
 
 try:

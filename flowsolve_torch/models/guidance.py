@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from flowsolve import trees
-from flowsolve.aliases import State, Time
+from flowsolve.arrays import trees
+from flowsolve.arrays.aliases import State, Time
 from flowsolve.checks import finite_numbers
 from flowsolve_torch.models.placement import map_tensors
 

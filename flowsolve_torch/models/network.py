@@ -8,9 +8,9 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from flowsolve import trees
-from flowsolve.aliases import Model, State, Time
-from flowsolve.records import Record, find_buffer, record_of
+from flowsolve.arrays import trees
+from flowsolve.arrays.aliases import Model, State, Time
+from flowsolve.equations.records import Record, find_buffer, record_of
 from flowsolve_torch.models.clock import TimeMap
 from flowsolve_torch.models.dialects import takes_time_by_name, unwrapped
 from flowsolve_torch.models.guidance import Conditions, Guidance

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from flowsolve import trees
-from flowsolve.aliases import State
+from flowsolve.arrays import trees
+from flowsolve.arrays.aliases import State
 
 _HALVES = (torch.float16, torch.bfloat16)
 

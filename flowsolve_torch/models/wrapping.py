@@ -5,10 +5,10 @@ from typing import Any, cast
 
 from torch import nn
 
-from flowsolve.flow import FlowODE
-from flowsolve.schedules import Schedule
-from flowsolve_torch.configs import Config, Configured, config_of, read_config, refuse_noise
+from flowsolve.equations.flow import FlowODE
+from flowsolve.equations.schedules import Schedule
 from flowsolve_torch.models.clock import ClockLike, falls, read_clock
+from flowsolve_torch.models.configs import Config, Configured, config_of, read_config, refuse_noise
 from flowsolve_torch.models.dialects import dialect_of, unwrapped
 from flowsolve_torch.models.guidance import Guidance
 from flowsolve_torch.models.network import WrappedNetwork

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from flowsolve.aliases import Array
+from flowsolve.arrays.aliases import Array
 from flowsolve.checks import finite_numbers, one_of
-from flowsolve.grids import Karras, LogSNR, grid_nodes, shift_levels
-from flowsolve.schedules import RF, Schedule
+from flowsolve.equations.schedules import RF, Schedule
+from flowsolve.plans.grids import Karras, LogSNR, grid_nodes, shift_levels
 from flowsolve_torch.models.clock import Clock
 from flowsolve_torch.scheduling.settings import read_shift
 

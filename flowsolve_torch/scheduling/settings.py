@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from flowsolve.checks import one_of, positive_number
-from flowsolve.grids import GRIDS, Karras, LogSNR, Shifted
-from flowsolve.plan import Plan
+from flowsolve.plans.grids import GRIDS, Karras, LogSNR, Shifted
+from flowsolve.plans.plan import Plan
 from flowsolve.registry import Registry
 from flowsolve.solvers import SOLVERS
 from flowsolve.solvers.runge_kutta import RungeKutta
 from flowsolve.solvers.unipc import UniPC
-from flowsolve_torch.configs import UNSUPPORTED, is_flow
+from flowsolve_torch.models.configs import UNSUPPORTED, is_flow
 
 VERSION = 1
 _OWN_KEYS = ("solver", "grid", "plan_mu")

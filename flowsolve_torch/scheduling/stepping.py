@@ -7,14 +7,14 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
-from flowsolve.flow import FlowODE
-from flowsolve.frames import Form
-from flowsolve.ivp import IVP
-from flowsolve.layout import Layout
-from flowsolve.plan import Plan
-from flowsolve.program import Program
-from flowsolve.stepper import Stepper
-from flowsolve.torch_backend import TorchBackend
+from flowsolve.arrays.torch_backend import TorchBackend
+from flowsolve.equations.flow import FlowODE
+from flowsolve.equations.frames import Form
+from flowsolve.plans.ivp import IVP
+from flowsolve.plans.layout import Layout
+from flowsolve.plans.plan import Plan
+from flowsolve.plans.program import Program
+from flowsolve.plans.stepper import Stepper
 from flowsolve_torch.models.outputs import OutputFormat
 
 

@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from flowsolve.aliases import Array
-from flowsolve.flow import FlowODE
-from flowsolve.frames import DATA
-from flowsolve.plan import Plan
-from flowsolve.schedules import RF
-from flowsolve.solver import Solver
+from flowsolve.arrays.aliases import Array
+from flowsolve.equations.flow import FlowODE
+from flowsolve.equations.frames import DATA
+from flowsolve.equations.schedules import RF
+from flowsolve.plans.plan import Plan
+from flowsolve.plans.solver import Solver
+from flowsolve.plans.tape import STATE, Row
 from flowsolve.solving import make_plan
-from flowsolve.tape import STATE, Row
 from flowsolve_torch.models.outputs import OutputFormat
 from flowsolve_torch.scheduling.nodes import LEAST_ALPHA
 from flowsolve_torch.scheduling.stepping import BoundPlan

@@ -11,8 +11,8 @@ import numpy.typing as npt
 import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
-from flowsolve import trees
-from flowsolve.conditions import take
+from flowsolve.arrays import trees
+from flowsolve.arrays.conditions import take
 from flowsolve_torch.training.fingerprints import digest
 from flowsolve_torch.training.inputs import (
     Array,

@@ -13,8 +13,8 @@ from itertools import count
 import torch
 from torch import Tensor, nn
 
-from flowsolve import trees
-from flowsolve.ode import ODE
+from flowsolve.arrays import trees
+from flowsolve.equations.base import ODE
 from flowsolve_torch.networks import MLP
 from flowsolve_torch.training import teachers
 from flowsolve_torch.training.batches import Batches, Draw

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from flowsolve import trees
-from flowsolve.conditions import check_lengths, is_column
+from flowsolve.arrays import trees
+from flowsolve.arrays.conditions import check_lengths, is_column
 
 Array = Tensor | npt.NDArray[Any]
 Rows = Array | Sequence[Any]

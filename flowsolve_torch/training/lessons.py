@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from flowsolve.records import Record, record_of
+from flowsolve.equations.records import Record, record_of
 from flowsolve_torch.training.batches import Batches
 from flowsolve_torch.training.branches import Alternating, Branch, classes_of, missing_branch
 from flowsolve_torch.training.fingerprints import digest

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from flowsolve.checks import positive_number, whole_number
-from flowsolve.records import Record
+from flowsolve.equations.records import Record
 from flowsolve_torch.training import models
 from flowsolve_torch.training.batches import Batches, Draw
 from flowsolve_torch.training.fingerprints import sketch

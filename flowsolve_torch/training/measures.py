@@ -9,8 +9,8 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from flowsolve.arrays.conditions import take
 from flowsolve.checks import whole_number
-from flowsolve.conditions import take
 from flowsolve.results import Step
 from flowsolve.solving import solve
 from flowsolve_torch.training import teachers

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from flowsolve.records import BUFFER, Record, find_buffer, record_of
+from flowsolve.equations.records import BUFFER, Record, find_buffer, record_of
 from flowsolve_torch.networks import MLP
 from flowsolve_torch.training.randomness import seeded
 from flowsolve_torch.training.storage import Facts, load_tensors, save_tensors

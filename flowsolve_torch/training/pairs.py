@@ -16,10 +16,10 @@ import psutil
 import torch
 from torch import Tensor
 
-from flowsolve import trees
+from flowsolve.arrays import trees
+from flowsolve.arrays.conditions import take
 from flowsolve.checks import whole_number
-from flowsolve.conditions import take
-from flowsolve.records import record_of
+from flowsolve.equations.records import record_of
 from flowsolve.solving import solve
 from flowsolve_torch.training import teachers
 from flowsolve_torch.training.batches import Table, concatenate

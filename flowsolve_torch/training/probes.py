@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from flowsolve.conditions import take
-from flowsolve.records import BUFFER
+from flowsolve.arrays.conditions import take
+from flowsolve.equations.records import BUFFER
 from flowsolve_torch.training.fingerprints import Sketch, sketch
 from flowsolve_torch.training.inputs import Columns, conditions_in, placed, working_dtype
 from flowsolve_torch.training.objective import Loss, flow_loss, output_of

@@ -13,8 +13,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from flowsolve.checks import whole_number
-from flowsolve.records import Record
-from flowsolve.schedules import RF
+from flowsolve.equations.records import Record
+from flowsolve.equations.schedules import RF
 from flowsolve_torch.models.clock import FORWARD
 from flowsolve_torch.training import models, teachers
 from flowsolve_torch.training.batches import Data, Draw, as_batches

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from flowsolve.ode import ODE, as_ode
-from flowsolve.plan import Plan
-from flowsolve.solver import Solver, choose_solver
+from flowsolve.equations.base import ODE, as_ode
+from flowsolve.plans.plan import Plan
+from flowsolve.plans.solver import Solver, choose_solver
 from flowsolve_torch.models.network import WrappedNetwork
 from flowsolve_torch.models.wrapping import wrap
 from flowsolve_torch.training.fingerprints import digest, sketch

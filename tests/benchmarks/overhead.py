@@ -18,7 +18,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import flowsolve as fs
 import flowsolve_torch as ft
-from flowsolve import cache
+from flowsolve.plans import cache
 from flowsolve.testing import assert_order
 from flowsolve.testing.problems import GaussianMixture
 from tests.benchmarks.peers import FLOW
@@ -76,7 +76,7 @@ def rewound(scheduler, x, output):
 
 
 def steps(device):
-    print("\nMicroseconds a step, flowsolve / peer = lead")
+    print("\nMicroseconds a step, flowsolve / peer = ratio")
     table("state", "steps", "UniPC-2 in `solve`", "in the scheduler", "Euler", "Heun")
     for shape, count in [*((shape, STEPS) for shape in SHAPES + UNTUNED), (SHAPES[1], 10 * STEPS)]:
         x, output, model = free_model(shape, device)

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import flowsolve as fs
-from flowsolve.grids import GRIDS
-from flowsolve.schedules import SCHEDULES
+from flowsolve.equations.schedules import SCHEDULES
+from flowsolve.plans.grids import GRIDS
 from flowsolve.solvers import SOLVERS
 from flowsolve.testing import assert_order, check_schedule, check_solver
 from tests import gaussian

@@ -1,0 +1,1 @@
+"""All that the library does to arrays, on NumPy, torch and JAX."""

@@ -1,0 +1,54 @@
+"""JAX arrays, traced or not."""
+
+import operator
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+from flowsolve.arrays.aliases import Model, State, Time
+from flowsolve.arrays.backends import Backend, Terms
+from flowsolve.arrays.host import untraced
+from flowsolve.arrays.operators import Matrix
+
+
+class JaxBackend(Backend):
+    library = "jax"
+
+    def __init__(self, x: State) -> None:
+        jax = sys.modules["jax"]
+        xp, self._tracer = jax.numpy, jax.core.Tracer
+        self._adopt(x, xp, x.dtype if xp.issubdtype(x.dtype, xp.inexact) else xp.result_type(float))
+        self.key = None  # a constant made under jit must not outlive the trace
+
+    def call(self, model: Model, x: State, t: Time, kwargs: Mapping[str, Any]) -> State:
+        return model(self.narrow(x) if self.is_narrow else x, t, **kwargs)
+
+    def planning(self) -> AbstractContextManager[object]:
+        return untraced()
+
+    def sparse(self, matrix: State) -> State:
+        return import_module("jax.experimental.sparse").BCOO.from_scipy_sparse(
+            super().sparse(matrix)
+        )
+
+    def accept(self, output: State, source: str = "model") -> State:
+        same = isinstance(output, self.xp.ndarray) and output.dtype == self.working
+        return output if same and output.shape == self.shape else super().accept(output, source)
+
+    def combine(self, terms: Terms, values: Sequence[State]) -> State:
+        if any(type(weight) is Matrix for _, weight in terms):
+            return super().combine(terms, values)
+        return _jax_sum()([weight for _, weight in terms], [values[index] for index, _ in terms])
+
+    def is_finite(self, x: State) -> bool:
+        finite = self.xp.isfinite(x).all()
+        return isinstance(finite, self._tracer) or bool(finite)
+
+
+@cache
+def _jax_sum() -> Any:
+    """One dispatch and one pass over memory, however many terms."""
+    return sys.modules["jax"].jit(lambda weights, arrays: sum(map(operator.mul, weights, arrays)))

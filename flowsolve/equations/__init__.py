@@ -1,0 +1,1 @@
+"""The kinds of ODE, with their schedules and Green's functions."""

@@ -1,0 +1,154 @@
+"""What every ODE answers, as a bare velocity answers it. Other kinds override what differs."""
+
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, ClassVar, Literal
+
+from flowsolve.arrays.aliases import Field, Model, Span, State, Times
+from flowsolve.arrays.backends import Backend
+from flowsolve.arrays.dispatch import backend_for
+from flowsolve.checks import finite_numbers, refuse_gradient
+from flowsolve.equations.frames import DATA, NOISE, Form, Frame
+from flowsolve.equations.propagators import ConstantGreen, Green
+from flowsolve.equations.schedules import RF, Schedule
+
+
+class ODE:
+    """A bare callable: x' = model(x, t). Where a schedule is needed, it counts as RF."""
+
+    kind: ClassVar[Literal["bare", "flow", "linear"]] = "bare"
+    """Which family of grids and weights suits it, for a solver that has several."""
+    schedule: Schedule = RF()
+    prediction = "velocity"
+    default_span: Span | None = (0.0, 1.0)
+    has_large_plans = False
+    """Whether its plans hold arrays. Then only the latest is cached, while the ODE lives."""
+
+    def __init__(self, model: Model) -> None:
+        if not callable(model):
+            raise TypeError(
+                f"the model must be a callable of (x, t), a FlowODE or a LinearODE, not {model!r}"
+            )
+        self.model = model
+
+    def velocity(self, x: State, t: float, **kwargs: Any) -> State:
+        """x' at (x, t)."""
+        refuse_gradient("t", t)
+        backend = backend_for(x)
+        self.resolve_times(backend, (t, t + 1))
+        return backend.narrow(self.field(backend, kwargs, 1e-3)(backend.start, float(t)))
+
+    # What planning asks.
+
+    def for_shape(self, shape: tuple[int, ...]) -> "ODE":
+        """The ODE to plan for, given the state's shape. Asked once, before the cache is read."""
+        return self
+
+    def cache_key(self) -> Hashable | None:
+        """All that a plan for this ODE depends on; None if that may change unseen."""
+        return self.kind
+
+    def choose_span(self, span: Times | None) -> Span:
+        ends = self.default_span if span is None else finite_numbers("span", span)
+        if ends is None:
+            raise ValueError(
+                "this ODE's time is the log-SNR; say where to solve, as in span=(-5, 5)"
+            )
+        if len(ends) != 2:
+            raise ValueError(
+                f"span must be (start, end), not {span!r}; pass a grid's nodes as times="
+            )
+        return ends[0], ends[1]
+
+    def green(self) -> Green:
+        return ConstantGreen(0.0)
+
+    def frame(self, form: str, times: Sequence[float]) -> Frame:
+        """The ODE as an exponential method sees it. `form` matters only to flows."""
+        return self.straight_frame()
+
+    def straight_frame(self) -> Frame:
+        """The coordinates in which its paths are nearest to straight."""
+        return Frame(ConstantGreen(0.0), "velocity")
+
+    def check_form(self, form: Form) -> None:
+        """Refuse a plan whose rows want what the model's output cannot be turned into."""
+
+    def conversion(self, form: Form, t: float) -> tuple[float, float] | None:
+        """(c, d) such that c x + d model(x, t) is `form`; None where the output cannot tell."""
+        if form in (self.prediction, "forcing"):
+            return 0.0, 1.0
+        alpha, sigma = self.schedule.scales(t)
+        p, q = self.schedule.rates(t) if isinstance(form, str) else form
+        if self.prediction == "velocity":
+            a, b = self.schedule.rates(t)
+        elif self.prediction == "score":
+            a, b = 0.0, -1 / sigma if sigma else math.nan
+        else:
+            a, b = {"data": DATA, "noise": NOISE, "v": (-sigma, alpha)}[self.prediction]
+        if (p, q) == (a, b):
+            return 0.0, 1.0
+        determinant = alpha * b - sigma * a
+        if determinant == 0 or not math.isfinite(determinant + p + q):
+            return None
+        return (p * b - q * a) / determinant, (alpha * q - sigma * p) / determinant
+
+    def query(self, form: Form, t: float, step: float) -> tuple[float, float, float]:
+        """(the model's time, c, d). At a singular end, a tenth of the step further in."""
+        for time in (t, t + math.copysign(step / 10, 0.5 - t)):
+            if conversion := self.conversion(form, time):
+                return time, *conversion
+        raise ValueError(f"{self.schedule} is singular at t = {t} for {self.prediction} prediction")
+
+    def data_weights(self, t: float) -> tuple[float, float] | None:
+        """(c, d) for the predicted data; None if the model predicts none."""
+        return None
+
+    # What a run asks.
+
+    def check_state(self, backend: Backend, t: float) -> None:
+        """Refuse a state that the ODE cannot act on."""
+
+    def resolve_times(self, backend: Backend, nodes: Sequence[float]) -> None:
+        backend.resolve_times(nodes)
+
+    def model_on(self, backend: Backend) -> Model:
+        """What is called at each query time."""
+        return self.model
+
+    def linear_term(self, backend: Backend) -> Field | None:
+        """The part of the velocity that the model leaves out, if any."""
+        return None
+
+    def field(
+        self,
+        backend: Backend,
+        kwargs: Mapping[str, Any],
+        step: float,
+        on_data: Callable[[State], None] | None = None,
+    ) -> Field:
+        """The whole velocity. `step` is as in `query`, and `on_data` gets each predicted data."""
+        model, term = self.model_on(backend), self.linear_term(backend)
+        if term is None:
+            return lambda x, t: evaluate(model, backend, x, t, kwargs)
+        return lambda x, t: term(x, t) + evaluate(model, backend, x, t, kwargs)
+
+    def parts(self) -> list[object]:
+        """The callables and arrays that the velocity is made of."""
+        return [self.model]
+
+
+def as_ode(ode: ODE | Model) -> ODE:
+    return ode if isinstance(ode, ODE) else ODE(ode)
+
+
+def takes_float_time(model: Model) -> bool:
+    return getattr(model, "takes_float_time", False)
+
+
+def evaluate(
+    model: Model, backend: Backend, x: State, t: float, kwargs: Mapping[str, Any]
+) -> State:
+    """One checked call, from and to the working dtype."""
+    time = t if takes_float_time(model) else backend.time(t)
+    return backend.accept(backend.call(model, x, time, kwargs))

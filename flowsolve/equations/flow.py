@@ -1,0 +1,103 @@
+"""The ODE of a model with a schedule."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+from flowsolve.arrays.aliases import Field, Model, Span, State, Time, Times
+from flowsolve.arrays.backends import Backend
+from flowsolve.arrays.dispatch import backend_for
+from flowsolve.checks import one_of
+from flowsolve.equations.base import ODE, evaluate
+from flowsolve.equations.frames import DATA, NOISE, Frame, LogSNRFrame, StraightFrame
+from flowsolve.equations.linear import LinearODE
+from flowsolve.equations.schedules import SCHEDULES, Schedule
+
+PREDICTIONS = ("velocity", "data", "noise", "v", "score")
+
+
+class FlowODE(ODE):
+    """The probability-flow ODE of a model that predicts velocity, data, noise, v or score."""
+
+    kind = "flow"
+
+    def __init__(
+        self, model: Model, schedule: str | Schedule = "rf", prediction: str = "velocity"
+    ) -> None:
+        super().__init__(model)
+        self.schedule = SCHEDULES.resolve(schedule)
+        self.prediction = one_of("prediction", prediction, PREDICTIONS)
+
+    def cache_key(self) -> Hashable:
+        return self.schedule.cache_key(), self.prediction
+
+    def choose_span(self, span: Times | None) -> Span:
+        ends = super().choose_span(span)
+        if min(ends) < 0 or max(ends) > 1:
+            raise ValueError(f"a flow's times must lie in [0, 1], from noise to data, not {ends}")
+        return ends
+
+    def frame(self, form: str, times: Sequence[float]) -> Frame:
+        if form == "straight":
+            return self.straight_frame()
+        return LogSNRFrame(self.schedule, DATA if form == "data" else NOISE)
+
+    def straight_frame(self) -> Frame:
+        return StraightFrame(self.schedule)
+
+    def field(
+        self,
+        backend: Backend,
+        kwargs: Mapping[str, Any],
+        step: float,
+        on_data: Callable[[State], None] | None = None,
+    ) -> Field:
+        def velocity(x: State, t: float) -> State:
+            t, c, d = self.query("velocity", min(max(t, 0.0), 1.0), step)
+            values = x, evaluate(self.model, backend, x, t, kwargs)
+            if on_data:
+                on_data(backend.combine(tuple(enumerate(self.data_weights(t))), values))
+            return backend.combine(((0, c), (1, d)), values) if (c, d) != (0, 1) else values[1]
+
+        return velocity
+
+    def resolve_times(self, backend: Backend, nodes: Sequence[float]) -> None:
+        """A flow's times lie in [0, 1], where float32 is what its network was trained on."""
+
+    def data_weights(self, t: float) -> tuple[float, float]:
+        """(c, d) for the predicted data. Where the output cannot tell, the state stands in."""
+        return self.conversion(DATA, t) or (1.0, 0.0)
+
+    def linear(self, form: str = "data") -> LinearODE:
+        """The same flow as a `LinearODE` whose time is the log-SNR.
+
+        data:   dx/dlambda = (dlog sigma / dlambda) x + alpha data,   G = sigma / sigma_s
+        noise:  dx/dlambda = (dlog alpha / dlambda) x - sigma noise,  G = alpha / alpha_s
+        """
+        schedule = self.schedule
+        kept = 1 if one_of("form", form, ("data", "noise")) == "data" else 0
+        low, high = schedule.log_snr(0.0), schedule.log_snr(1.0)
+
+        def time(log_snr: Time) -> float:
+            if not low - 1e-5 <= float(log_snr) <= high + 1e-5:
+                raise ValueError(f"log-SNR {log_snr} is outside this schedule's [{low}, {high}]")
+            if 0 in schedule.scales(t := schedule.time_at(float(log_snr))):
+                raise ValueError(f"at log-SNR {log_snr} the time rounds to an end; stay within 30")
+            return t
+
+        def A(log_snr: float) -> float:
+            t = time(log_snr)
+            logs = [r / s for r, s in zip(schedule.rates(t), schedule.scales(t), strict=True)]
+            return logs[kept] / (logs[0] - logs[1])
+
+        def b(x: State, log_snr: Time, **kwargs: Any) -> State:
+            t, backend = time(log_snr), backend_for(x)
+            alpha, sigma = schedule.scales(t)
+            t, c, d = self.query((alpha, 0.0) if kept else (0.0, -sigma), t, 1e-3)
+            return c * backend.start + d * evaluate(self.model, backend, backend.start, t, kwargs)
+
+        def G(end: float, start: float) -> float:
+            return schedule.scales(time(end))[kept] / schedule.scales(time(start))[kept]
+
+        linear = LinearODE(A, b, propagator=G)
+        linear.default_span = None
+        return linear

@@ -1,0 +1,162 @@
+"""An ODE as an exponential method sees it: a coordinate u, a kernel K, and a forcing term N.
+
+x(t) = G(t, s) x(s) + integral from u(s) to u(t) of K(t, u) N(u) du
+"""
+
+import math
+from collections.abc import Sequence
+from operator import getitem
+from typing import Literal
+
+import numpy as np
+
+from flowsolve.arrays.deferred import Costly, Deferred
+from flowsolve.arrays.operators import Weight, entries
+from flowsolve.equations.propagators import ConstantGreen, Green, Integrals, phi_moments
+from flowsolve.equations.schedules import Schedule
+
+Form = Literal["velocity", "forcing"] | tuple[float, float]
+"""What a solver wants from a call: x', a LinearODE's b, or (p, q) for p data + q noise."""
+
+DATA, NOISE = (1.0, 0.0), (0.0, 1.0)
+FORMS = ("data", "noise", "straight")
+
+
+class Frame:
+    """A `LinearODE`, or a bare callable with A = 0: u = t, K = G and N = b."""
+
+    autonomous = False
+    """Whether steps of equal length have equal coefficients."""
+    in_log_snr = False
+
+    def __init__(self, green: Green, form: Form) -> None:
+        self.green = green.modes.green if green.modes else green
+        self.autonomous = isinstance(self.green, ConstantGreen)
+        self.form = form
+        self._known: dict[tuple[str, int], Integrals] = {}
+
+    def coordinate(self, t: float) -> float:
+        return t
+
+    def scale(self, t: float) -> float:
+        """What x is divided by to make its path straight."""
+        return 1.0
+
+    def midpoint(self, s: float, t: float) -> float:
+        """The time halfway in u."""
+        return (s + t) / 2
+
+    def form_at(self, t: float) -> Form:
+        return self.form
+
+    def kernel(self, t: float, s: float) -> Weight:
+        return _plain(self.green.propagator(t, s))
+
+    def integrals(self, s: float, t: float, count: int) -> Integrals:
+        """G(t, s), and the integrals of K against powers of the fraction of the step."""
+        key = f"{t - s:.13e}", count
+        if not self.autonomous or key not in self._known:
+            self._known[key] = self._integrate(s, t, count)
+        return self._known[key]
+
+    def _integrate(self, s: float, t: float, count: int) -> Integrals:
+        G, moments = self.green.integrals(s, t, count)
+        return _plain(G), [_plain(moment) for moment in moments]
+
+    def outgrows_memory(self, times: Sequence[float]) -> bool:
+        """Whether the steps' weights, a dozen arrays like A each, would pass some 30 MB."""
+        if self.autonomous and is_uniform(times):
+            return False
+        size = np.size(entries(self.green.sample((times[0] + times[1]) / 2)))
+        return size >= 256 and size * len(times) > 250_000  # a smaller A weighs less than a recipe
+
+
+class DeferredFrame(Frame):
+    """A `Frame` whose weights are recipes, which are worked out as each step is taken."""
+
+    def kernel(self, t: float, s: float) -> Weight:
+        return Costly(self.green.propagator, t, s)
+
+    def _integrate(self, s: float, t: float, count: int) -> Integrals:
+        both = Costly(self.green.integrals, s, t, count)
+        moments = Deferred(getitem, both, 1)
+        return Deferred(getitem, both, 0), [Deferred(getitem, moments, k) for k in range(count)]
+
+
+class StraightFrame(Frame):
+    """A flow in coordinates where it is a rectified flow, and regular at both ends.
+
+    With scale = sigma + k alpha, y = x / scale and u = k alpha / scale, the path from one noise
+    to one datum is a straight line: dy/du = data / k - noise. For RF and k = 1, y = x and u = t.
+    """
+
+    def __init__(self, schedule: Schedule, k: float = 1.0) -> None:
+        self.schedule, self.k = schedule, k
+        self.form = (1 / k, -1.0)
+
+    def scale(self, t: float) -> float:
+        alpha, sigma = self.schedule.scales(t)
+        return sigma + self.k * alpha
+
+    def coordinate(self, t: float) -> float:
+        alpha, sigma = self.schedule.scales(t)
+        return self.k * alpha / (sigma + self.k * alpha)
+
+    def time_at(self, u: float) -> float:
+        return self.schedule.time_at(math.log(u / (1 - u) / self.k))
+
+    def midpoint(self, s: float, t: float) -> float:
+        return self.time_at((self.coordinate(s) + self.coordinate(t)) / 2)
+
+    def kernel(self, t: float, s: float) -> float:
+        return self.scale(t)
+
+    def integrals(self, s: float, t: float, count: int) -> Integrals:
+        scale, h = self.scale(t), self.coordinate(t) - self.coordinate(s)
+        return scale / self.scale(s), [scale * h / (k + 1) for k in range(count)]
+
+
+class LogSNRFrame(Frame):
+    """A flow in u = lambda.
+
+    data:   G = sigma_t / sigma_s,  K = sigma_t exp(u),    N = data
+    noise:  G = alpha_t / alpha_s,  K = -alpha_t exp(-u),  N = noise
+    """
+
+    in_log_snr = True
+
+    def __init__(self, schedule: Schedule, form: Form) -> None:
+        self.schedule, self.form = schedule, form
+
+    def coordinate(self, t: float) -> float:
+        return self.schedule.log_snr(t)
+
+    def form_at(self, t: float) -> Form:
+        """A step from where this form's G divides by zero is taken in the other form."""
+        alpha, sigma = self.schedule.scales(t)
+        return NOISE if sigma == 0 else DATA if alpha == 0 else self.form
+
+    def kernel(self, t: float, s: float) -> float:
+        alpha, sigma = self.schedule.scales(t)
+        u = self.coordinate(s)
+        return sigma * math.exp(u) if self.form == DATA else -alpha * math.exp(-u)
+
+    def integrals(self, s: float, t: float, count: int) -> Integrals:
+        sign = 1 if self.form_at(s) == DATA else -1
+        (grown_s, kept_s), (grown_t, kept_t) = (self.schedule.scales(at)[::sign] for at in (s, t))
+        G, h = kept_t / kept_s, sign * (self.coordinate(t) - self.coordinate(s))
+        if math.isinf(h):  # only a constant N has a limit
+            return G, [grown_t - G * grown_s]
+        return G, [grown_t * h * float(moment) for moment in phi_moments(-h, count)]
+
+
+def is_uniform(times: Sequence[float]) -> bool:
+    """Whether the steps are equal but for the rounding of the nodes."""
+    start, h = times[0], (times[-1] - times[0]) / (len(times) - 1)
+    slack = 1e-15 * max(abs(start), abs(times[-1]))
+    return all(abs(t - start - i * h) <= slack for i, t in enumerate(times))
+
+
+def _plain(weight: Weight) -> Weight:
+    """NumPy scalars would promote a float32 state."""
+    return weight.item() if getattr(weight, "ndim", None) == 0 else weight

@@ -1,0 +1,166 @@
+"""x' = A(t) x + b(x, t), with the Green's function of A."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+
+import numpy as np
+
+from flowsolve.arrays.aliases import Field, Model, State
+from flowsolve.arrays.backends import Backend
+from flowsolve.arrays.constants import DeviceCopy
+from flowsolve.arrays.dispatch import backend_for
+from flowsolve.arrays.host import to_host, untraced, wants_gradient
+from flowsolve.arrays.operators import (
+    Diagonal,
+    Sparse,
+    Weight,
+    as_operator,
+    dense,
+    entries,
+    like,
+)
+from flowsolve.checks import refuse_gradient
+from flowsolve.equations.base import ODE
+from flowsolve.equations.frames import DeferredFrame, Form, Frame
+from flowsolve.equations.propagators import ConstantGreen, Green, VaryingGreen
+
+_MAX_VARYING_ROWS = 700  # the propagator of an A(t) solves dense systems of seven times as many
+
+
+class LinearODE(ODE):
+    """x' = A(t) x + b(x, t).
+
+    A: a number, a 1-D diagonal, a 2-D matrix on the state's last axis, `Diagonal(array)`, or a
+    function of a float t that gives one. b: a function of (x, t), a constant, or None.
+    `propagator(t, s)` is an optional closed form of G for an A that varies.
+    """
+
+    kind = "linear"
+    has_large_plans = True
+
+    def __init__(
+        self,
+        A: Weight,
+        b: Model | State = None,
+        *,
+        propagator: Callable[[float, float], Weight] | None = None,
+    ) -> None:
+        self.A, self.b, self._closed_form = A, b, propagator
+        self._varying = VaryingGreen(
+            self._host_A, self._host_G if propagator else None, self._noise
+        )
+        self._green: ConstantGreen | None = None
+        self._changes = 0
+        """How often A has been seen to change."""
+        self._device_A, self._device_b = DeviceCopy(), DeviceCopy()
+        if not callable(A):
+            as_operator(A)
+
+    @property
+    def model(self) -> Model | State:  # type: ignore[override]
+        return self.b
+
+    @property
+    def _is_constant(self) -> bool:
+        return not (callable(self.A) or self._closed_form)
+
+    def cache_key(self) -> Hashable | None:
+        if not self._is_constant or wants_gradient(entries(as_operator(self.A))):
+            return None
+        self.green()
+        return self._changes
+
+    def frame(self, form: str, times: Sequence[float]) -> Frame:
+        frame = Frame(self.green(), "forcing")
+        return DeferredFrame(self.green(), "forcing") if frame.outgrows_memory(times) else frame
+
+    def check_form(self, form: Form) -> None:
+        if isinstance(form, tuple):
+            raise ValueError("this plan was made for a flow; make a plan for this LinearODE")
+
+    def green(self) -> Green:
+        if not self._is_constant:
+            return self._varying
+        present = ConstantGreen(_on_host(self.A))  # compared each time: A may be trained in place
+        if self._green is None or self._green != present:
+            self._green, self._changes = present, self._changes + 1
+        return self._green
+
+    def _host_A(self, t: float) -> Weight:
+        with untraced():
+            return dense(_on_host(self._A_at(t)), _MAX_VARYING_ROWS)
+
+    def _host_G(self, t: float, s: float) -> Weight:
+        with untraced():
+            return dense(_on_host(self._closed_form and self._closed_form(t, s)))
+
+    def _noise(self, t: float) -> float:
+        """The relative round-off in A(t)."""
+        backend = _backend_of(self._A_at(t))
+        return float(backend.xp.finfo(backend.dtype).eps)
+
+    def propagator(self, t: float, s: float) -> Weight:
+        """G(t, s): a number, diagonal or matrix as A is, and on A's backend."""
+        refuse_gradient("a propagator's time", t, s)
+        A = self._A_at((t + s) / 2)
+        G = entries(self.green().propagator(float(t), float(s)))
+        own = _backend_of(A)
+        if own.xp is not np:
+            G = own.cast(G, own.working)
+        elif np.ndim(G) == 0:
+            G = np.asarray(G).item()
+        return Diagonal(G) if isinstance(A, Diagonal) else G
+
+    def propagate(self, x: State, t: float, s: float) -> State:
+        """G(t, s) applied to x."""
+        refuse_gradient("a propagator's time", t, s)
+        backend, G = backend_for(x), self.green().propagator(float(t), float(s))
+        backend.check_fits(G)
+        return backend.narrow(backend.combine(((0, backend.constant(G)),), [backend.start]))
+
+    def parts(self) -> list[object]:
+        return [self.A.values if isinstance(self.A, Diagonal) else self.A, self.b]
+
+    def check_state(self, backend: Backend, t: float) -> None:
+        A = as_operator(self._A_at(t))
+        backend.check_fits(A)
+
+    def model_on(self, backend: Backend) -> Model:
+        """b, as a function."""
+        if callable(self.b):
+            return self.b
+        value = backend.broadcast(0.0 if self.b is None else self.b, self._device_b.on)
+        return lambda x, t, *_, **kwargs: value
+
+    def linear_term(self, backend: Backend) -> Field:
+        if callable(self.A):
+            return lambda x, t: backend.apply(backend.constant(as_operator(self.A(t))), x)
+        A = self._device_A.on(backend, as_operator(self.A))
+        return lambda x, t: backend.apply(A, x)
+
+    def _A_at(self, t: float) -> Weight:
+        return self.A(t) if callable(self.A) else self.A
+
+
+def _backend_of(A: Weight) -> Backend:
+    A = as_operator(A)
+    return backend_for(A.values.data if isinstance(A, Sparse) else entries(A))
+
+
+def _on_host(A: Weight) -> Weight:
+    if type(A) is float and math.isfinite(A):
+        return A
+    A = as_operator(A)
+    if wants_gradient(entries(A)):
+        raise ValueError(
+            "A is traced or needs a gradient, which propagators and exponential solvers cannot "
+            'give it. Use solver="rk4" or "dopri5", move the learned part of A into b, '
+            "or pass A as a NumPy array"
+        )
+    is_sparse = isinstance(A, Sparse)
+    values = to_host(A.values.data if is_sparse else entries(A))
+    if not np.isfinite(values).all():
+        raise ValueError("A must be finite, but holds NaN or infinity")
+    if is_sparse:
+        return Sparse(A.values.astype(values.dtype))
+    return like(A, values) if values.ndim else values.item()

@@ -1,0 +1,112 @@
+"""A plan as versioned JSON. Floats are written with all their digits, so they load bit for bit."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from flowsolve.checks import finite_numbers, whole_number
+from flowsolve.files import write_atomically
+from flowsolve.plans.grids import checked_times
+from flowsolve.plans.report import Report
+from flowsolve.plans.tape import Row, output_of
+
+if TYPE_CHECKING:
+    from flowsolve.plans.plan import Plan
+
+FORMAT, VERSION = "flowsolve-plan", 1
+MAX_BYTES = 64 * 2**20
+
+
+def encode(plan: Plan) -> dict[str, Any]:
+    if plan.green is not None:
+        raise ValueError("a plan that holds a LinearODE's A cannot be saved; make it again from A")
+    content = {
+        "format": FORMAT,
+        "version": VERSION,
+        "schedule": plan.schedule,
+        "fingerprint": plan.fingerprint,
+        "times": plan.times,
+        "query_times": plan.query_times,
+        "convergence_order": plan.convergence_order,
+        "report": plan.report and asdict(plan.report),
+        "rows": [{"form": row.form, "next": row.next, "reached": row.reached} for row in plan.rows],
+    }
+    text = json.dumps(content, sort_keys=True, allow_nan=False)
+    # Numbers are hashed as floats, so an editor that writes 1.0 as 1 does no damage.
+    canonical = json.dumps(json.loads(text, parse_float=_number, parse_int=_number))
+    return {
+        **json.loads(json.dumps(content)),
+        "sha256": hashlib.sha256(canonical.encode()).hexdigest(),
+    }
+
+
+def decode(document: object, kind: type[Plan]) -> Plan:
+    if not isinstance(document, Mapping) or document.get("format") != FORMAT:
+        raise ValueError("this is not a flowsolve plan; make one with fs.calibrate")
+    if document.get("version") != VERSION:
+        raise ValueError(
+            f"this plan has format version {document.get('version')!r}, and this release reads "
+            f"version {VERSION}; upgrade flowsolve"
+        )
+    try:
+        plan = _read(document, kind)
+        if encode(plan)["sha256"] != document["sha256"]:
+            raise ValueError("its checksum does not match")
+    except (KeyError, TypeError, ValueError, OverflowError) as error:
+        reason = f"{error} is missing" if isinstance(error, KeyError) else error
+        raise ValueError(
+            f"this plan is damaged ({reason}); restore it or calibrate again"
+        ) from None
+    return plan
+
+
+def _read(document: Mapping[str, Any], kind: type[Plan]) -> Plan:
+    def terms(pairs: Any, call: int) -> Any:
+        return tuple((whole_number("a lag", lag, 0, output_of(call)), float(w)) for lag, w in pairs)
+
+    def row(call: int, fields: Mapping[str, Any]) -> Row:
+        form: Any = fields["form"]
+        return Row(
+            form if form == "velocity" else finite_numbers("a form", form),  # type: ignore[arg-type]
+            terms(fields["next"], call),
+            tuple(None if each is None else terms(each, call) for each in fields["reached"]),
+        )
+
+    report = document["report"]
+    return kind(
+        checked_times("times", document["times"]),
+        finite_numbers("query_times", document["query_times"]),
+        tuple(row(call, fields) for call, fields in enumerate(document["rows"])),
+        whole_number("convergence_order", document["convergence_order"]),
+        document["schedule"],
+        finite_numbers("fingerprint", document["fingerprint"]),
+        report and Report(**{**report, "state_shape": tuple(report["state_shape"])}),
+    )
+
+
+def save(plan: Plan, path: str | os.PathLike[str], overwrite: bool) -> None:
+    write_atomically(path, json.dumps(encode(plan)).encode() + b"\n", overwrite=overwrite)
+
+
+def load(path: str | os.PathLike[str], kind: type[Plan]) -> Plan:
+    path = Path(path)
+    if path.stat().st_size > MAX_BYTES:
+        raise ValueError(f"{path} is over {MAX_BYTES >> 20} MiB, so it is not a plan")
+    try:
+        document = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is damaged or is not a plan: it is not JSON ({error})") from None
+    try:
+        return decode(document, kind)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def _number(text: str) -> float:
+    return float(text) + 0.0  # and -0.0 as 0.0

@@ -1,0 +1,151 @@
+"""A program: a plan bound to one ODE's prediction type, and ready for a stepper."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from flowsolve.arrays.aliases import Time
+from flowsolve.arrays.backends import Backend, Terms
+from flowsolve.arrays.deferred import Deferred, Evaluator
+from flowsolve.arrays.operators import Weight
+from flowsolve.equations.base import ODE
+from flowsolve.plans.tape import OUTPUT, STATE, Row, still_needed
+
+if TYPE_CHECKING:
+    from flowsolve.plans.plan import Plan
+
+T = TypeVar("T")
+
+
+class Instruction(NamedTuple):
+    """A row for one prediction type, with lags turned into negative indices of the tape."""
+
+    keep: Terms | None
+    """What replaces the raw output if a later row needs it: models reuse their buffers."""
+    next: Terms
+    reached: tuple[Terms | None, ...]
+    release: tuple[int, ...]
+
+
+class Program:
+    """A plan bound to one ODE's schedule and prediction type."""
+
+    def __init__(self, plan: "Plan", ode: ODE) -> None:
+        plan.check_ode(ode)
+        self.nodes, self.order = plan.times, plan.convergence_order
+        self.wants_forcing = plan.green is not None
+        """Whether the weights hold A, so that the rows take b and not the whole velocity."""
+        self.query_times = list(plan.query_times)
+        self.instructions: list[Instruction] = []
+        self._on_backend: dict[Hashable, Any] = {}
+
+        unconverted = all(row.form in (ode.prediction, "forcing") for row in plan.rows)
+        scales: list[float] = []
+        shared: dict[tuple[int, int], Instruction] = {}
+        for call, (row, needed) in enumerate(zip(plan.rows, still_needed(plan.rows), strict=True)):
+            if not unconverted:
+                t = min(max(self.query_times[call], 0.0), 1.0)
+                self.query_times[call], c, d = ode.query(row.form, t, _step_near(plan.times, t))
+                scales += [1.0, (d or c) if needed & 1 else 1.0]
+                self.instructions.append(_bind(row, needed, c, d, scales))
+                continue
+            if (id(row), needed) not in shared:
+                shared[id(row), needed] = _bind(row, needed, 0.0, 1.0, None)
+            self.instructions.append(shared[id(row), needed])
+        self._is_deferred = self.wants_forcing and any(
+            isinstance(w, Deferred) for _, w in plan.rows[0].next
+        )
+        self.report = plan.report
+        self._modes = plan.green.modes if plan.green else None
+
+    def instructions_on(self, backend: Backend) -> "list[Instruction] | _OnDemand":
+        if not self.wants_forcing:
+            return self.instructions
+        if self._is_deferred:
+            return _OnDemand(self.instructions, backend)
+        return self._once("instructions", backend, lambda: _move(self.instructions, backend))
+
+    def basis_on(self, backend: Backend) -> Sequence[Terms] | None:
+        """The maps into and back from A's eigenbasis, if the weights act there."""
+        if self._modes is None:
+            return None
+        maps = self._modes.into, self._modes.back
+        return self._once("basis", backend, lambda: [((0, backend.constant(m)),) for m in maps])
+
+    def times_on(self, backend: Backend) -> Sequence[Time]:
+        return backend.unpack_times(
+            self._once("times", backend, lambda: backend.pack_times(self.query_times))
+        )
+
+    def _once(self, name: str, backend: Backend, make: Callable[[], T]) -> T:
+        """Constants are copied to a device on first use only, so a later solve can be captured."""
+        if backend.key is None:
+            return make()
+        if (name, backend.key) not in self._on_backend:
+            self._on_backend[name, backend.key] = make()
+        return self._on_backend[name, backend.key]  # type: ignore[no-any-return]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_on_backend": {}}
+
+
+def _step_near(nodes: Sequence[float], t: float) -> float:
+    first = abs(t - nodes[0]) < abs(t - nodes[-1])
+    return abs(nodes[1] - nodes[0] if first else nodes[-1] - nodes[-2])
+
+
+def _bind(row: Row, needed: int, c: float, d: float, scales: list[float] | None) -> Instruction:
+    """Express a row, whose output is N = c x + d model(x, t), in what the tape really holds.
+
+    A kept output is stored as N / scale, so that storing it takes one array operation.
+    """
+    keep = None
+    if needed & 1:
+        keep = ((-1, 1.0), (-2, c / d)) if c and d else ((-1 if d else -2, 1.0),)
+
+    def bound(terms: Terms) -> Terms:
+        weights = dict(terms)
+        if scales:
+            weights = {lag: weight * scales[~lag] for lag, weight in terms}
+            if not keep and OUTPUT in weights:
+                weights[STATE] = weights.get(STATE, 0.0) + weights[OUTPUT] * c
+                weights[OUTPUT] *= d
+        # States first: the sum takes their memory layout, and a weight of 1 saves a pass.
+        order = sorted(weights, key=lambda lag: (lag % 2 == OUTPUT, lag))
+        return tuple((~lag, weights[lag]) for lag in order)
+
+    unneeded = (row.lags | 0b11) & ~needed
+    return Instruction(
+        keep,
+        bound(row.next),
+        tuple(terms and bound(terms) for terms in row.reached),
+        tuple(~lag for lag in range(unneeded.bit_length()) if unneeded >> lag & 1),
+    )
+
+
+def _converted(instruction: Instruction, convert: Callable[[Weight], Weight]) -> Instruction:
+    def converted(terms: Terms) -> Terms:
+        return tuple((index, convert(weight)) for index, weight in terms)
+
+    reached = tuple(terms and converted(terms) for terms in instruction.reached)
+    return instruction._replace(next=converted(instruction.next), reached=reached)
+
+
+def _move(instructions: list[Instruction], backend: Backend) -> list[Instruction]:
+    distinct = {id(each): each for each in instructions}
+    moved = {key: _converted(each, backend.constant) for key, each in distinct.items()}
+    return [moved[id(each)] for each in instructions]
+
+
+class _OnDemand:
+    """The instructions of one run, whose deferred weights are computed as each is read."""
+
+    def __init__(self, instructions: list[Instruction], backend: Backend) -> None:
+        self._instructions, self._backend, self._evaluate = instructions, backend, Evaluator()
+
+    def __len__(self) -> int:
+        return len(self._instructions)
+
+    def __getitem__(self, call: int) -> Instruction:
+        on_host = _converted(self._instructions[call], self._evaluate)
+        self._evaluate.end_row()
+        return _converted(on_host, self._backend.constant)

@@ -1,0 +1,113 @@
+"""What watches a solve go by: `save_at`, the callback and the progress bar."""
+
+import math
+from bisect import bisect
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from flowsolve.arrays.aliases import State, Times
+from flowsolve.arrays.backends import Backend
+from flowsolve.checks import finite_numbers
+from flowsolve.equations.base import ODE
+from flowsolve.results import Step
+
+SaveAt = Times | str | None
+Callback = Callable[[Step], object]
+
+
+class Recorder:
+    """Receives each node as it is reached. A saved state between nodes is built up as they pass."""
+
+    def __init__(
+        self, backend: Backend, save_at: SaveAt, callback: Callback | None, progress: bool
+    ) -> None:
+        if callback is not None and not callable(callback):
+            raise TypeError(f"callback must be a function of one fs.Step, not {callback!r}")
+        if isinstance(save_at, str) and save_at != "nodes":
+            raise ValueError(f'save_at must be "nodes" or a list of times, not {save_at!r}')
+        self.saves = save_at is not None
+        self.saves_nodes = isinstance(save_at, str)
+        listed = self.saves and not self.saves_nodes
+        self.save_times = finite_numbers("save_at", save_at) if listed else ()
+        self.states: list[State] = [None] * len(self.save_times)
+        self.wants_data = callback is not None
+        self._backend, self._callback, self._progress = backend, callback, progress
+        self._shares: dict[int, list[tuple[int, float]]] = defaultdict(list)
+        self.index = 0
+        self._bar: Any = None
+
+    def begin(self, ode: ODE, nodes: Sequence[float], order: int | None) -> list[int]:
+        """Start a run, and return the node before each save time.
+
+        With order 0 that node's state is saved. With None the solver saves its own.
+        """
+        start, end = nodes[0], nodes[-1]
+        low, high = sorted((start, end))
+        # An end may be given in float32, but far from zero its rounding would swallow the span.
+        slack = min(1e-7 * max(abs(low), abs(high)), 1e-3 * (high - low))
+        for t in self.save_times:
+            if not low - slack <= t <= high + slack:
+                raise ValueError(f"save_at holds {t}, which is outside the span {(start, end)}")
+        self.save_times = tuple(min(max(t, low), high) for t in self.save_times)
+        before = [] if order is None else self._interpolate(ode, nodes, order)
+        if self._progress:
+            from tqdm.auto import tqdm
+
+            self._bar = tqdm(total=None if order is None else len(nodes) - 1, unit="step")
+        self._save(self._backend.start)
+        return before
+
+    def _interpolate(self, ode: ODE, nodes: Sequence[float], order: int) -> list[int]:
+        """Serve each save time from the polynomial through the order + 1 nodes nearest to it.
+
+        A flow is interpolated in coordinates where straight paths are exact.
+        """
+        frame = ode.straight_frame()
+        u, scale = frame.coordinate, frame.scale
+        sign, count = math.copysign(1, nodes[-1] - nodes[0]), min(order + 1, len(nodes))
+        before = [
+            max(bisect(nodes, sign * t, key=lambda s: sign * s) - 1, 0) for t in self.save_times
+        ]
+        for slot, (t, node) in enumerate(zip(self.save_times, before, strict=True)):
+            first = min(max(node - (count - 1) // 2, 0), len(nodes) - count)
+            near = [node] if nodes[node] == t else range(first, first + count)
+            for j in near:
+                others = [u(nodes[i]) for i in near if i != j]
+                weight = math.prod((u(t) - other) / (u(nodes[j]) - other) for other in others)
+                self._shares[j].append(
+                    (slot, weight * scale(t) / scale(nodes[j]) if order else 1.0)
+                )
+        return before
+
+    def reach(self, t: float, x: State, data: State = None) -> None:
+        self.index += 1
+        self._save(x)
+        if self._bar is not None:
+            self._bar.update()
+        if self._callback:
+            lend = self._backend.lend
+            self._callback(Step(self.index, t, lend(x), None if data is None else lend(data)))
+
+    def _save(self, x: State) -> None:
+        if self.saves_nodes:
+            self.states.append(self._backend.lend(x))
+        for slot, weight in self._shares.get(self.index, ()):
+            so_far = self.states[slot]
+            self.states[slot] = weight * x if so_far is None else so_far + weight * x
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def trajectory(self) -> State:
+        backend = self._backend
+        return backend.stack([backend.narrow(x) for x in self.states]) if self.saves else None
+
+
+def recorder_for(
+    backend: Backend, save_at: SaveAt, callback: Callback | None, progress: bool
+) -> Recorder | None:
+    """None if nothing watches."""
+    is_watched = save_at is not None or callback is not None or progress
+    return Recorder(backend, save_at, callback, progress) if is_watched else None

@@ -1,0 +1,87 @@
+"""The contract that solvers fulfil, and their registry."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, ClassVar
+
+from flowsolve.arrays.aliases import State
+from flowsolve.equations.base import ODE
+from flowsolve.equations.records import record_of
+from flowsolve.plans.grids import Grid, uniform
+from flowsolve.plans.ivp import IVP
+from flowsolve.plans.layout import Layout
+from flowsolve.plans.program import Program
+from flowsolve.registry import Registry
+
+if TYPE_CHECKING:
+    from flowsolve.plans.plan import Plan
+
+
+class Solver(ABC):
+    """Frozen settings. A solver keeps no state, so one object serves any number of solves.
+
+    A new kind implements `run`, or subclasses `PlannedSolver` and implements `plan`.
+    """
+
+    convergence_order: int
+    """What this configuration delivers at least: smooth, not stiff, away from singular ends."""
+    is_adaptive: ClassVar[bool] = False
+    """Whether it chooses its steps as it goes."""
+    options: ClassVar[tuple[str, ...]] = ()
+    """The further arguments of `solve` that it reads from `IVP.options`."""
+
+    @abstractmethod
+    def run(self, ivp: IVP) -> tuple[State, Sequence[float]]:
+        """The final state in the working dtype, and the nodes."""
+
+    @property
+    def fixed_steps(self) -> int | None:
+        """Its number of steps, if it is bound to one grid."""
+        return None
+
+    @property
+    def needs_steps(self) -> bool:
+        """Whether the caller must give `steps` or `times`."""
+        return not self.is_adaptive and self.fixed_steps is None
+
+    def default_grid(self, ode: ODE) -> Grid:
+        return uniform
+
+    def plan_for(self, ode: ODE, layout: Layout) -> "Plan":
+        raise ValueError(
+            f"{self} integrates by itself and has no plan; choose a Runge-Kutta or multistep "
+            'solver, such as "default", "unipc" or "heun"'
+        )
+
+    def program_for(self, ode: ODE, layout: Layout) -> Program:
+        """The plan, bound to the ODE."""
+        return Program(self.plan_for(ode, layout), ode)
+
+
+SOLVERS: Registry[Solver] = Registry(
+    "solver",
+    lambda entry: isinstance(entry, Solver),
+    "a name, a plan or a solver such as fs.UniPC() or fs.StepSolver(step, order=1)",
+)
+
+
+_student_plans: dict[int, Solver] = {}
+
+
+def choose_solver(ode: ODE, solver: str | Solver | None) -> Solver:
+    """The solver asked for; else the plan that a distilled model carries; else the default."""
+    steps = record_of(ode.model).get("sample_steps")
+    if steps is None:
+        return SOLVERS.resolve("default" if solver is None else solver)
+    carried = _student_plan(steps)
+    if solver not in (None, "default", "euler", SOLVERS.entries["euler"], carried):
+        raise ValueError(f"this model was distilled for {steps} Euler steps; leave solver= out")
+    return carried
+
+
+def _student_plan(steps: int) -> Solver:
+    if steps not in _student_plans:  # torch.compile would trace through an lru_cache
+        _student_plans[steps] = SOLVERS.resolve("euler").plan_for(
+            ODE(lambda x, t: x), Layout(steps)
+        )
+    return _student_plans[steps]

@@ -1,0 +1,242 @@
+"""The stepper: it applies a program to arrays, and is the only code that touches the tape."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, Self
+
+from flowsolve.arrays.aliases import Model, State, Time, Times
+from flowsolve.arrays.backends import Terms
+from flowsolve.arrays.dispatch import backend_for
+from flowsolve.equations.base import ODE, as_ode, takes_float_time
+from flowsolve.plans.grids import Grid
+from flowsolve.plans.ivp import IVP
+from flowsolve.plans.layout import Layout
+from flowsolve.plans.program import Program
+from flowsolve.plans.recording import Callback, Recorder, SaveAt, recorder_for
+from flowsolve.plans.solver import SOLVERS, Solver, choose_solver
+from flowsolve.results import Solution, SolveError
+
+
+class Stepper:
+    """A solve in which the caller makes each model call. It takes the arguments of `solve`.
+
+        stepper = Stepper(ode, x, steps=10)
+        while not stepper.done:
+            stepper.advance(model(stepper.x, stepper.t))
+        stepper.solution
+
+    The solver must have a plan. The output is what the ODE's model would give: a flow's
+    prediction, or a `LinearODE`'s b. That model is never called.
+    """
+
+    done: bool
+    """Whether the last output is in."""
+    t: Time
+    """The time for the next call, as `solve` would pass it."""
+    kwargs: Mapping[str, Any]
+    """As given, for the caller to pass on."""
+    nodes: Sequence[float]
+    """The grid's."""
+    state: State
+    """`x` in the working dtype, and not a copy. It must not be written to."""
+
+    _lent: State
+    _call: int
+    _count: int
+    _basis: Sequence[Terms] | None
+    """The maps into and back from A's eigenbasis, if the weights act there."""
+    _recorder: Recorder | None
+    """None on a step aside."""
+    _detours: list[tuple[int, float, float]]
+    """The saved states still to be stepped to, last first: (slot, from, to)."""
+
+    def __init__(
+        self,
+        ode: ODE | Model,
+        x: State,
+        *,
+        solver: str | Solver | None = None,
+        steps: int | None = None,
+        times: Times | None = None,
+        grid: str | Grid | None = None,
+        span: Times | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+        save_at: SaveAt = None,
+        callback: Callback | None = None,
+        progress: bool = False,
+    ) -> None:
+        backend, layout = backend_for(x), Layout(steps, times, grid, span)
+        ode = as_ode(ode).for_shape(backend.shape)
+        with backend.planning():
+            program = choose_solver(ode, solver).program_for(ode, layout)
+        recorder = recorder_for(backend, save_at, callback, progress)
+        self._begin(IVP(ode, backend, layout, kwargs or {}, recorder), program)
+
+    @classmethod
+    def over(cls, ivp: IVP, program: Program) -> Self:
+        """A stepper for a program that is at hand."""
+        stepper = object.__new__(cls)
+        stepper._begin(ivp, program)
+        return stepper
+
+    @classmethod
+    def aside(cls, ivp: IVP, program: Program, x: State) -> Self:
+        """A stepper from another state, inside a solve that has begun. Nothing is recorded."""
+        stepper = object.__new__(cls)
+        stepper._attach(ivp, program)
+        stepper._load(program, x)
+        return stepper
+
+    @property
+    def x(self) -> State:
+        """A copy of the state for the next call. Assign to it to go on from another."""
+        if self._lent is None:
+            self._lent = self._backend.lend(self.state)
+        return self._lent
+
+    @x.setter
+    def x(self, edited: State) -> None:
+        self._check_running()
+        self.state, self._lent = self._backend.replaced(self.state, edited), None
+        self._amplitudes = self._basis and self._backend.combine(self._basis[0], [self.state])
+
+    @property
+    def solution(self) -> Solution:
+        """What `solve` would return. It raises a `SolveError` if that is not finite."""
+        if not self.done:
+            raise ValueError("the solve is not finished; call advance until stepper.done")
+        solution = self._ivp.solution(self.state, self.nodes)
+        if not self._backend.is_finite(solution.x):
+            cause = "the solution is not finite: an output held NaN or infinity, or it blew up"
+            raise SolveError(cause, self.nodes[-1], len(self.nodes) - 1, solution.calls)
+        return solution
+
+    def advance(self, output: State) -> None:
+        """Take the model's output at (x, t), and move on to the next call."""
+        if self.done:
+            self._check_running()
+        call, tape, combine = self._call, self._tape, self._combine
+        keep, terms, reached, release = self._instructions[call]
+        output = self._accept(output)
+        if self._linear_term:
+            output = self._linear_term(self.state, self._program.query_times[call]) + output
+        if basis := self._basis:  # two matrix products a call, however long the row
+            tape += self._amplitudes, combine(basis[0], [output])
+            self._amplitudes = combine(terms, tape)
+            state = combine(basis[1], [self._amplitudes])
+        else:
+            tape += self.state, output
+            if keep:
+                tape[-1] = combine(keep, tape)
+            state = combine(terms, tape)
+        if self._recorder and reached:
+            self._record(reached, output, state)
+        for index in release:
+            tape[index] = None
+        self.state = state
+        self._lent = None
+        self._call = call = call + 1
+        if call < self._count:
+            self.t = self._times[call]
+        else:
+            self._finish()
+
+    def advance_keeping(self, output: State, c: float, d: float) -> Callable[[], State]:
+        """`advance`, and return a function that gives c x + d output whenever it is wanted."""
+        x, tape, combine = self.state, self._tape, self._combine
+        keep = self._instructions[self._call].keep
+        self.advance(output)
+        # The model may reuse its buffer, so the sum can wait only if the tape has a copy of the
+        # output, which is output + ratio x.
+        if keep and keep[0][0] == -1:
+            ratio = keep[1][1] if len(keep) == 2 else 0.0
+            return partial(combine, ((0, c - d * ratio), (1, d)), (x, tape[-1]))
+        total = combine(((0, c), (1, d)), (x, output))
+        return lambda: total
+
+    def _begin(self, ivp: IVP, program: Program) -> None:
+        if program.report:
+            program.report.check_shape(ivp.backend.shape)
+        # No polynomial in t follows a stiff A, so its saved states are stepped to from a node.
+        before = ivp.begin(program.nodes, 0 if program.wants_forcing else program.order)
+        self._attach(ivp, program)
+        self._recorder = recorder = ivp.recorder
+        if recorder and program.wants_forcing:
+            ends = zip([self.nodes[node] for node in before], recorder.save_times, strict=True)
+            self._detours = [(slot, s, t) for slot, (s, t) in enumerate(ends) if s != t][::-1]
+        x, ivp.backend.start = ivp.backend.start, None  # the tape frees it when it can
+        self._load(program, x)
+
+    def _attach(self, ivp: IVP, program: Program) -> None:
+        self._ivp, self._backend = ivp, ivp.backend
+        self._combine, self._accept = ivp.backend.combine, ivp.backend.accept
+        self._linear_term = None if program.wants_forcing else ivp.ode.linear_term(ivp.backend)
+        self.kwargs, self.nodes = ivp.kwargs, program.nodes
+        self._recorder, self._detours = None, []
+        self._slot: int | None = None
+        self._end: State = None
+
+    def _load(self, program: Program, x: State) -> None:
+        backend = self._backend
+        self._program, self._instructions = program, program.instructions_on(backend)
+        as_floats = takes_float_time(self._ivp.ode.model)
+        self._times = program.query_times if as_floats else program.times_on(backend)
+        self._call, self._count = 0, len(program.query_times)
+        self._tape: list[State] = []
+        self._basis = basis = program.basis_on(backend)
+        self._amplitudes = basis and backend.combine(basis[0], [x])
+        self.state, self.done = x, False
+        self._lent = None
+        if self._count:
+            self.t = self._times[0]
+        else:
+            self._finish()
+
+    def _record(self, reached: Sequence[Terms | None], output: State, following: State) -> None:
+        recorder, combine, data = self._recorder, self._combine, None
+        assert recorder is not None
+        t = self._program.query_times[self._call]
+        if recorder.wants_data and (weights := self._ivp.ode.data_weights(t)):
+            data = combine(tuple(enumerate(weights)), (self.state, output))
+        for terms in reached:
+            x = following if terms is None else combine(terms, self._tape)
+            if terms and self._basis:
+                x = combine(self._basis[1], [x])
+            recorder.reach(self.nodes[recorder.index + 1], x, data)
+
+    def _finish(self) -> None:
+        """End a program, and load the next detour if there is one."""
+        ivp, recorder = self._ivp, self._ivp.recorder
+        ivp.calls += self._count
+        if self._recorder:
+            self._recorder.close()
+        if recorder and self._slot is not None:
+            recorder.states[self._slot], self.state = self.state, self._end
+        if recorder and self._detours:
+            self._slot, start, end = self._detours.pop()
+            self._end, self._recorder = self.state, None
+            self._load(one_step("etdrk4", ivp.ode, start, end), recorder.states[self._slot])
+        else:
+            self.done, self._tape = True, []
+
+    def _check_running(self) -> None:
+        if self.done:
+            raise ValueError("the solve is done; read stepper.solution, or make another Stepper")
+
+    def __deepcopy__(self, memo: object) -> Self:
+        """A fork, which goes its own way from here."""
+        twin = copy.copy(self)
+        twin._tape, twin._detours = list(self._tape), list(self._detours)  # entries never change
+        twin._ivp, twin._lent = copy.copy(self._ivp), None
+        twin.state = 1.0 * self.state
+        if recorder := self._ivp.recorder:
+            twin._ivp.recorder = recorder = copy.copy(recorder)
+            recorder.states = list(recorder.states)
+            twin._recorder = self._recorder and recorder
+        return twin
+
+
+def one_step(solver: str, ode: ODE, start: float, end: float) -> Program:
+    """A step aside from the main run. It is not cached, so as not to push that run's plan out."""
+    return Program(SOLVERS.resolve(solver).plan_for(ode, Layout(times=(start, end))), ode)

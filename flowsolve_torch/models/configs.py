@@ -1,0 +1,173 @@
+"""Reading what a diffusers scheduler config says about its model."""
+
+import inspect
+import math
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any, Protocol
+
+import numpy as np
+
+from flowsolve.arrays.aliases import Array
+from flowsolve.checks import one_of, positive_number, whole_number
+from flowsolve.equations.schedules import RF, VP, Schedule
+from flowsolve_torch.models.clock import Clock
+from flowsolve_torch.models.dialects import diffusers_class
+
+_VP_PREDICTIONS = {"epsilon": "noise", "sample": "data", "v_prediction": "v"}
+_FLOW_PREDICTIONS = {"epsilon": "noise", "sample": "data", "flow_prediction": "velocity"}
+UNSUPPORTED = {
+    "thresholding": "dynamic thresholding is not linear in the model's outputs",
+    "invert_sigmas": "its clock runs the other way",
+    "sigma_data": "it belongs to an EDM-preconditioned or consistency model",
+    "original_inference_steps": "it belongs to a latent consistency model",
+    "snr": "it belongs to a variance-exploding model",
+    "euler_update_form": "it belongs to a model whose clock runs the other way",
+    "n_grid": "it belongs to a model that predicts a policy",
+    "stages": "it belongs to a model that changes resolution as it samples",
+    "scale_factors": "it belongs to a model that changes resolution as it samples",
+}
+# The schedulers of ordinary VP models and flows, as named in diffusers, Wan and Cosmos.
+_KNOWN = (
+    *("CogVideoXDDIM", "CogVideoXDPM", "DDIM", "DDIMParallel", "DDPM", "DDPMParallel"),
+    *("DEISMultistep", "DPMSolverMultistep", "DPMSolverSDE", "DPMSolverSinglestep"),
+    *("EulerAncestralDiscrete", "EulerDiscrete", "HeunDiscrete", "KDPM2AncestralDiscrete"),
+    *("KDPM2Discrete", "LMSDiscrete", "PNDM", "SASolver", "UniPCMultistep"),
+    *("FlowMatchEulerDiscrete", "FlowMatchHeunDiscrete"),
+    *("FlowDPMSolverMultistep", "FlowUniPCMultistep"),
+)
+
+Config = Mapping[str, Any]
+
+
+class Configured(Protocol):
+    """A scheduler."""
+
+    @property
+    def config(self) -> Config: ...
+
+
+def config_of(source: Configured | Config) -> Config:
+    """The config of a scheduler whose class is known, with the shift that `set_shift` gave it."""
+    config = getattr(source, "config", source)
+    if not isinstance(config, Mapping):
+        raise TypeError(
+            "the config must be a mapping such as pipe.scheduler.config, not "
+            f"{type(source).__name__}; load a saved one with from_pretrained"
+        )
+    if "flowsolve_version" in config:
+        return config
+    name = config.get("_class_name")
+    if config is not source:
+        name = diffusers_class(source) or name
+        if isinstance(getattr(type(source), "shift", None), property):
+            config = {**config, "shift": source.shift}  # type: ignore[union-attr]
+    names = [name] if name else _classes_with_keys(config)
+    known = [each.removeprefix("Flax").removesuffix("Scheduler") in _KNOWN for each in names]
+    if names and not any(known):
+        _refuse_unsupported(config)  # which names the cause more closely
+        raise ValueError(
+            f"{names[0]} is not supported: its steps are not known to solve the ODE of a VP model "
+            "or a flow from noise to data, so keep that scheduler. If they do, set the config's "
+            '"_class_name" to "DDIMScheduler" or "FlowMatchEulerDiscreteScheduler"'
+        )
+    return config
+
+
+def _classes_with_keys(config: Config) -> Sequence[str]:
+    """A scheduler that was never saved has no class name, but its arguments lead its config."""
+    if "_use_default_values" not in config and not diffusers_class(config):
+        return ()
+    keys, classes = [key for key in config if not key.startswith("_")], _classes_by_arguments()
+    leads = (frozenset(keys[:count]) for count in range(len(keys), 0, -1))
+    return next((classes[lead] for lead in leads if lead in classes), ())
+
+
+@cache
+def _classes_by_arguments() -> dict[frozenset[str], list[str]]:
+    from diffusers import schedulers
+
+    classes: dict[frozenset[str], list[str]] = {}
+    for name in dir(schedulers):
+        if name.endswith("Scheduler") and not name.startswith("Flax"):
+            arguments = inspect.signature(getattr(schedulers, name).__init__).parameters
+            classes.setdefault(frozenset(arguments) - {"self", "kwargs"}, []).append(name)
+    return classes
+
+
+def refuse_noise(config: Config) -> None:
+    if config.get("stochastic_sampling"):
+        raise ValueError(
+            "the config's stochastic_sampling=True is not supported: its model needs fresh noise "
+            "at each step, and these solvers draw none. Set it to False to solve the ODE anyway"
+        )
+
+
+def _refuse_unsupported(config: Config) -> None:
+    for key, reason in UNSUPPORTED.items():
+        if config.get(key):
+            raise ValueError(f"the config's {key}={config[key]!r} is not supported: {reason}")
+    if config.get("timestep_type") == "continuous":
+        raise ValueError(
+            "the config's timestep_type='continuous' is not supported: it belongs to an "
+            "EDM-preconditioned model"
+        )
+
+
+def read_config(config: Config) -> tuple[Schedule, str, Clock]:
+    """The model's schedule, prediction type and clock. Keys about the old solver are ignored."""
+    _refuse_unsupported(config)
+    count = whole_number("num_train_timesteps", config.get("num_train_timesteps", 1000))
+    named = config.get("prediction_type")
+    if is_flow(config):
+        # Without use_flow_sigmas, these two are left over from a VP scheduler's defaults.
+        stale = named in ("epsilon", "v_prediction") and not config.get("use_flow_sigmas")
+        named = "flow_prediction" if stale or not named else named
+        prediction = _FLOW_PREDICTIONS[one_of("prediction_type", named, _FLOW_PREDICTIONS)]
+        return RF(), prediction, Clock(count, 0)
+    betas = _betas(config, count)
+    prediction = _VP_PREDICTIONS[one_of("prediction_type", named or "epsilon", _VP_PREDICTIONS)]
+    return VP(betas=betas), prediction, Clock(len(betas) - 1, -1, floor=0)
+
+
+def has_variance(config: Config) -> bool:
+    """Whether the model's output may hold a learned variance after the prediction's channels."""
+    return str(config.get("variance_type")).startswith("learned")
+
+
+def is_flow(config: Config) -> bool:
+    return bool(
+        config.get("use_flow_sigmas")
+        or config.get("prediction_type") == "flow_prediction"
+        or ("Flow" in config.get("_class_name", "") and "flowsolve_version" not in config)
+        or "shift" in config  # no VP scheduler has this key, but any may carry it along
+    )
+
+
+def _betas(config: Config, count: int) -> Array:
+    start, end = config.get("beta_start", 1e-4), config.get("beta_end", 0.02)
+    kinds = ("linear", "scaled_linear", "squaredcos_cap_v2", "sigmoid")
+    if config.get("trained_betas") is not None:
+        betas = np.asarray(config["trained_betas"], float)
+    elif "beta_schedule" not in config:
+        raise ValueError(
+            "the config describes neither a VP model nor a flow: it needs beta_schedule or "
+            'trained_betas, or else shift or prediction_type="flow_prediction"'
+        )
+    elif (kind := one_of("beta_schedule", config["beta_schedule"], kinds)) == "linear":
+        betas = np.linspace(start, end, count)
+    elif kind == "scaled_linear":
+        betas = np.linspace(math.sqrt(start), math.sqrt(end), count) ** 2
+    elif kind == "sigmoid":
+        betas = start + (end - start) / (1 + np.exp(-np.linspace(-6, 6, count)))
+    else:
+        alphas = VP("cosine").alpha(np.linspace(1, 0, count + 1))
+        betas = np.minimum(1 - (alphas[1:] / alphas[:-1]) ** 2, 0.999)
+    divisor = positive_number("snr_shift_scale", config.get("snr_shift_scale", 1))
+    if divisor == 1 and not config.get("rescale_betas_zero_snr"):
+        return betas
+    signal = np.cumprod(1 - betas)
+    alphas = np.sqrt(signal / (signal + divisor * (1 - signal)))
+    if config.get("rescale_betas_zero_snr"):  # move alpha's last value to 0, and keep its first
+        alphas = (alphas - alphas[-1]) * alphas[0] / (alphas[0] - alphas[-1])
+    return 1 - (alphas / np.append(1, alphas[:-1])) ** 2
