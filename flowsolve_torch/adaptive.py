@@ -68,7 +68,8 @@ def integrate(
         settings["adjoint_atol"] = atol or settings["atol"].max()
     # torchdiffeq interpolates by a quartic, which cannot follow the long steps of dopri8.
     landings = times[1:] if method == "dopri8" else times[-1:]
-    options = {"norm": partial(_worst_sample, packing), "step_t": landings, "dtype": dtype}
+    norm = partial(_worst_array, packing) if packing.is_flat else _worst_sample
+    options = {"norm": norm, "step_t": landings, "dtype": dtype}
     try:
         states = solver(function, start, times, options=options, **settings)
     except AssertionError as error:
@@ -193,13 +194,15 @@ def _atol_for(sizes: Tensor, start: Tensor) -> Tensor:
     return atol.reshape(-1, *[1] * (start.ndim - 1))
 
 
-def _worst_sample(packing: Packing, error: Tensor) -> Tensor:
-    """The largest RMS of any array's sample, so that easy ones cannot hide a hard one."""
-    worst = [
-        torch.linalg.vector_norm(rows, dim=1).max().mul_(rows.shape[1] ** -0.5)
-        for rows in map(_rows, packing.parts(error))
-    ]
-    return reduce(torch.maximum, worst)  # type: ignore[no-any-return]
+def _worst_sample(error: Tensor) -> Tensor:
+    """The largest RMS along the first axis, so that easy samples cannot hide a hard one."""
+    rows = _rows(error)
+    norms: Tensor = torch.linalg.vector_norm(rows, dim=1)
+    return norms.max().mul_(rows.shape[1] ** -0.5)
+
+
+def _worst_array(packing: Packing, error: Tensor) -> Tensor:
+    return reduce(torch.maximum, map(_worst_sample, packing.parts(error)))
 
 
 def _adjoint_parameters(

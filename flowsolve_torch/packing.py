@@ -21,13 +21,13 @@ class Packing:
 
     def pack(self, x: State) -> Tensor:
         if not self.is_flat:
-            return self._inward(self._backend, x)
+            return x if self._is_torch else self._inward(self._backend, x)
         pairs = zip(self._leaves, self._backend.split(x), strict=True)
         return torch.cat([self._inward(leaf, array).flatten() for leaf, array in pairs])
 
     def unpack(self, y: Tensor) -> State:
         if not self.is_flat:
-            return self._outward(self._backend, y)
+            return y if self._is_torch else self._outward(self._backend, y)
         pieces = zip(self._leaves, y.split(self._sizes), strict=True)
         return self._backend.join(
             [

@@ -34,7 +34,8 @@ class Backend:
 
     def _adopt(self, x: Array, xp: Any, dtype: DType) -> None:
         self.xp, self.shape, self.dtype = xp, tuple(x.shape), dtype
-        self.working = self.key = xp.promote_types(dtype, xp.float32)
+        is_single = dtype is xp.float32
+        self.working = self.key = dtype if is_single else xp.promote_types(dtype, xp.float32)
         self.is_narrow = self.working != dtype
         self.start = self.cast(x, self.working, copy=True)
 

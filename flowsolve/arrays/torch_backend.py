@@ -17,17 +17,16 @@ class TorchBackend(Backend):
 
     def __init__(self, x: State) -> None:
         torch = sys.modules["torch"]
-        self.device = x.device
+        self.device, self._tensor = x.device, torch.Tensor
         floating = x.is_floating_point() or x.is_complex()
         self._adopt(x, torch, x.dtype if floating else torch.get_default_dtype())
         self._time_dtype = torch.float64 if self.is_double else torch.float32
         self._traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
         cacheable = not self._traced and type(self.start) is torch.Tensor
-        self.key = (
-            (self.working, x.device, torch.is_inference_mode_enabled()) if cacheable else None
-        )
+        is_inference = torch.is_inference_mode_enabled()
+        self.key = (self.working, self.device, is_inference) if cacheable else None
         # Elsewhere a tensor's version counter tells of a write, for less than a copy costs.
-        self._lends_copies = self.is_narrow or self._traced or torch.is_inference_mode_enabled()
+        self._lends_copies = self.is_narrow or self._traced or is_inference
 
     @property
     def widest_float(self) -> DType:
@@ -53,11 +52,11 @@ class TorchBackend(Backend):
 
     def replaced(self, x: State, edited: State) -> State:
         if self.is_narrow and getattr(edited, "shape", None) == self.shape:
-            return (x - self.narrow(x)).add_(edited)  # two passes fewer
+            return (x - x.to(self.dtype)).add_(edited)  # two passes fewer
         return super().replaced(x, edited)
 
     def resolve_times(self, nodes: Sequence[float]) -> None:
-        if self.is_double or float32_resolves(nodes):
+        if float32_resolves(nodes) or self.is_double:
             return
         if self.widest_float != self.xp.float64:
             raise ValueError(
@@ -68,13 +67,24 @@ class TorchBackend(Backend):
         self.key = self.key and (self.key, self._time_dtype)
 
     def cast(self, x: Array, dtype: DType, *, copy: bool = False) -> Array:
-        if not isinstance(x, self.xp.Tensor):
+        if not isinstance(x, self._tensor):
             x = self.xp.tensor(np.array(x))
+        if x.dtype is dtype and x.device == self.device:  # `to` is slow to find this out
+            return x.clone() if copy else x
         return x.to(self.device, dtype, copy=copy)
 
     def accept(self, output: State, source: str = "model") -> State:
-        same = type(output) is self.xp.Tensor and output.dtype is self.working
-        return output if same and output.shape == self.shape else super().accept(output, source)
+        if type(output) is self._tensor and output.shape == self.shape:
+            if output.dtype is self.working:
+                return output
+            if output.dtype is self.dtype:  # half precision
+                return output.to(self.device, self.working)
+        return super().accept(output, source)
+
+    def narrow(self, x: State) -> State:
+        if type(x) is not self._tensor:
+            return self.cast(x, self.dtype)
+        return x if x.dtype is self.dtype else x.to(self.dtype)
 
     def time(self, t: float) -> Time:
         return self.xp.scalar_tensor(t, dtype=self._time_dtype, device=self.device)
@@ -86,20 +96,22 @@ class TorchBackend(Backend):
         return packed.clone().unbind()  # type: ignore[no-any-return]  # models may scale t in place
 
     def combine(self, terms: Terms, values: Sequence[State]) -> State:
-        index, weight = terms[0]
-        total = values[index]
-        owned = type(weight) is not float or weight != 1.0 or len(terms) == 1
-        if owned:
-            total = total * weight if type(weight) is float else self._apply(weight, total)
-        for index, weight in terms[1:]:
+        total, owned = None, False  # whether `total` is new memory
+        for index, weight in terms:
             if type(weight) is not float:
-                total = total + self._apply(weight, values[index])
+                term = self._apply(weight, values[index])
+                total = term if total is None else total + term
+            elif total is None:
+                if weight == 1.0:
+                    total = values[index]
+                    continue
+                total = values[index].mul(weight)
             elif owned and not self._traced:
                 total.add_(values[index], alpha=weight)
             else:
                 total = total.add(values[index], alpha=weight)
             owned = True
-        return total
+        return total if owned else values[index].clone()
 
     def _apply(self, weight: Weight, x: State) -> State:
         if type(weight) is not Matrix:
@@ -111,10 +123,13 @@ class TorchBackend(Backend):
         if self._traced or x.is_meta or (x.is_cuda and self.xp.cuda.is_current_stream_capturing()):
             return True
         # The sum is one pass without a mask; only if it overflows do the entries need a look.
-        return cmath.isfinite(x.detach().sum().item()) or bool(x.isfinite().all())
+        return cmath.isfinite((x.detach() if x.requires_grad else x).sum().item()) or bool(
+            x.isfinite().all()
+        )
 
 
 def float32_resolves(nodes: Sequence[float]) -> bool:
     """Whether float32 moves a time by less than 1e-4 of the span and 1e-2 of the mean step."""
-    rounding, length = 2**-24 * max(abs(nodes[0]), abs(nodes[-1])), abs(nodes[-1] - nodes[0])
-    return not length or rounding <= length * min(1e-4, 1e-2 / (len(nodes) - 1))
+    start, end = nodes[0], nodes[-1]
+    rounding, length = 2**-24 * max(abs(start), abs(end)), abs(end - start)
+    return not length or rounding * max(1e4, 1e2 * (len(nodes) - 1)) <= length

@@ -4,8 +4,9 @@ The record is a JSON object, held as bytes in one buffer, so that it is copied w
 """
 
 import json
+from collections.abc import Iterable
 from functools import partial
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any, TypedDict, cast
 
 BUFFER = "flowsolve_record"
@@ -23,23 +24,34 @@ class Record(TypedDict, total=False):
 
 
 def record_of(model: object) -> Record:
-    stored = find_buffer(model)
+    stored = getattr(model, BUFFER, None) if type(model) is FunctionType else find_buffer(model)
     if stored is None or isinstance(stored, dict):  # a wrapper passes on what it has read
         return cast(Record, stored or {})
     return cast(Record, json.loads(bytes(map(int, stored.tolist()))))
 
 
-def find_buffer(model: Any) -> Any:
+def find_buffer(model: object) -> Any:
+    return first_buffer(layers_of(model))
+
+
+def first_buffer(layers: Iterable[object]) -> Any:
+    for layer in layers:
+        if (stored := getattr(layer, BUFFER, None)) is not None:
+            return stored
+    return None
+
+
+def layers_of(model: Any) -> list[object]:
     """Looks through `partial`, bound methods, and modules that add no weights to one network."""
     if isinstance(model, partial):
-        return find_buffer(model.func)
+        return layers_of(model.func)
     if isinstance(model, MethodType):
-        return find_buffer(model.__self__)
-    if hasattr(model, BUFFER) or not hasattr(model, "named_children"):
-        return getattr(model, BUFFER, None)
+        return layers_of(model.__self__)
+    if not hasattr(model, "named_children") or hasattr(model, BUFFER):
+        return [model]
     weighted = [child for _, child in model.named_children() if _has_any(child.parameters())]
     is_shell = len(weighted) == 1 and not _has_any(model.parameters(recurse=False))
-    return find_buffer(weighted[0]) if is_shell else None
+    return [model, *layers_of(weighted[0])] if is_shell else [model]
 
 
 def _has_any(weights: Any) -> bool:

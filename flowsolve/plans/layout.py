@@ -18,8 +18,10 @@ class Layout(NamedTuple):
     span: Times | None = None
 
     def normalised(self, ode: ODE) -> "Layout":
-        """The same in checked, plain values, which may be part of a cache key."""
+        """The same in plain values, which may be part of a cache key."""
         steps, times, grid, span = self
+        if type(steps) is int and times is None and grid is None and span is None:
+            return self  # `nodes` checks its range
         return Layout(
             None if steps is None else whole_number("steps", steps, 1, MAX_STEPS),
             None if times is None else finite_numbers("times", times),

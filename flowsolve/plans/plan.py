@@ -4,11 +4,10 @@ import math
 import os
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
-from flowsolve.arrays.aliases import Span, State
+from flowsolve.arrays.aliases import Model, Span, State
 from flowsolve.arrays.host import untraced
 from flowsolve.checks import finite_numbers
 from flowsolve.equations.base import ODE
@@ -173,10 +172,16 @@ class Plan(PlannedSolver):
 def run_to_end(stepper: Stepper, ivp: IVP) -> State:
     """Feed a stepper from the ODE's model, and return its final state."""
     model = ivp.ode.model_on(ivp.backend)
-    call, advance, kwargs = ivp.backend.call, stepper.advance, ivp.kwargs
     has_callback = ivp.recorder and ivp.recorder.wants_data  # which may change the model
     prepared = None if has_callback else getattr(model, "prepared", None)
-    with prepared() if prepared else nullcontext(model) as model:
-        while not stepper.done:
-            advance(call(model, stepper.state, stepper.t, kwargs))
+    if prepared is None:
+        return _feed(stepper, model, ivp)
+    with prepared() as model:
+        return _feed(stepper, model, ivp)
+
+
+def _feed(stepper: Stepper, model: Model, ivp: IVP) -> State:
+    call, advance, kwargs = ivp.backend.call, stepper.advance, ivp.kwargs
+    while not stepper.done:
+        advance(call(model, stepper.state, stepper.t, kwargs))
     return stepper.state

@@ -97,9 +97,11 @@ class Stepper:
 
     @x.setter
     def x(self, edited: State) -> None:
-        self._check_running()
+        if self.done:
+            raise _finished()
         self.state, self._lent = self._backend.replaced(self.state, edited), None
-        self._amplitudes = self._basis and self._backend.combine(self._basis[0], [self.state])
+        if self._basis:
+            self._amplitudes = self._combine(self._basis[0], [self.state])
 
     @property
     def solution(self) -> Solution:
@@ -115,7 +117,7 @@ class Stepper:
     def advance(self, output: State) -> None:
         """Take the model's output at (x, t), and move on to the next call."""
         if self.done:
-            self._check_running()
+            raise _finished()
         call, tape, combine = self._call, self._tape, self._combine
         keep, terms, reached, release = self._instructions[call]
         output = self._accept(output)
@@ -142,17 +144,19 @@ class Stepper:
         else:
             self._finish()
 
-    def advance_keeping(self, output: State, c: float, d: float) -> Callable[[], State]:
+    def advance_keeping(self, output: State, weights: tuple[float, float]) -> Callable[[], State]:
         """`advance`, and return a function that gives c x + d output whenever it is wanted."""
-        x, tape, combine = self.state, self._tape, self._combine
-        keep = self._instructions[self._call].keep
-        self.advance(output)
+        x, tape, (c, d) = self.state, self._tape, weights
+        keep = self._instructions[self._call][0]
         # The model may reuse its buffer, so the sum can wait only if the tape has a copy of the
         # output, which is output + ratio x.
         if keep and keep[0][0] == -1:
+            self.advance(output)
             ratio = keep[1][1] if len(keep) == 2 else 0.0
-            return partial(combine, ((0, c - d * ratio), (1, d)), (x, tape[-1]))
-        total = combine(((0, c), (1, d)), (x, output))
+            return partial(self._combine, ((0, c - d * ratio), (1, d)), (x, tape[-1]))
+        output = self._accept(output)
+        self.advance(output)
+        total = self._combine(((0, c), (1, d)), (x, output))
         return lambda: total
 
     def _begin(self, ivp: IVP, program: Program) -> None:
@@ -220,10 +224,6 @@ class Stepper:
         else:
             self.done, self._tape = True, []
 
-    def _check_running(self) -> None:
-        if self.done:
-            raise ValueError("the solve is done; read stepper.solution, or make another Stepper")
-
     def __deepcopy__(self, memo: object) -> Self:
         """A fork, which goes its own way from here."""
         twin = copy.copy(self)
@@ -240,3 +240,7 @@ class Stepper:
 def one_step(solver: str, ode: ODE, start: float, end: float) -> Program:
     """A step aside from the main run. It is not cached, so as not to push that run's plan out."""
     return Program(SOLVERS.resolve(solver).plan_for(ode, Layout(times=(start, end))), ode)
+
+
+def _finished() -> ValueError:
+    return ValueError("the solve is done; read stepper.solution, or make another Stepper")

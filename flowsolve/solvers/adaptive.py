@@ -11,6 +11,8 @@ from flowsolve.plans.solver import Solver
 from flowsolve.plans.stepper import Stepper, one_step
 from flowsolve.solvers.span_gradients import MovableEnds
 
+Integrator = Callable[..., list[State]]
+
 
 @dataclass(frozen=True)
 class Adaptive(Solver):
@@ -22,7 +24,7 @@ class Adaptive(Solver):
     is_adaptive = True
     options = ("rtol", "atol", "max_calls", "adjoint")
 
-    def load(self) -> Callable[..., list[State]]:
+    def load(self) -> Integrator:
         try:
             return resolve_name("flowsolve_torch.adaptive:integrate")  # type: ignore[no-any-return]
         except ImportError as error:
@@ -40,15 +42,17 @@ class Adaptive(Solver):
             )
         ends = MovableEnds(span, ivp.backend)
         start, end = span = ivp.ode.choose_span(ends.span)
-        self.load()
+        integrate = self.load()
         ends.check(ivp.ode, span)
         if start != end:
-            return self._integrate(ivp, span, ends)
+            return self._cross(ivp, span, ends, integrate)
         ivp.begin((start,), order=0)
         velocity = ivp.velocity(0.0)
         return ends.at_end(velocity, ends.at_start(velocity, ivp.backend.start, start), end), (end,)
 
-    def _integrate(self, ivp: IVP, span: Span, ends: MovableEnds) -> tuple[State, Sequence[float]]:
+    def _cross(
+        self, ivp: IVP, span: Span, ends: MovableEnds, integrate: Integrator
+    ) -> tuple[State, Sequence[float]]:
         ivp.begin(span, order=None)
         (start, end), velocity, recorder = span, ivp.velocity(0.0), ivp.recorder
         nodes, origin = [start], ends.at_start(velocity, ivp.backend.start, start)
@@ -62,7 +66,7 @@ class Adaptive(Solver):
         wanted = recorder.save_times if recorder else ()
         inner = {t for t in wanted if min(first, last) < t < max(first, last)}
         stops = sorted({first, *inner, last}, reverse=end < start)
-        states = self.load()(
+        states = integrate(
             self.method,
             velocity,
             lambda: _ddim(ivp, origin, start, first),

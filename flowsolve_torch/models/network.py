@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from flowsolve.arrays import trees
 from flowsolve.arrays.aliases import Model, State, Time
-from flowsolve.equations.records import Record, find_buffer, record_of
+from flowsolve.equations.records import Record, first_buffer, layers_of, record_of
 from flowsolve_torch.models.clock import TimeMap
 from flowsolve_torch.models.dialects import takes_time_by_name, unwrapped
 from flowsolve_torch.models.guidance import Conditions, Guidance
@@ -29,7 +29,8 @@ class WrappedNetwork:
     ) -> None:
         self.net, self.clock, self.output = net, clock, output
         self.guidance, self.grad = guidance, grad
-        self._stored, self._record = find_buffer(net), record_of(net)
+        self._layers = layers_of(net)
+        self._stored, self._record = first_buffer(self._layers), record_of(net)
         self.__name__ = str(
             getattr(getattr(net, "config", None), "_name_or_path", type(net).__name__)
         )
@@ -43,7 +44,7 @@ class WrappedNetwork:
     @property
     def flowsolve_record(self) -> Record:
         """Read from the device only when it has changed, so that a solve compiles to one graph."""
-        if (stored := find_buffer(self.net)) is not self._stored:
+        if (stored := first_buffer(self._layers)) is not self._stored:
             self._stored, self._record = stored, record_of(self.net)
         return self._record
 

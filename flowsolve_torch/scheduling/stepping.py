@@ -69,23 +69,15 @@ class BoundPlan:
         return self  # it never changes
 
 
-def _unchanged(x: Tensor) -> Tensor:
-    return x
-
-
 class Run:
     """One pass over a plan. It lets go of its stepper at the end, and so of all memory."""
 
     def __init__(self, bound: BoundPlan, sample: Tensor) -> None:
         if not isinstance(sample, Tensor):
             raise TypeError(f"the sample must be a torch tensor, not a {type(sample).__name__}")
-        self.calls, self._bound, backend = 0, bound, TorchBackend(sample)
+        self.calls, self.done, self._bound, backend = 0, False, bound, TorchBackend(sample)
         stepper = Stepper.over(IVP(bound.ode, backend, Layout()), bound.program)
         self._running: tuple[Stepper, TorchBackend] | None = stepper, backend
-
-    @property
-    def done(self) -> bool:
-        return self._running is None
 
     def step(self, output: Tensor, sample: Tensor) -> StepOutput:
         assert self._running is not None
@@ -97,17 +89,18 @@ class Run:
                     "mid-run; call set_timesteps to begin another run"
                 )
             stepper.x = sample
-        finish: Callable[[Tensor], Tensor] = backend.narrow if backend.is_narrow else _unchanged
+        finish: Callable[[Tensor], Tensor] | None = backend.narrow if backend.is_narrow else None
         if (shape := getattr(output, "shape", None)) != backend.shape and shape:
             if shape == (1, *backend.shape):  # as Cosmos calls it; the axis is handed back
                 output, finish = output[0], lambda x: backend.narrow(x)[None]
             else:
                 output = self._bound.output.without_variance(output, backend.shape)
-        c, d = self._bound.data_weights[self.calls]
-        data = stepper.advance_keeping(backend.accept(output), c, d)
+        data = stepper.advance_keeping(output, self._bound.data_weights[self.calls])
         self.calls += 1
         if stepper.done:
-            self._running = None
+            self.done, self._running = True, None
+        if finish is None:
+            return StepOutput((stepper.state, data))
         return StepOutput((finish(stepper.state), lambda: finish(data())))
 
     def __deepcopy__(self, memo: object) -> "Run":
