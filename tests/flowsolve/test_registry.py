@@ -117,7 +117,7 @@ def test_entry_points_load_on_first_use(install):
     install(
         "one",
         "[flowsolve.solvers]\ntheirs = flowsolve.solvers.unipc:DDIM\nbroken = no_such_module:x\n"
-        "wrong = math:pi\n[flowsolve.grids]\ntheirs = flowsolve.grids:uniform\n",
+        "wrong = math:pi\n[flowsolve.grids]\ntheirs = flowsolve.plans.grids:uniform\n",
     )
     assert {"theirs", "broken"} < set(fs.solver_names())
     assert fs.solve(lambda x, t: x, 1.0, solver="theirs", grid="theirs", steps=2).x == 2.25
