@@ -23,7 +23,7 @@ class TorchBackend(Backend):
         self._time_dtype = torch.float64 if self.is_double else torch.float32
         self._traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
         cacheable = not self._traced and type(self.start) is torch.Tensor
-        is_inference = torch.is_inference_mode_enabled()
+        is_inference = not self._traced and torch.is_inference_mode_enabled()
         self.key = (self.working, self.device, is_inference) if cacheable else None
         # Elsewhere a tensor's version counter tells of a write, for less than a copy costs.
         self._lends_copies = self.is_narrow or self._traced or is_inference
