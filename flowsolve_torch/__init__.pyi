@@ -3,6 +3,7 @@ from .models.wrapping import from_diffusers as from_diffusers
 from .models.wrapping import wrap as wrap
 from .networks import MLP as MLP
 from .scheduler import Scheduler as Scheduler
+from .training.history import History as History
 from .training.measures import Straightness as Straightness
 from .training.measures import straightness as straightness
 from .training.models import load as load
@@ -12,3 +13,4 @@ from .training.pairs import make_pairs as make_pairs
 from .training.stages import distill as distill
 from .training.stages import reflow as reflow
 from .training.stages import train as train
+from .unet import UNet as UNet

@@ -1,5 +1,6 @@
-"""A velocity network for data of up to a few thousand dimensions."""
+"""What flowsolve's own networks share, and one for data of up to a few thousand dimensions."""
 
+import inspect
 import math
 import warnings
 from collections.abc import Mapping
@@ -12,81 +13,65 @@ from flowsolve.checks import whole_number
 from flowsolve.equations.records import BUFFER, record_of
 
 _FREQUENCIES = 8
+CLOCK_FEATURES = 2 * _FREQUENCIES + 1
 _HORIZON = 1.02  # just past t = 1, which keeps 1 / (1 - t) bounded
 
 
-class MLP(nn.Module):
-    """A residual MLP `v(x, t, label=None)` for samples of any shape with `dim` values.
-
-    Its output is gate (aim - x) / (1 - t), with an aim and a gate for each coordinate. So the noise
-    need not pass through the hidden layers, and the steep field near thin data is easy to learn.
+class Network(nn.Module):
+    """A network `v(x, t, label=None)` whose `state_dict` holds what training recorded.
 
     With `classes`, `label` is an integer below it. The label `classes`, or none, is unconditional;
     in training mode it replaces a share `label_dropout` of the labels, as guidance requires.
     Training data may hold that label itself only if `label_dropout` is 0.
+
+    A subclass keeps its arguments as attributes, and has the modules `labels` and `head`.
     """
 
     frequencies: Tensor
     flowsolve_record: Tensor | None
+    labels: nn.Embedding | None
 
-    def __init__(
-        self,
-        dim: int,
-        width: int = 256,
-        depth: int = 6,
-        classes: int = 0,
-        label_dropout: float = 0.1,
-    ) -> None:
+    def __init__(self, classes: int, label_dropout: float) -> None:
         super().__init__()
-        self.dim, self.width = whole_number("dim", dim), whole_number("width", width, 2)
-        self.depth = whole_number("depth", depth, 1, 10_000)
         self.classes = whole_number("classes", classes, 0)
         if not 0 <= label_dropout < 1:
             raise ValueError(f"label_dropout must be in [0, 1), not {label_dropout}")
         self.label_dropout = float(label_dropout)
         self.register_buffer("frequencies", torch.arange(1, _FREQUENCIES + 1) * math.pi / 2)
-        self.stem = nn.Linear(dim + 2 * _FREQUENCIES + 1, width)
-        self.labels = nn.Embedding(classes + 1, width) if classes else None
-        self.blocks = nn.Sequential(*(_GatedBlock(width) for _ in range(depth)))
-        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, 2 * dim)
-        nn.init.zeros_(self.head.weight)
-        nn.init.zeros_(self.head.bias)
         self.register_buffer(BUFFER, None)
         self.needs_label = False
         self.register_load_state_dict_pre_hook(_receive_record)  # type: ignore[no-untyped-call]
 
     def arguments(self) -> dict[str, float]:
         """What builds this network again."""
-        names = ("dim", "width", "depth", "classes", "label_dropout")
-        return {name: getattr(self, name) for name in names}
+        return {name: getattr(self, name) for name in inspect.signature(type(self)).parameters}
 
     def keep_record(self, stored: Tensor | None) -> None:
         """Hold what training recorded. It is read here, so that `forward` need not read it."""
         self.flowsolve_record = stored
         self.needs_label = record_of(self).get("needs_label", False)
 
-    def forward(self, x: Tensor, t: Tensor | float, label: Tensor | int | None = None) -> Tensor:
-        if x.ndim == 0 or math.prod(x.shape[1:]) != self.dim:
-            raise ValueError(
-                f"MLP(dim={self.dim}) needs a batch of samples with {self.dim} values each, "
-                f"not the shape {tuple(x.shape)}"
-            )
-        flat = x.reshape(len(x), self.dim)
-        t = torch.as_tensor(t).to(self.frequencies).clamp(0, 1).reshape(-1, 1).expand(len(x), 1)
+    def _clock(self, t: Tensor | float, count: int) -> tuple[Tensor, Tensor, Tensor]:
+        """A column of t, one of about 1 / (1 - t), and their features."""
+        t = torch.as_tensor(t).to(self.frequencies).clamp(0, 1).reshape(-1, 1).expand(count, 1)
         angles, gain = t * self.frequencies, 1 / (_HORIZON - t)
-        hidden = self.stem(torch.cat([flat, angles.sin(), angles.cos(), gain.log()], dim=1))
-        if self.labels is not None:
-            try:
-                hidden = hidden + self.labels(self._labels(label, x))
-            except IndexError:
+        return t, gain, torch.cat([angles.sin(), angles.cos(), gain.log()], dim=1)
+
+    def _with_label(self, hidden: Tensor, label: Tensor | int | None) -> Tensor:
+        if self.labels is None:
+            if label is not None:
                 raise ValueError(
-                    f"labels must be from 0 to {self.classes - 1}, or {self.classes} for no class"
-                ) from None
-        elif label is not None:
-            raise ValueError("this MLP takes no labels; build it with classes=, or leave them out")
-        aim, gate = self.head(functional.silu(self.norm(self.blocks(hidden)))).chunk(2, dim=1)
-        velocity: Tensor = (aim - flat) * gate.sigmoid() * (2 * gain)
-        return velocity.reshape(x.shape)
+                    f"this {type(self).__name__} takes no labels; build it with classes=, or leave "
+                    "them out"
+                )
+            return hidden
+        try:
+            embedded: Tensor = self.labels(self._labels(label, hidden))
+        except IndexError:
+            raise ValueError(
+                f"labels must be from 0 to {self.classes - 1}, or {self.classes} for no class"
+            ) from None
+        return hidden + embedded
 
     def _labels(self, label: Tensor | int | None, x: Tensor) -> Tensor:
         labels = torch.as_tensor(self.classes if label is None else label, device=x.device)
@@ -99,14 +84,14 @@ class MLP(nn.Module):
         if not self.training:
             if self.needs_label and (labels == self.classes).any():
                 raise ValueError(
-                    "this MLP needs a label, as its teacher had no unconditional branch to teach; "
-                    "pass one, or teach it again from an MLP or from wrap(net, uncond=...)"
+                    "this network needs a label, as its teacher had no unconditional branch to "
+                    "teach; pass one, or teach it again from wrap(net, uncond=...)"
                 )
             return labels
         if label is None:
             warnings.warn(
-                "this MLP has classes but is trained without labels, so it learns no class; pass "
-                'conditions={"label": labels}',
+                "this network has classes but is trained without labels, so it learns no class; "
+                'pass conditions={"label": labels}',
                 stacklevel=1,
             )
             return labels
@@ -115,13 +100,52 @@ class MLP(nn.Module):
         if ((labels < 0) | (labels > highest)).any():
             raise ValueError(
                 f"labels must be from 0 to {highest}, not {labels.min()} to {labels.max()}; count "
-                "them from 0, or build the MLP with more classes="
+                "them from 0, or build the network with more classes="
             )
         dropped = torch.rand(len(x), device=x.device) < self.label_dropout
         return labels.masked_fill(dropped, self.classes)
 
 
-def _receive_record(net: MLP, weights: Mapping[str, Tensor], prefix: str, *_: object) -> None:
+class MLP(Network):
+    """A residual MLP for samples of any shape with `dim` values. See `Network` for the labels.
+
+    Its output is gate (aim - x) / (1 - t), with an aim and a gate for each coordinate. So the noise
+    need not pass through the hidden layers, and the steep field near thin data is easy to learn.
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        width: int = 256,
+        depth: int = 6,
+        classes: int = 0,
+        label_dropout: float = 0.1,
+    ) -> None:
+        super().__init__(classes, label_dropout)
+        self.dim, self.width = whole_number("dim", dim), whole_number("width", width, 2)
+        self.depth = whole_number("depth", depth, 1, 10_000)
+        self.stem = nn.Linear(dim + CLOCK_FEATURES, width)
+        self.labels = nn.Embedding(classes + 1, width) if classes else None
+        self.blocks = nn.Sequential(*(_GatedBlock(width) for _ in range(depth)))
+        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, 2 * dim)
+        nn.init.zeros_(self.head.weight)
+        nn.init.zeros_(self.head.bias)
+
+    def forward(self, x: Tensor, t: Tensor | float, label: Tensor | int | None = None) -> Tensor:
+        if x.ndim == 0 or math.prod(x.shape[1:]) != self.dim:
+            raise ValueError(
+                f"MLP(dim={self.dim}) needs a batch of samples with {self.dim} values each, "
+                f"not the shape {tuple(x.shape)}"
+            )
+        flat = x.reshape(len(x), self.dim)
+        _, gain, clock = self._clock(t, len(x))
+        hidden = self._with_label(self.stem(torch.cat([flat, clock], dim=1)), label)
+        aim, gate = self.head(functional.silu(self.norm(self.blocks(hidden)))).chunk(2, dim=1)
+        velocity: Tensor = (aim - flat) * gate.sigmoid() * (2 * gain)
+        return velocity.reshape(x.shape)
+
+
+def _receive_record(net: Network, weights: Mapping[str, Tensor], prefix: str, *_: object) -> None:
     """Weights bring their own record, or the lack of one."""
     if prefix + "head.weight" in weights:
         stored = weights.get(prefix + BUFFER)

@@ -74,9 +74,17 @@ def _parser() -> argparse.ArgumentParser:
     model_options(add, samples=16)
 
     add = command(commands.rectify)
-    add("data", help="a .npy file with samples on its first axis, or ring, moons or spiral")
+    add(
+        "data",
+        help="a .csv or .npy with one sample a row, a folder of images, or ring, moons or spiral",
+    )
     add("-o", "--out", type=Path, required=True, metavar="DIR", help="an interrupted run resumes")
     add("--rounds", type=int, default=1, help="of reflow (%(default)s)")
     add("--steps", type=int, help="of training the first flow")
     add("--pairs", type=int, help="made for each round")
+    add(
+        "--size",
+        type=int,
+        help="the side of the squares that images become (their own up to 64, else 32)",
+    )
     return parser

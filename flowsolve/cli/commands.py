@@ -84,5 +84,7 @@ def calibrate(arguments: Namespace) -> None:
 
 def rectify(arguments: Namespace) -> None:
     """Train a flow on data, straighten it, and distil it to one step."""
-    options = {name: getattr(arguments, name) for name in ("rounds", "steps", "pairs", "seed")}
+    options = {
+        name: getattr(arguments, name) for name in ("rounds", "steps", "pairs", "size", "seed")
+    }
     from_torch_package("training.rectify:rectify")(arguments.data, arguments.out, **options)

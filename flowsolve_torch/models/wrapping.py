@@ -6,7 +6,9 @@ from typing import Any, cast
 from torch import nn
 
 from flowsolve.equations.flow import FlowODE
+from flowsolve.equations.records import record_of, schedule_of
 from flowsolve.equations.schedules import Schedule
+from flowsolve_torch.models.blanks import uncond_of
 from flowsolve_torch.models.clock import ClockLike, falls, read_clock
 from flowsolve_torch.models.configs import Config, Configured, config_of, read_config, refuse_noise
 from flowsolve_torch.models.dialects import dialect_of, unwrapped
@@ -18,8 +20,8 @@ from flowsolve_torch.models.outputs import OutputFormat
 def wrap(
     net: nn.Module,
     *,
-    schedule: str | Schedule = "rf",
-    prediction: str = "velocity",
+    schedule: str | Schedule | None = None,
+    prediction: str | None = None,
     clock: ClockLike = "forward",
     guidance: float = 1.0,
     uncond: Mapping[str, Any] | None = None,
@@ -32,19 +34,24 @@ def wrap(
     The state may be a tuple or dict of tensors, for a network that returns the same structure.
 
     Args:
+        schedule, prediction: by default those that `train` recorded, or else "rf" and "velocity".
         clock: the network's time. "forward" is t. "reversed" is 1000 at noise and 0 at data. A
             pair gives its values at noise and at data. Where it falls, a predicted velocity is
             reversed too. A function of t is applied as it is.
         guidance: the classifier-free scale w, in uncond + w (cond - uncond). 1 is no guidance.
         uncond: the keyword arguments to replace in the unconditional half of the batch. They nest
-            as the conditions do, and a number stands for all that is below its place.
+            as the conditions do, and a number stands for all that is below its place. By default
+            those that `train` recorded.
         shared: the conditions that all samples share, such as "table" or "extra['table']". Under
             guidance, any other tensor as long as the batch has one entry a sample.
         interval: the times t between which to guide. Elsewhere the batch is not doubled.
         grad: whether autograd may record the calls.
     """
     _check_network(net)
-    clock = read_clock(clock)
+    clock, record = read_clock(clock), record_of(net)
+    schedule = schedule_of(record) if schedule is None else schedule
+    prediction = record.get("prediction", "velocity") if prediction is None else prediction
+    uncond = uncond_of(record) if uncond is None else uncond
     output = OutputFormat(prediction, is_reversed=falls(clock))
     model = WrappedNetwork(net, clock, output, Guidance(guidance, uncond, interval, shared), grad)
     return FlowODE(model, schedule, prediction)

@@ -1,7 +1,8 @@
 """Endless shuffled batches that can start at any step, each process taking its own share."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from itertools import chain, count, islice
 from typing import Any, Protocol, TypeVar, cast
@@ -19,10 +20,10 @@ from flowsolve_torch.training.inputs import (
     Columns,
     Conditions,
     Rows,
-    batch_columns,
     make_columns,
     to_tensor,
 )
+from flowsolve_torch.training.items import Reader, collate
 from flowsolve_torch.training.randomness import derive, if_repeatable, seeded
 from flowsolve_torch.training.runs import Identity
 
@@ -79,6 +80,9 @@ class Table:
                     yield concatenate(parts)
                     parts, filled = [], 0
 
+    def epoch(self, draw: Draw) -> Iterator[Columns]:
+        return islice(self.batches(draw), math.ceil(len(self) / draw.batch_size))
+
     def _shuffled(self, seed: int, skip: int) -> Iterator[tuple[Columns, npt.NDArray[np.int64]]]:
         """Each epoch visits the shards in a new order, and the rows of each in a new order."""
         first_epoch, skip = divmod(skip, len(self))
@@ -99,10 +103,10 @@ def concatenate(parts: Sequence[Columns]) -> Columns:
 
 
 class _Loading:
-    def __init__(self, loader: "DataLoader[Any]") -> None:
+    def __init__(self, loader: "DataLoader[Any]", reader: Reader) -> None:
         if isinstance(loader.sampler, DistributedSampler):
             raise ValueError("training shares out each batch itself; drop the DistributedSampler")
-        self.loader, self.dataset = loader, loader.dataset
+        self.loader, self.dataset, self.reader = loader, loader.dataset, reader
 
     def _digest_attributes(self) -> str:
         """For items that never repeat: the arrays from which the dataset makes them."""
@@ -119,27 +123,32 @@ class Streamed(_Loading):
     """The batches of a DataLoader that can only be read in order."""
 
     def example(self) -> Columns:
-        if self._reads_once():
+        if self.reads_once():
             raise ValueError("an example would be lost to training")
-        return batch_columns(next(iter(self.loader)))
+        return self.reader(next(iter(self.loader)))
 
-    def _reads_once(self) -> bool:
+    def reads_once(self) -> bool:
         held = getattr(self.dataset, "__dict__", {}).values()
         return any(isinstance(each, Iterator) for each in (self.dataset, *held))
 
     def identity(self, draw: Draw, steps: int) -> Identity:
         named = Identity({"data": type(self.dataset).__name__})
-        if self._reads_once():
+        if self.reads_once():
             return named
         if if_repeatable(lambda: digest([self.example()])) is None:
             return named | Identity({}, {"data's arrays": self._digest_attributes()})
         with seeded(0):
-            read = digest(map(batch_columns, islice(self.loader, steps)))
+            read = digest(map(self.reader, islice(self.loader, steps)))
         return named | Identity({}, {"data's rows": read})
 
     def batches(self, draw: Draw) -> Iterator[Columns]:
-        for batch in islice(_epochs(self.loader, draw.seed), draw.start, None):
-            columns = batch_columns(batch)
+        return self._shares(islice(_epochs(self.loader, draw.seed), draw.start, None), draw)
+
+    def epoch(self, draw: Draw) -> Iterator[Columns]:
+        return self._shares(self.loader, draw)
+
+    def _shares(self, batches: Iterable[object], draw: Draw) -> Iterator[Columns]:
+        for columns in map(self.reader, batches):
             yield take(columns, draw.share(len(columns["data"])))
 
 
@@ -150,7 +159,7 @@ class Loaded(_Loading):
         return len(cast(Sized, self.dataset))
 
     def example(self, row: int = 0) -> Columns:
-        return batch_columns(self.loader.collate_fn([self.dataset[row]]))
+        return self.reader(self.loader.collate_fn([self.dataset[row]]))
 
     def _digest_some(self) -> str | None:
         rows = range(0, len(self), len(self) // 4 + 1)
@@ -202,6 +211,9 @@ class Loaded(_Loading):
         )
         yield from self._read(ours, draw.seed, self.loader.num_workers)
 
+    def epoch(self, draw: Draw) -> Iterator[Columns]:
+        return islice(self.batches(draw), len(self.loader))
+
     def _read(
         self, batches: Iterable[tuple[int, Sequence[int]]], seed: int, workers: int
     ) -> Iterable[Columns]:
@@ -209,7 +221,7 @@ class Loaded(_Loading):
             _WholeBatches(self.dataset, self.loader.collate_fn),
             sampler=batches,
             batch_size=None,
-            collate_fn=batch_columns,
+            collate_fn=self.reader,
             num_workers=workers,
             pin_memory=self.loader.pin_memory,
             worker_init_fn=self.loader.worker_init_fn,
@@ -245,23 +257,33 @@ def _epochs(batches: Iterable[_Batch], seed: int) -> Iterator[_Batch]:
                 batch = next(epoch, None)
 
 
-Data = Rows | Table | Dataset[Any] | DataLoader[Any]
+Data = Rows | Mapping[str, Any] | Table | Dataset[Any] | DataLoader[Any]
 
 
 def as_batches(
-    data: Data, conditions: Conditions | None, batch_size: int
+    data: Data, conditions: Conditions | None, batch_size: int, reader: Reader
 ) -> Table | Loaded | Streamed:
-    if not isinstance(data, Table | DataLoader | Dataset):
-        columns = make_columns(conditions, data=data)
+    if not (isinstance(data, Table | DataLoader | Dataset) or _holds_dicts(data)):
+        samples, own = reader.split(data) if isinstance(data, Mapping) else ({"data": data}, {})
+        columns = make_columns({**own, **(conditions or {})} if own else conditions, **samples)
         return Table([len(columns["data"])], lambda _: columns)
     if conditions is not None:
         raise ValueError(
-            "conditions= goes with a tensor or array; Pairs hold their own, and a dataset's items "
-            "can be (x, label) or (x, {name: condition})"
+            "conditions= goes with a tensor or array, as does an array as mask=; Pairs hold their "
+            "own, and a dataset's items can be dicts, (x, label) or (x, {name: condition})"
         )
-    if isinstance(data, Dataset):
-        data = DataLoader(data, batch_size, shuffle=not isinstance(data, IterableDataset))
     if isinstance(data, Table):
         return data
+    if not isinstance(data, DataLoader):
+        shuffle = not isinstance(data, IterableDataset)
+        data = DataLoader(cast(Dataset[Any], data), batch_size, shuffle, collate_fn=collate)
     in_order = isinstance(data.dataset, IterableDataset) or data.batch_sampler is None
-    return Streamed(data) if in_order else Loaded(data)
+    return Streamed(data, reader) if in_order else Loaded(data, reader)
+
+
+def _holds_dicts(data: Any) -> bool:
+    """As a Hugging Face dataset does, which is no torch Dataset."""
+    is_indexed = hasattr(data, "__getitem__") and isinstance(data, Sized)
+    if not is_indexed or isinstance(data, Mapping) or hasattr(data, "__array__"):
+        return False
+    return len(data) > 0 and isinstance(data[0], Mapping)

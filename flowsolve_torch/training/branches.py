@@ -11,20 +11,20 @@ from dataclasses import dataclass, replace
 from itertools import count
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from flowsolve.arrays import trees
+from flowsolve.arrays.conditions import take
 from flowsolve.equations.base import ODE
-from flowsolve_torch.networks import MLP
+from flowsolve_torch.networks import Network
 from flowsolve_torch.training import teachers
 from flowsolve_torch.training.batches import Batches, Draw
+from flowsolve_torch.training.conditioning import blanked
 from flowsolve_torch.training.inputs import (
     Columns,
     Conditions,
     as_columns,
     conditions_in,
     placed,
-    to_tensor,
     working_dtype,
 )
 from flowsolve_torch.training.processes import on_device, processes
@@ -40,18 +40,20 @@ class Branch:
     every: int
     """One step in so many trains on them."""
     label: int | None = None
-    """The label under which an MLP learns them, if not the teacher's."""
+    """The label under which a `Network` learns them, if not the teacher's."""
 
 
 def classes_of(net: object) -> int:
-    return net.classes if isinstance(net, MLP) else 0
+    return net.classes if isinstance(net, Network) else 0
 
 
-def missing_branch(teacher: ODE, student: nn.Module, example: Columns) -> Branch | None:
+def missing_branch(
+    teacher: ODE, student: nn.Module, example: Columns, mask: str | None
+) -> Branch | None:
     """The branch that pairs like `example` leave out, if the teacher can teach it."""
     net, classes = teachers.network_of(teacher), classes_of(student)
-    if conditions_in(example):
-        blank = _blank(teacher, example) if classes or type(student) is type(net) else None
+    if conditions_in(example).keys() - {mask}:
+        blank = _blank(teacher, example, mask) if classes or type(student) is type(net) else None
         return None if blank is None else Branch(blank, _UNCONDITIONAL_EVERY, classes or None)
     if classes > classes_of(net):
         raise ValueError(
@@ -61,38 +63,30 @@ def missing_branch(teacher: ODE, student: nn.Module, example: Columns) -> Branch
     return Branch({"label": torch.arange(classes)}, 2) if classes else None
 
 
-def _blank(teacher: ODE, example: Columns) -> Conditions | None:
-    """The conditions that make the teacher unconditional."""
+def _blank(teacher: ODE, example: Columns, mask: str | None) -> Conditions | None:
+    """The conditions that make the teacher unconditional. Padding stays as it is."""
     net, given = teachers.network_of(teacher), conditions_in(example)
     if net is None:
         return None
-    if isinstance(net, MLP):
+    if isinstance(net, Network):
         return None if net.needs_label else {"label": [net.classes]}
     if uncond := teachers.uncond_of(teacher):
-        blank = trees.overlay(given, {name: uncond[name] for name in uncond if name in given})
-        return dict(trees.map_leaves(_filled, given, blank))
+        return blanked(given, uncond)
+    kept = {name: given.pop(name) for name in given.keys() & {mask}}
     parameters = inspect.signature(net.forward).parameters
     if not all(name in parameters and parameters[name].default is None for name in given):
         return None
-    x = placed(example, processes().device, working_dtype(net))["data"][:1]
+    row = placed(
+        take(as_columns(kept, data=example["data"]), slice(1)),
+        processes().device,
+        working_dtype(net),
+    )
     try:
         with on_device(net), seeded(0, processes().device), torch.no_grad():
-            teacher.velocity(x, 0.5)
+            teacher.velocity(row["data"], 0.5, **conditions_in(row))
     except Exception:  # a default of None may only make the argument a keyword
         return None
-    return {}
-
-
-def _filled(column: Tensor | None, blank: float | Tensor | None) -> Tensor | None:
-    if column is None or blank is None:
-        return None
-    like = to_tensor(column)
-    value = torch.as_tensor(blank).to(like)
-    if blank is column or value.ndim < like.ndim:
-        return value.expand_as(like)
-    # One row serves, in its own length: an empty prompt may be shorter than the others.
-    sizes = zip(value.shape[1:], like.shape[1:], strict=True)
-    return value[:1].expand(len(like), *(whole if size == 1 else size for size, whole in sizes))
+    return kept
 
 
 class Alternating:

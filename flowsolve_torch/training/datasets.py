@@ -1,4 +1,4 @@
-"""The samples that the command line trains on: a .npy file or a built-in set, and their units."""
+"""The samples that the command line trains on: a file or a built-in set, and their units."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from flowsolve_torch.training.inputs import checked_rows
+from flowsolve_torch.training.tables import SUFFIXES, read_table
 
 _BUILT_IN_SAMPLES, _JUDGED_ROWS = 20_000, 5000
 _NARROWEST = 0.085  # in standardised units; a flow blurs by about 0.03
@@ -34,32 +35,17 @@ BUILT_IN: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 
 def read_samples(name: str) -> np.ndarray:
-    """Finite real samples, one a row. A file is mapped, not loaded."""
+    """Finite real samples, one a row. A .npy file is mapped, not loaded."""
     if name in BUILT_IN:
         random = np.random.RandomState(0)
         points = BUILT_IN[name](random.rand(_BUILT_IN_SAMPLES))
         return random.normal(np.stack([points.real, points.imag], axis=1), 0.07)
     if not Path(name).is_file():
         raise FileNotFoundError(
-            f"{name} is neither a .npy file nor a built-in set ({', '.join(BUILT_IN)})"
+            f"{name} is no file, folder or built-in set ({', '.join(BUILT_IN)})"
         )
-    if Path(name).suffix in (".npz", ".pt", ".pth"):
-        raise ValueError(
-            f"{name} is an archive, not a .npy file; take the samples out of it, and write them "
-            "with numpy.save"
-        )
-    try:
-        samples: np.memmap = np.lib.format.open_memmap(name, mode="r")
-        checked_rows("it", samples)
-    except (ValueError, TypeError) as error:
-        raise ValueError(
-            f"cannot use {name}: {error}. Write one numeric array with numpy.save"
-        ) from None
-    if Path(name).stat().st_size > samples.offset + samples.nbytes:
-        raise ValueError(
-            f"{name} goes on after its first array, as when numpy.save is called in a loop; "
-            "concatenate the arrays and save them once"
-        )
+    is_table = Path(name).suffix.lower() in SUFFIXES
+    samples = read_table(Path(name)) if is_table else _read_array(name)
     if len(samples) < 2:
         raise ValueError(f"{name} has the shape {samples.shape}; it needs one row for each sample")
     for start, rows in _chunks(samples):
@@ -67,6 +53,29 @@ def read_samples(name: str) -> np.ndarray:
             raise ValueError(
                 f"row {start + bad[0, 0]} of {name} holds NaN or infinity; drop or fill such rows"
             )
+    return samples
+
+
+def _read_array(name: str) -> np.ndarray:
+    if Path(name).suffix in (".npz", ".pt", ".pth"):
+        raise ValueError(
+            f"{name} is an archive, not a .npy file; take the samples out of it, and write them "
+            "with numpy.save"
+        )
+    if Path(name).suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
+        raise ValueError(f"{name} is a workbook; save its sheet as CSV")
+    try:
+        samples: np.memmap = np.lib.format.open_memmap(name, mode="r")
+        checked_rows("it", samples)
+    except (ValueError, TypeError) as error:
+        raise ValueError(
+            f"cannot use {name}: {error}. Write one numeric array with numpy.save, or name a .csv"
+        ) from None
+    if Path(name).stat().st_size > samples.offset + samples.nbytes:
+        raise ValueError(
+            f"{name} goes on after its first array, as when numpy.save is called in a loop; "
+            "concatenate the arrays and save them once"
+        )
     return samples
 
 
@@ -92,6 +101,11 @@ class Units:
         squares = sum(((box._reduce(rows) - mean) ** 2).sum(0) for _, rows in _chunks(samples))
         spread = np.maximum(np.sqrt(squares / len(samples)), (1 + np.abs(mean)) / 8)
         return Units(np.asarray(box.restore(mean)), np.asarray(box.scale * spread))
+
+    @staticmethod
+    def of_pixels(shape: tuple[int, ...]) -> "Units":
+        """Takes bytes to [-1, 1]."""
+        return Units(np.full(shape, 127.5), np.full(shape, 127.5))
 
     def _reduce(self, rows: np.ndarray) -> Any:
         return (rows - self.center) / np.where(self.scale > 0, self.scale, 1)

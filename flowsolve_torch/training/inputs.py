@@ -110,21 +110,11 @@ def conditions_in(columns: Columns) -> dict[str, Any]:
     return {name.removeprefix(_CONDITION): columns[name] for name in names}
 
 
-def batch_columns(batch: object) -> Columns:
-    """Read a DataLoader's batch: x, (x,), (x, label) or (x, conditions)."""
-    match batch:
-        case (Tensor() as data) | [Tensor() as data]:
-            return make_columns(None, data=data)
-        case [Tensor() as data, given]:
-            conditions = given if isinstance(given, Mapping) else {"label": given}
-            # Without the count, as collation has already stacked each item's arrays.
-            columns = make_columns(None, data=data) | _checked(conditions, None)
-            _check_one_length(columns)
-            return columns
-    raise TypeError(
-        "a dataset's items must be x, (x, label) or (x, {name: condition}), but a batch of them "
-        f"is {batch!r:.80}"
-    )
+def collated_columns(conditions: Conditions, **samples: Rows) -> Columns:
+    """`make_columns` for a DataLoader's batch, in which every list holds several columns."""
+    columns = make_columns(None, **samples) | _checked(conditions, None)
+    _check_one_length(columns)
+    return columns
 
 
 def placed(columns: Columns, device: torch.device, dtype: torch.dtype) -> Columns:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -10,15 +11,17 @@ import torch
 from torch import nn
 
 from flowsolve.equations.records import Record, record_of
+from flowsolve_torch.models.blanks import describe_uncond
 from flowsolve_torch.training.batches import Batches
 from flowsolve_torch.training.branches import Alternating, Branch, classes_of, missing_branch
+from flowsolve_torch.training.conditioning import Mask
 from flowsolve_torch.training.fingerprints import digest
 from flowsolve_torch.training.inputs import conditions_in, to_tensor
-from flowsolve_torch.training.loop import Recipe
 from flowsolve_torch.training.pairs import PairMaker, Pairs
 from flowsolve_torch.training.randomness import derive
+from flowsolve_torch.training.recipe import Recipe
 from flowsolve_torch.training.runs import Identity
-from flowsolve_torch.training.teachers import Teacher, as_flow
+from flowsolve_torch.training.teachers import Teacher, as_flow, uncond_of
 
 
 class Lessons:
@@ -31,13 +34,14 @@ class Lessons:
         pairs: int | Pairs,
         request: Mapping[str, Any],
         recipe: Recipe,
+        mask: Mask,
     ) -> None:
         self.teacher, self.student, self.recipe = teacher, student, recipe
-        self.pairs, self.request = pairs, request
+        self.pairs, self.request, self.mask = pairs, request, mask
         self.first = self._main(teacher, recipe.seed)
         self.example = self.first.example()
-        self.branch = missing_branch(as_flow(teacher), student, self.example)
-        self.is_conditional = bool(self.branch or conditions_in(self.example))
+        self.branch = missing_branch(as_flow(teacher), student, self.example, mask.name)
+        self.is_conditional = bool(self.branch or conditions_in(self.example).keys() - {mask.name})
 
     def check_room(self, folder: Path | None) -> None:
         if isinstance(self.first, PairMaker):
@@ -47,10 +51,22 @@ class Lessons:
         record = Record(own_source=True) if self.first.has_own_source() else Record()
         if classes_of(self.student) and self.branch is None:
             record["needs_label"] = True
+        elif (
+            self.branch
+            and self.branch.label is None
+            and (uncond := uncond_of(as_flow(self.teacher)))
+        ):
+            record["uncond"] = describe_uncond(uncond)
+        elif (
+            self.branch and self.branch.label and "uncond" in record_of(as_flow(self.teacher).model)
+        ):
+            record["uncond"] = {"label": self.branch.label}
         return record
 
-    def identity(self) -> Identity:
-        student = self.recipe.identity(self.student, lambda: self.example)
+    def identity(self, steps: int) -> Identity:
+        student = replace(self.recipe, steps=steps).identity(
+            self.student, lambda: self.example, self.mask
+        )
         if isinstance(self.first, PairMaker):
             return student | self.first.identity()
         given = Identity({"pairs": digest(self.first.shards())})
@@ -69,7 +85,8 @@ class Lessons:
         if self.branch is None:
             return main
         # Asked anew, as a later round's teacher may have another unconditional label.
-        branch = missing_branch(as_flow(teacher), self.student, self.example) or self.branch
+        branch = missing_branch(as_flow(teacher), self.student, self.example, self.mask.name)
+        branch = branch or self.branch
         other = self._other(teacher, main, branch, derive(seed, "branch"))
         return Alternating(main, made(other, "branch"), branch)
 

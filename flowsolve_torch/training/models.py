@@ -10,15 +10,17 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from flowsolve.equations.records import BUFFER, Record, find_buffer, record_of
-from flowsolve_torch.networks import MLP
+from flowsolve_torch.networks import MLP, Network
 from flowsolve_torch.training.randomness import seeded
 from flowsolve_torch.training.storage import Facts, load_tensors, save_tensors
+from flowsolve_torch.unet import UNet
 
 MODEL = "model.safetensors"
+_REBUILT: dict[str, type[Network]] = {"mlp": MLP, "unet": UNet}
 
 
 def set_record(net: nn.Module, record: Record) -> None:
-    """An MLP's `state_dict` holds the record. That of a user's class keeps its own keys."""
+    """A `Network`'s `state_dict` holds the record. That of a user's class keeps its own keys."""
     if (old := find_buffer(net)) is not None:  # perhaps of a network that `net` wraps
         for module in net.modules():
             if getattr(module, BUFFER, None) is old:
@@ -27,14 +29,15 @@ def set_record(net: nn.Module, record: Record) -> None:
         return
     if not hasattr(net, BUFFER):
         net.register_buffer(BUFFER, None, persistent=False)
-    if "sample_steps" in record and not isinstance(net, MLP):
+    is_hooked = _one_time_a_sample in net._forward_pre_hooks.values()
+    if "sample_steps" in record and not (is_hooked or isinstance(net, Network)):
         net.register_forward_pre_hook(_one_time_a_sample)
     text = json.dumps(record, sort_keys=True).encode()
     _keep(net, torch.tensor(list(text), dtype=torch.uint8, device=next(net.parameters()).device))
 
 
 def _keep(net: nn.Module, stored: Tensor | None) -> None:
-    if isinstance(net, MLP):
+    if isinstance(net, Network):
         net.keep_record(stored)
     else:
         setattr(net, BUFFER, stored)
@@ -53,20 +56,20 @@ def _one_time_a_sample(net: nn.Module, arguments: tuple[object, ...]) -> tuple[o
     return arguments
 
 
-def save(net: nn.Module, folder: Path) -> None:
-    save_tensors(
-        folder / MODEL,
-        "model",
-        weights_of(net),
-        mlp=net.arguments() if type(net) is MLP else None,
-        record=record_of(net),
-    )
+def is_finished(folder: Path | None) -> bool:
+    return folder is not None and (folder / MODEL).exists()
+
+
+def save(net: nn.Module, folder: Path, **facts: object) -> None:
+    for name, kind in _REBUILT.items():
+        facts[name] = net.arguments() if isinstance(net, kind) and type(net) is kind else None
+    save_tensors(folder / MODEL, "model", weights_of(net), record=record_of(net), **facts)
 
 
 def load(path: str | os.PathLike[str], net: nn.Module | None = None) -> nn.Module:
     """The network that a run left in its `out` folder, in eval mode. A student keeps its plan.
 
-    An `MLP` is rebuilt from the file. For any other class, pass an instance as `net` to be filled.
+    An `MLP` or `UNet` is rebuilt. For any other class, pass an instance as `net` to be filled.
     """
     path = Path(path)
     if not (path / MODEL).exists() and (inner := sorted(path.glob(f"*/{MODEL}"))):
@@ -77,10 +80,10 @@ def load(path: str | os.PathLike[str], net: nn.Module | None = None) -> nn.Modul
     file = path / MODEL if path.is_dir() else path
     weights, facts = load_tensors(file, "model")
     if net is None:
-        if facts["mlp"] is None:
+        if (name := next((name for name in _REBUILT if facts.get(name)), None)) is None:
             raise ValueError(f"{path} holds a network of your own class; pass load(path, net)")
         with seeded(0):
-            net = MLP(**facts["mlp"]).to(weights["head.weight"].dtype)
+            net = _REBUILT[name](**facts[name]).to(weights["head.weight"].dtype)
     # Checked first, as load_state_dict overwrites the weights that fit before it complains.
     ours = weights_of(net)
     odd = ours.keys() ^ weights.keys() or [

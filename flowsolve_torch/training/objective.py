@@ -1,74 +1,106 @@
-"""The rectified-flow loss, and the ways to draw its time."""
+"""The flow-matching loss of one batch."""
 
 import inspect
-import math
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor
-from torch.nn import functional
+from torch import Tensor, nn
 
 from flowsolve.checks import one_of
-from flowsolve_torch.networks import MLP
+from flowsolve.equations.schedules import Schedule
+from flowsolve_torch.models.blanks import describe_uncond
+from flowsolve_torch.networks import Network
+from flowsolve_torch.training.conditioning import Mask, dropped
+from flowsolve_torch.training.couplings import transported
+from flowsolve_torch.training.fingerprints import digest, sketch
 from flowsolve_torch.training.inputs import Conditions
+from flowsolve_torch.training.losses import Loss, Times, resolve_loss, resolve_times
+from flowsolve_torch.training.runs import Identity
+from flowsolve_torch.training.targets import Target
 
-Times = Callable[[int], Tensor]
-Loss = Callable[..., Tensor]
-
-
-def _exponential(count: int, rate: float) -> Tensor:
-    """Density exp(rate t) on [0, 1], by its inverse CDF."""
-    return torch.log1p(torch.rand(count) * math.expm1(rate)) / rate
+UNCOND_SHARE = 0.1
 
 
-def _u_shaped(count: int) -> Tensor:
-    """Density exp(4t) + exp(4(1 - t))."""
-    rising = _exponential(count, 4)
-    return torch.where(torch.rand(count) < 0.5, rising, 1 - rising)
+@dataclass(frozen=True)
+class Objective:
+    """The options that `flow_loss` documents."""
 
+    times: str | Times | Tensor
+    loss: str | Loss
+    target: Target = field(default_factory=lambda: Target(None))
+    mask: Mask = field(default_factory=Mask)
+    coupling: str = "independent"
+    uncond: Conditions | None = None
+    uncond_share: float = UNCOND_SHARE
 
-def _pseudo_huber(velocity: Tensor, target: Tensor) -> Tensor:
-    """Each sample's RMS error, rounded off near zero."""
-    squares = (velocity - target).square().reshape(len(target), -1).mean(dim=1)
-    return (squares + 0.01**2).sqrt().mean() - 0.01
+    def __post_init__(self) -> None:
+        one_of("coupling", self.coupling, ("independent", "ot", "given"))
+        if not hasattr(self.uncond or {}, "keys"):
+            raise TypeError('uncond must name the network\'s arguments, as in {"label": 10}')
+        if not 0 < self.uncond_share < 1:
+            raise ValueError(f"uncond_share must lie between 0 and 1, not {self.uncond_share}")
 
+    def identity(self) -> Identity:
+        """Of the options that `train` alone has."""
+        record = self.target.record()
+        scales = torch.tensor(self.target.flow.schedule.fingerprint)
+        return Identity(
+            {
+                "schedule": sketch(scales) if record else None,
+                "prediction": record.get("prediction"),
+                "coupling": None if self.coupling == "independent" else self.coupling,
+                "uncond": digest([], json.dumps(describe_uncond(self.uncond)))
+                if self.uncond
+                else None,
+                "uncond_share": self.uncond_share if self.uncond else None,
+            }
+        )
 
-def _keep_spread(velocity: Tensor, target: Tensor, x: Tensor, t: Tensor) -> Tensor:
-    """Pseudo-Huber, plus the gap in each coordinate's standard deviation at the paths' ends.
+    def __call__(
+        self, net: Callable[..., object], data: Tensor, noise: Tensor | None, conditions: Conditions
+    ) -> Tensor:
+        if noise is None and self.coupling == "given":
+            raise ValueError('coupling="given" needs the noise that goes with each sample')
+        noise = torch.randn_like(data) if noise is None else noise
+        t = self._times(len(data))
+        if noise.shape != data.shape or t.shape != data.shape[:1]:
+            raise ValueError(
+                f"data of the shape {tuple(data.shape)} needs noise of that shape and one t a "
+                f"sample, not the shapes {tuple(noise.shape)} and {tuple(t.shape)}"
+            )
+        t = t.to(data.device, torch.promote_types(data.dtype, torch.float32))
+        if (real := self.mask.real_entries(data, conditions)) is not None:
+            data = data.where(real, 0)
+        if self.coupling == "ot":
+            noise = transported(noise, data, conditions)
+        conditions = self.mask.for_network(conditions)
+        if self.uncond:
+            conditions = dropped(conditions, self.uncond, self.uncond_share, len(data))
+        x, t, target = self.target.mix(data, noise, t)
+        with _leaving_labels(net) if self.uncond else nullcontext():
+            output = output_of(net(x, t, **conditions), x)
+        output, target = self.target.balanced(output, target, t)
+        if real is None:
+            return self._measure(output, target, x, t)
+        loss = self._measure(output.where(real, 0), target.where(real, 0), x, t)
+        return loss * (real.numel() / real.sum().clamp(min=1))
 
-    A regression's outputs vary less than its targets, which blurs a student's samples.
-    """
-    remaining = 1 - _beside(t, x)
-    ends = torch.stack([x + remaining * velocity, x + remaining * target])
-    variances = (ends - ends.mean(dim=1, keepdim=True)).square().mean(dim=1)
-    gaps = (variances + 1e-6).sqrt().diff(dim=0)
-    # A weight above 1 would outbid the fit, and widen the bulk to make up for missed tails.
-    return _pseudo_huber(velocity, target) + 0.5 * gaps.abs().mean()
+    def _times(self, count: int) -> Tensor:
+        times = self.times
+        t = times if isinstance(times, Tensor) else torch.as_tensor(resolve_times(times)(count))
+        if not isinstance(times, str) and t.is_cpu and ((t < 0) | (t > 1)).any():
+            raise ValueError(
+                f"times= gave t from {t.min():g} to {t.max():g}; it must run from 0 (noise) to 1"
+            )
+        return t
 
-
-def _beside(t: Tensor, x: Tensor) -> Tensor:
-    return t.reshape(-1, *[1] * (x.ndim - 1)).to(x.dtype)
-
-
-TIMES: dict[str, Times] = {
-    "uniform": torch.rand,
-    "logit-normal": lambda count: torch.randn(count).sigmoid(),
-    "u-shaped": _u_shaped,
-    "early": lambda count: _exponential(count, -2),
-}
-LOSSES: dict[str, Loss] = {
-    "mse": functional.mse_loss,
-    "pseudo-huber": _pseudo_huber,
-    "keep-spread": _keep_spread,
-}
-
-
-def resolve_times(times: str | Times) -> Times:
-    return times if callable(times) else TIMES[one_of("times", times, TIMES)]
-
-
-def resolve_loss(loss: str | Loss) -> Loss:
-    return loss if callable(loss) else LOSSES[one_of("loss", loss, LOSSES)]
+    def _measure(self, output: Tensor, target: Tensor, x: Tensor, t: Tensor) -> Tensor:
+        measure = resolve_loss(self.loss)
+        extras = {"x": x, "t": t} if _wants_state(measure) else {}
+        return measure(output, target, **extras).mean()
 
 
 def flow_loss(
@@ -79,42 +111,55 @@ def flow_loss(
     times: str | Times | Tensor = "uniform",
     loss: str | Loss = "mse",
     conditions: Conditions | None = None,
+    schedule: str | Schedule | None = None,
+    prediction: str | None = None,
+    coupling: str = "independent",
+    uncond: Conditions | None = None,
+    uncond_share: float = UNCOND_SHARE,
+    mask: str | Tensor | None = None,
 ) -> Tensor:
-    """loss(net(x, t, **conditions), data - noise) at x = t data + (1 - t) noise, for one batch.
+    """loss(net(x, t, **conditions), target) at x = alpha data + sigma noise, for one batch.
 
     Args:
         noise: the partner of each sample; by default fresh Gaussian noise.
         times: "uniform", "logit-normal", "u-shaped", "early", a function of the count, or a
             tensor with one t a sample.
-        loss: "mse", "pseudo-huber", "keep-spread", or a function of (velocity, target). If that
+        loss: "mse", "pseudo-huber", "keep-spread", or a function of (output, target). If that
             has further parameters named `x` and `t`, it is passed those too.
+        schedule, prediction: as in `wrap`. By default those that the network remembers, or else
+            the rectified flow's velocity, data - noise.
+        coupling: "ot" pairs noise and data by optimal transport, among samples with equal
+            conditions.
+        uncond: as in `wrap`. It replaces the conditions of a share `uncond_share` of the samples.
+        mask: true where the data is real and false in padding, over the data's first axes; or the
+            name of the condition that says so. The network gets it if it has such an argument.
     """
-    check_labelled(net, conditions)
-    noise = torch.randn_like(data) if noise is None else noise
-    t = times if isinstance(times, Tensor) else torch.as_tensor(resolve_times(times)(len(data)))
-    if not isinstance(times, str) and t.is_cpu and ((t < 0) | (t > 1)).any():
-        raise ValueError(
-            f"times= gave t from {t.min():g} to {t.max():g}; scale it to run from 0 (noise) to 1"
-        )
-    if noise.shape != data.shape or t.shape != data.shape[:1]:
-        raise ValueError(
-            f"data of the shape {tuple(data.shape)} needs noise of that shape and one t a sample, "
-            f"not the shapes {tuple(noise.shape)} and {tuple(t.shape)}"
-        )
-    t = t.to(data.device, torch.promote_types(data.dtype, torch.float32))
-    target = data - noise
-    x = torch.addcmul(noise, _beside(t, data), target)
-    velocity = output_of(net(x, t, **(conditions or {})), x)
-    measure = resolve_loss(loss)
-    extras = {"x": x, "t": t} if _wants_state(measure) else {}
-    return measure(velocity, target, **extras).mean()
+    masking, conditions = Mask.of(mask, net, conditions)
+    check_labelled(net, masking.for_network(conditions or {}))
+    target = Target(net, schedule, prediction)
+    objective = Objective(times, loss, target, masking, coupling, uncond, uncond_share)
+    return objective(net, data, noise, conditions or {})
 
 
-def check_labelled(net: object, conditions: Conditions | None) -> None:
-    if isinstance(net, MLP) and net.classes and net.training and not conditions:
+@contextmanager
+def _leaving_labels(net: object) -> Iterator[None]:
+    """Stop flowsolve's own networks from dropping labels, where `uncond` does it for them."""
+    modules = net.modules() if isinstance(net, nn.Module) else ()
+    dropping = [each for each in modules if isinstance(each, Network) and each.training]
+    for each in dropping:
+        each.training = False
+    try:
+        yield
+    finally:
+        for each in dropping:
+            each.training = True
+
+
+def check_labelled(net: object, conditions: Conditions) -> None:
+    if isinstance(net, Network) and net.classes and net.training and not conditions:
         raise ValueError(
-            "this MLP has classes but would be trained without labels, and learn no class; pass "
-            'conditions={"label": labels}, or build it without classes='
+            f"this {type(net).__name__} has classes but would be trained without labels, and learn "
+            'no class; pass conditions={"label": labels}, or build it without classes='
         )
 
 

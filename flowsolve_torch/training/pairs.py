@@ -44,7 +44,7 @@ from flowsolve_torch.training.runs import Identity, claimed, read_settings
 from flowsolve_torch.training.sources import Source, SourceLike, looks_gaussian
 from flowsolve_torch.training.storage import load_tensors, save_tensors
 
-MAX_PAIRS = 10**9
+MAX_PAIRS, SOLVER_STEPS = 10**9, 20
 _SHARD_ROWS, _SHARD_VALUES = 2048, 2**22
 
 
@@ -166,7 +166,7 @@ class PairMaker:
     ) -> None:
         self.flow, self.seed = teachers.as_flow(teacher), whole_number("seed", seed, 0)
         self.dtype = working_dtype(teachers.network_of(self.flow))
-        self.solver = teachers.solver_options(self.flow, solver, solver_steps, default=20)
+        self.solver = teachers.solver_options(self.flow, solver, solver_steps, default=SOLVER_STEPS)
         real = {} if invert is None else {"data": checked_rows("invert", invert)}
         self.inverted = len(real.get("data", ()))
         self.rows = whole_number("pairs", pairs, 0 if real else 1, MAX_PAIRS) + self.inverted

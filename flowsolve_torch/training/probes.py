@@ -17,9 +17,17 @@ from torch import Tensor, nn
 
 from flowsolve.arrays.conditions import take
 from flowsolve.equations.records import BUFFER
+from flowsolve_torch.training.conditioning import Mask
 from flowsolve_torch.training.fingerprints import Sketch, sketch
-from flowsolve_torch.training.inputs import Columns, conditions_in, placed, working_dtype
-from flowsolve_torch.training.objective import Loss, flow_loss, output_of
+from flowsolve_torch.training.inputs import (
+    Columns,
+    Conditions,
+    conditions_in,
+    placed,
+    working_dtype,
+)
+from flowsolve_torch.training.losses import Loss
+from flowsolve_torch.training.objective import flow_loss, output_of
 from flowsolve_torch.training.processes import on_device, processes
 from flowsolve_torch.training.randomness import CPU, if_repeatable, seeded
 
@@ -46,12 +54,12 @@ def probe_network(net: nn.Module) -> dict[str, object]:
 
 @torch.no_grad()
 def probe_calls(
-    net: nn.Module, example: Callable[[], Columns], loss: str | Loss | None = None
+    net: nn.Module, example: Callable[[], Columns], mask: Mask, loss: str | Loss
 ) -> dict[str, object]:
     """The outputs of network and loss for random states, with the conditions of `example`."""
     device, dtype, copies = processes().device, working_dtype(net), _Copies()
 
-    def inputs() -> tuple[Tensor, Tensor, dict[str, Any]]:
+    def inputs() -> tuple[Tensor, Tensor, Conditions]:
         batch = example()
         known, *shape = batch["data"].shape
         rows = int(np.clip(2**12 // math.prod(shape), 2, 128))
@@ -61,7 +69,7 @@ def probe_calls(
         return (
             batch["data"],
             torch.linspace(0.02, 0.98, rows).to(batch["data"]),
-            conditions_in(batch),
+            mask.for_network(conditions_in(batch)),
         )
 
     def outputs(training: bool) -> Sketch:

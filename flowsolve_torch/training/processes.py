@@ -47,6 +47,11 @@ class Processes:
             distributed.all_reduce(total)
         return float(total) / self.count
 
+    def any(self, flag: bool) -> bool:
+        return (
+            flag if self.count == 1 else self.mean(torch.tensor(1.0 * flag, device=self.device)) > 0
+        )
+
     def gather(self, items: list[_Item]) -> list[_Item]:
         parts = [items] * self.count
         if self.count > 1:

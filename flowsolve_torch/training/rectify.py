@@ -1,8 +1,12 @@
 """The whole pipeline from samples to a one-step sampler, as the command line runs it."""
 
 import math
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
@@ -10,28 +14,52 @@ import torch
 from torch import Tensor, nn
 
 from flowsolve.checks import whole_number
-from flowsolve.files import write_atomically
-from flowsolve.solving import solve
-from flowsolve_torch.models.wrapping import wrap
 from flowsolve_torch.networks import MLP
 from flowsolve_torch.training import models, storage
-from flowsolve_torch.training.datasets import Units, read_samples
+from flowsolve_torch.training.datasets import BUILT_IN, Units, read_samples
 from flowsolve_torch.training.fingerprints import digest
-from flowsolve_torch.training.loop import MAX_STEPS
-from flowsolve_torch.training.measures import sliced_wasserstein, straightness
-from flowsolve_torch.training.pairs import MAX_PAIRS, PairMaker
-from flowsolve_torch.training.plots import plot_panels, plot_paths
+from flowsolve_torch.training.images import read_images
+from flowsolve_torch.training.pairs import MAX_PAIRS, SOLVER_STEPS, PairMaker
 from flowsolve_torch.training.processes import processes
 from flowsolve_torch.training.randomness import derive, seeded
+from flowsolve_torch.training.recipe import MAX_STEPS
+from flowsolve_torch.training.reports import Report, describe_cost, estimate_seconds, follow
 from flowsolve_torch.training.runs import SETTINGS, Identity, claimed, read_settings
 from flowsolve_torch.training.stages import MAX_ROUNDS, distill, reflow, train
+from flowsolve_torch.unet import UNet
 
 _UNITS, _STUDENT = "units.safetensors", "distilled"
-_MEASURED, _DRAWN_PATHS, _MANY_STEPS, _BATCH = 4000, 80, 50, 1024
-_ROW = "{:<10} {:>18} {:>15} {:>14} {:>11}"
-_HEADER = _ROW.format(
-    "", "straightness", "transport cost", f"SW, {_MANY_STEPS} steps", "SW, 1 step"
-)
+
+
+@dataclass(frozen=True)
+class _Setup:
+    """What suits a kind of data."""
+
+    build: Callable[[tuple[int, ...]], nn.Module]
+    """The network for a sample's shape."""
+    steps: int
+    pairs: int
+    batch_size: int
+    solver_steps: tuple[int, int]
+    """For the pairs of the first flow, and for those of a straightened one."""
+    measured: tuple[int, int]
+    """The samples and steps behind the table."""
+
+
+class _Lesson(NamedTuple):
+    name: str
+    teach: Callable[..., nn.Module]
+    steps: int
+    seed: int
+
+
+def _mlp(shape: tuple[int, ...]) -> nn.Module:
+    dim = math.prod(shape)
+    return MLP(dim, width=128, depth=3) if dim <= 8 else MLP(dim)
+
+
+_ARRAYS = _Setup(_mlp, 6000, 50_000, 256, (SOLVER_STEPS, SOLVER_STEPS), (4000, 50))
+_IMAGES = _Setup(lambda shape: UNet(shape[0]), 6000, 30_000, 32, (10, 4), (200, 20))
 
 
 def rectify(
@@ -41,98 +69,72 @@ def rectify(
     rounds: int = 1,
     steps: int | None = None,
     pairs: int | None = None,
+    size: int | None = None,
     seed: int = 0,
 ) -> None:
     """Train for `steps`, reflow for 2/3 as many in each round, and distil for 1/3 as many.
 
     The networks, a table and pictures go to `out`. Repeating the call resumes.
     """
+    is_images = data not in BUILT_IN and Path(data).is_dir()
+    setup = _IMAGES if is_images else _ARRAYS
     rounds, seed = whole_number("rounds", rounds, 0, MAX_ROUNDS), whole_number("seed", seed, 0)
-    steps = whole_number("steps", 6000 if steps is None else steps, 1, MAX_STEPS)
-    pairs = whole_number("pairs", 50_000 if pairs is None else pairs, 1, MAX_PAIRS)
+    steps = whole_number("steps", setup.steps if steps is None else steps, 1, MAX_STEPS)
+    pairs = whole_number("pairs", setup.pairs if pairs is None else pairs, 1, MAX_PAIRS)
+    if size is not None and not is_images:
+        raise ValueError("--size is for a folder of images; leave it out")
     import_module("matplotlib")  # if it is missing, say so before the work
-    raw = read_samples(data)
-    units, shape = Units.of(raw), raw.shape[1:]
+    raw = read_images(Path(data), size, skip=out) if is_images else read_samples(data)
+    units = Units.of_pixels(raw.shape[1:]) if is_images else Units.of(raw)
     if not is_rectified(out):
-        units.check_resolved(raw, data)
-        PairMaker(lambda x, t: x, pairs=pairs, shape=shape).check_room(out)
+        if not is_images:
+            units.check_resolved(raw, data)
+        PairMaker(lambda x, t: x, pairs=pairs, shape=raw.shape[1:]).check_room(out)
     samples = torch.from_numpy(units.standardise(raw))
     frame = {"center": torch.from_numpy(units.center), "scale": torch.from_numpy(units.scale)}
     settings = {"rounds": rounds, "steps": steps, "pairs": pairs, "seed": seed}
     with claimed(out, "rectify", Identity(settings | {"data": digest([frame, {"x": samples}])})):
+        processes().print(f"{len(samples):,} samples of the shape {tuple(samples.shape[1:])}")
         if processes().is_main:
-            storage.save_tensors(out / _UNITS, "units", frame)
-        _run_stages(samples, units, out, **settings)
+            storage.save_tensors(out / _UNITS, "units", frame, is_images=is_images)
+        _run_stages(samples, units, out, replace(setup, steps=steps, pairs=pairs), rounds, seed)
 
 
 def _run_stages(
-    samples: Tensor, units: Units, out: Path, rounds: int, steps: int, pairs: int, seed: int
+    samples: Tensor, units: Units, out: Path, setup: _Setup, rounds: int, seed: int
 ) -> None:
     shape = tuple(samples.shape[1:])
-    dim = math.prod(shape)
     with seeded(derive(seed, "weights")):
-        net: nn.Module = MLP(dim, width=128, depth=3) if dim <= 8 else MLP(dim)
-    report = _Report(samples, units, out)
-    train(net, samples, check_scale=False, steps=steps, seed=seed, out=out / _flow_name(0))
-    report.add(_flow_name(0), net)
-    for number in range(1, rounds + 1):
-        name, length = _flow_name(number), math.ceil(steps * 2 / 3)
-        net = reflow(
-            net, shape=shape, pairs=pairs, steps=length, seed=seed + number, out=out / name
+        net = setup.build(shape)
+    lessons = [
+        _Lesson(_flow_name(number), reflow, math.ceil(setup.steps * 2 / 3), seed + number)
+        for number in range(1, rounds + 1)
+    ]
+    lessons.append(_Lesson(_STUDENT, distill, math.ceil(setup.steps / 3), seed))
+    solver_steps = [setup.solver_steps[0], *[setup.solver_steps[1]] * rounds]
+    if not models.is_finished(out / _STUDENT):
+        steps = setup.steps + sum(lesson.steps for lesson in lessons)
+        batch = samples[torch.arange(setup.batch_size) % len(samples)]
+        seconds = estimate_seconds(net, batch, steps, setup.pairs * sum(solver_steps))
+        processes().print(describe_cost(seconds, steps, 2 * setup.pairs * samples[0].nbytes))
+
+    report, first = Report(samples, units, out, *setup.measured), _flow_name(0)
+    shared: dict[str, Any] = {"batch_size": setup.batch_size}
+    train(net, samples, check_scale=False, steps=setup.steps, seed=seed, out=out / first, **shared)
+    report.add(first, net)
+    shared |= {"shape": shape, "pairs": setup.pairs}
+    for lesson, calls in zip(lessons, solver_steps, strict=True):
+        folder = out / lesson.name
+        net = lesson.teach(
+            net, steps=lesson.steps, solver_steps=calls, seed=lesson.seed, out=folder, **shared
         )
-        report.add(name, net)
-    length = math.ceil(steps / 3)
-    net = distill(net, shape=shape, pairs=pairs, steps=length, seed=seed, out=out / _STUDENT)
-    report.add(_STUDENT, net)
+        if processes().is_main and (folder / "round-1").exists():
+            shutil.rmtree(folder / "round-1")  # the pairs
+        report.add(lesson.name, net)
 
 
 def _flow_name(rounds: int) -> str:
     return f"reflow-{rounds}" if rounds else "trained"
-
-
-class _Report:
-    """The table and the pictures, written anew after each stage."""
-
-    def __init__(self, samples: Tensor, units: Units, out: Path) -> None:
-        with seeded(derive(0, "report")):
-            self.noise = torch.randn(_MEASURED, *samples.shape[1:])
-            self.data = samples[torch.randperm(len(samples))[: 5 * _MEASURED]]
-        self.units, self.out, self.lines = units, out, [_HEADER]
-        self.panels = {"data": units.restore(self.data[:_MEASURED])}
-        self.paths: dict[str, np.ndarray] = {}
-        processes().print(f"{len(samples):,} samples of the shape {tuple(samples.shape[1:])}")
-        processes().print(_HEADER)
-
-    def add(self, name: str, net: nn.Module) -> None:
-        if not processes().is_main:
-            return
-        single, cells = _follow(net, self.noise, 1), ["-"] * 3
-        if name != _STUDENT:
-            many = _follow(net, self.noise, _MANY_STEPS)
-            measured = straightness(net, self.noise, steps=_MANY_STEPS)
-            cells = [
-                f"{measured.value:.3g} +- {measured.stderr:.1g}",
-                f"{measured.transport_cost:.4g}",
-                f"{sliced_wasserstein(many, self.data):.3f}",
-            ]
-            self.panels[f"{name}, {_MANY_STEPS} steps"] = self.units.restore(many)
-            start, nodes = self.noise[:_DRAWN_PATHS], np.linspace(0, 1, _MANY_STEPS + 1)
-            paths = solve(wrap(net), start, times=nodes, save_at="nodes").trajectory
-            self.paths[name] = paths.reshape(len(nodes), len(start), -1)[..., :2].numpy().copy()
-        self.panels[f"{name}, 1 step"] = self.units.restore(single)
-        self.lines.append(_ROW.format(name, *cells, f"{sliced_wasserstein(single, self.data):.3f}"))
-        print(self.lines[-1], flush=True)
-        for file, content in {
-            "table.txt": "\n".join([*self.lines, ""]).encode(),
-            "samples.png": plot_panels(self.panels),
-            "paths.png": plot_paths(self.paths),
-        }.items():
-            write_atomically(self.out / file, content, overwrite=True)
-
-
-def _follow(net: nn.Module, noise: Tensor, steps: int) -> Tensor:
-    flow, solver = wrap(net), "euler" if steps == 1 else None
-    return torch.cat([solve(flow, x, solver=solver, steps=steps).x for x in noise.split(_BATCH)])
 
 
 def is_rectified(folder: Path) -> bool:
@@ -149,7 +151,7 @@ def sample_rectified(folder: Path, count: int, *, steps: int | None, seed: int) 
             "with -o, or read a single network in Python with flowsolve_torch.load"
         )
     rounds = read_settings(folder, "rectify")["rounds"]
-    frame, _ = storage.load_tensors(folder / _UNITS, "units")
+    frame, facts = storage.load_tensors(folder / _UNITS, "units")
     units = Units(frame["center"].numpy(), frame["scale"].numpy())
     # A value is held as noise and as a sample, and twice more in float64.
     count = whole_number(
@@ -158,4 +160,5 @@ def sample_rectified(folder: Path, count: int, *, steps: int | None, seed: int) 
     net = models.load(folder / (_STUDENT if steps == 1 else _flow_name(rounds)))
     with seeded(derive(whole_number("seed", seed, 0), "samples")):
         noise = torch.randn(count, *units.center.shape)
-    return units.restore(_follow(net, noise, steps))
+    samples = units.restore(follow(net, noise, steps))
+    return samples.clip(0, 255).round().astype(np.uint8) if facts.get("is_images") else samples

@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils.data import DataLoader, Dataset
 
 from flowsolve.checks import whole_number
-from flowsolve_torch.training.batches import Loaded
+from flowsolve_torch.training.batches import Draw, Loaded, Streamed, Table
 from flowsolve_torch.training.fingerprints import digest, sketch
-from flowsolve_torch.training.inputs import Rows, batch_columns, checked_rows, to_tensor
+from flowsolve_torch.training.inputs import Rows, checked_rows, to_tensor
+from flowsolve_torch.training.items import Reader, collate
 from flowsolve_torch.training.randomness import if_repeatable, seeded
 
 SourceLike = Rows | Dataset[Any] | Distribution | Callable[[int], Rows]
@@ -52,7 +54,7 @@ class Source:
         """Every row of stored samples, or many draws of a function."""
         given = self._given
         if isinstance(given, Dataset):
-            return Loaded(DataLoader(given, 256)).digest_rows()
+            return Loaded(DataLoader(given, 256, collate_fn=collate), Reader()).digest_rows()
         if given is None:
             return None
         if isinstance(given, Distribution) or callable(given):
@@ -71,10 +73,21 @@ def _sampler(source: SourceLike) -> Callable[[int], Tensor]:
     def draw(count: int) -> Tensor:
         chosen = torch.randint(len(rows), (count,)).numpy()
         if isinstance(source, Dataset):
-            return to_tensor(batch_columns(default_collate([rows[int(i)] for i in chosen]))["data"])
+            return to_tensor(Reader()(collate([rows[int(i)] for i in chosen]))["data"])
         return to_tensor(rows[chosen])
 
     return draw
+
+
+def starts_at_gaussian(pairs: Table | Loaded | Streamed, batch_size: int) -> bool:
+    """Judged by the first batches. A stream that can be read only once has none to spare."""
+    if isinstance(pairs, Streamed) and pairs.reads_once():
+        return False
+    with seeded(0):
+        batches = list(islice(pairs.epoch(Draw(batch_size, 0)), math.ceil(2048 / batch_size)))
+    if "noise" not in batches[0]:
+        raise ValueError('coupling="given" needs a dataset of (noise, x), or a dict with "noise"')
+    return looks_gaussian(torch.cat([to_tensor(each["noise"]) for each in batches]))
 
 
 def looks_gaussian(noise: Tensor) -> bool:

@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,35 +14,38 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from flowsolve.checks import whole_number
-from flowsolve.equations.records import Record
-from flowsolve.equations.schedules import RF
+from flowsolve.equations.records import record_of
+from flowsolve.equations.schedules import Schedule
+from flowsolve_torch.models.blanks import describe_uncond
 from flowsolve_torch.models.clock import FORWARD
 from flowsolve_torch.training import models, teachers
 from flowsolve_torch.training.batches import Data, Draw, as_batches
-from flowsolve_torch.training.branches import (
-    keep_conditions,
-)
+from flowsolve_torch.training.branches import keep_conditions
+from flowsolve_torch.training.conditioning import Keywords, Mask
 from flowsolve_torch.training.fingerprints import sketch
+from flowsolve_torch.training.history import History
 from flowsolve_torch.training.inputs import (
+    Columns,
     Conditions,
     Folder,
+    Rows,
     check_names,
     check_unit_scale,
+    conditions_in,
 )
+from flowsolve_torch.training.items import Reader
 from flowsolve_torch.training.lessons import Lessons
-from flowsolve_torch.training.loop import (
-    Recipe,
-    default_learning_rate,
-    fit,
-    is_finished,
-    load_finished,
-    trainable,
-)
+from flowsolve_torch.training.loop import Stage, first_steps, fit
+from flowsolve_torch.training.objective import UNCOND_SHARE, Objective
+from flowsolve_torch.training.optimizers import default_learning_rate, trainable
 from flowsolve_torch.training.pairs import PAIR_OPTIONS, Pairs
 from flowsolve_torch.training.randomness import derive, if_repeatable
+from flowsolve_torch.training.recipe import Recipe
 from flowsolve_torch.training.runs import Identity, claimed
-from flowsolve_torch.training.sources import Source, SourceLike
+from flowsolve_torch.training.sources import Source, SourceLike, starts_at_gaussian
+from flowsolve_torch.training.targets import Target
 from flowsolve_torch.training.teachers import Teacher
+from flowsolve_torch.training.validation import Validation
 
 MAX_ROUNDS, _MAX_SAMPLE_STEPS = 1000, 10_000
 _RECIPE_OPTIONS = set(inspect.signature(Recipe).parameters) - {"steps"}
@@ -53,29 +57,49 @@ def train(
     *,
     steps: int = 6000,
     conditions: Conditions | None = None,
+    key: str | None = None,
+    mask: str | Rows | None = None,
+    schedule: str | Schedule | None = None,
+    prediction: str | None = None,
     source: SourceLike | None = None,
+    coupling: str = "independent",
+    uncond: Conditions | None = None,
+    uncond_share: float = UNCOND_SHARE,
     check_scale: bool = True,
     out: Folder = None,
     **options: Any,
-) -> None:
+) -> History:
     """Fit `net(x, t, **conditions)` in place. It ends in eval mode, holding the averaged weights.
 
     Args:
-        data: a tensor, an array or `Pairs`; or a Dataset or DataLoader whose items are x,
-            (x, label) or (x, {name: condition}).
+        data: a tensor, an array, a dict of them or `Pairs`; or a Dataset or DataLoader whose items
+            are x, (x, label), (x, {name: condition}) or a dict.
         conditions: for a tensor or array, the network's keyword arguments, one row a sample.
+        key: the samples' name in a dict, whose other entries are conditions. By default "data",
+            "x", or the one entry that the network does not take.
+        times, loss, mask, schedule, prediction, uncond, uncond_share: as in `flow_loss`. The
+            network remembers its schedule, prediction and uncond.
         source: in place of Gaussian noise; see `make_pairs`.
+        coupling: "ot" as in `flow_loss`; "given" if items are (noise, x, ...) or hold "noise".
         check_scale: whether to refuse data that is far from unit scale.
-        out: a folder for checkpoints and the model. Repeating the call resumes.
+        out: a folder for checkpoints and the model. Repeating the call resumes, and with more
+            steps extends a finished run.
         batch_size: over all processes; 256, or a DataLoader's own.
-        learning_rate: AdamW's peak rate; by default 2 / (the largest fan-in, at least 256).
-        times, loss: as in `flow_loss`.
-        weight_decay: AdamW's, on matrices and kernels only, 0.05.
+        accumulate: the number of batches in one step.
+        optimizer: a function from the list of weights to a torch optimizer.
+        learning_rate: the peak rate; by default 2 / (the largest fan-in, at least 256), or your
+            optimizer's own.
+        weight_decay: the default optimizer's, on matrices and kernels only, 0.05.
         ema: the decay of the weights' moving average, 0.99; 0 turns it off.
         seed: fixes the order of the data, the noise, t and dropout.
+        validation: held-out data in a form of `data` or as (x, conditions), or a function from
+            the network to a number.
+        validate_every: a tenth of the steps, and at most 1000.
         checkpoint_every: steps between checkpoints, 1000.
+        log_with: Accelerate's trackers, by name or as objects.
         progress: whether to show a bar on a terminal.
-        callback: receives (step, loss) after each step.
+        callback: receives (step, loss) after each step, and `history` if it requires that. It ends
+            the run by raising StopIteration.
 
     Raises:
         FloatingPointError: if the loss is not finite. The last checkpoint stays as it was.
@@ -86,27 +110,58 @@ def train(
         own = data.batch_size or Recipe.batch_size
         if options.setdefault("batch_size", own) != own:
             raise ValueError("a DataLoader has its own batch size; leave batch_size= out")
-    if isinstance(data, Pairs) and source is not None:
-        raise ValueError("Pairs hold their own starting points; leave source= out")
-    recipe = Recipe(steps, **options)
-    batches = as_batches(data, conditions, recipe.batch_size)
+    is_paired = isinstance(data, Pairs) or coupling == "given"
+    if is_paired and (source is not None or coupling == "ot"):
+        raise ValueError('pairs hold their own starting points; leave out source= and "ot"')
+    recipe, target = Recipe(steps, **options), Target(net, schedule, prediction)
+    masking, conditions = Mask.of(mask, net, conditions)
+    objective = Objective(
+        recipe.times, recipe.loss, target, masking, coupling, uncond, uncond_share
+    )
+    reader = Reader(Keywords.of(net), key, masking.name, is_paired)
+    batches = as_batches(data, conditions, recipe.batch_size, reader)
     draw = None if source is None else Source(source)
-    own_source = data.has_own_source() if isinstance(data, Pairs) else draw and not draw.is_gaussian
-    record = Record(own_source=True) if own_source else Record()
 
-    def identity() -> Identity:
-        inputs = batches.identity(Draw(recipe.batch_size, recipe.seed), recipe.steps)
+    record = target.record()
+    if uncond:
+        record["uncond"] = describe_uncond(uncond)
+    if isinstance(data, Pairs):
+        is_gaussian = not data.has_own_source()
+    elif is_paired:
+        is_gaussian = starts_at_gaussian(batches, recipe.batch_size)
+    else:
+        is_gaussian = draw is None or draw.is_gaussian
+    if not is_gaussian:
+        record["own_source"] = True
+
+    def identity(steps: int) -> Identity:
+        inputs = batches.identity(Draw(recipe.batch_size, recipe.seed), steps * recipe.accumulate)
         start = Identity(
             {"source": draw and if_repeatable(lambda: sketch(draw(4)))},
             {"source's rows": draw and draw.fingerprint()},
         )
-        return recipe.identity(net, batches.example) | inputs | start
+        shared = replace(recipe, steps=steps).identity(net, batches.example, masking)
+        return shared | inputs | start | objective.identity()
 
-    check = check_unit_scale if check_scale else None
+    stage = Stage(
+        "train",
+        lambda: batches,
+        objective,
+        record,
+        Validation.of(recipe, objective, reader, draw),
+        source=draw,
+        check=partial(_check_scale, masking) if check_scale else None,
+    )
     folder = None if out is None else Path(out)
-    with claimed(folder, "train", identity()) if folder else nullcontext():
-        if not load_finished(net, folder, recipe, record):
-            fit(net, batches, recipe, folder, name="train", record=record, source=draw, check=check)
+    with (
+        claimed(folder, "train", identity(first_steps(folder, steps))) if folder else nullcontext()
+    ):
+        return fit(net, stage, recipe, folder)
+
+
+def _check_scale(mask: Mask, batch: Columns) -> None:
+    real = mask.real_entries(batch["data"], conditions_in(batch))
+    check_unit_scale(batch if real is None else batch | {"data": batch["data"].where(real, 0)})
 
 
 def reflow(
@@ -126,9 +181,11 @@ def reflow(
         pairs: how many to make in each round, or ready `Pairs` for a single round.
         rounds: each round's network teaches the next.
         student: the network to start from, which is copied. By default the teacher's own, if that
-            is a rectified flow in forward time.
+            is a rectified flow in forward time or comes from `train`. The result is a rectified
+            flow that predicts velocity, whatever the teacher.
         out: a folder for the pairs, checkpoints and model. Repeating the call resumes.
-        **options: those of `make_pairs` and `train`. `times` defaults to "early", and `loss` to
+        **options: those of `make_pairs`, and of `train` its `mask` and those from `batch_size` on.
+            `validation` takes held-out pairs. `times` defaults to "early", and `loss` to
             "pseudo-huber".
     """
     options = {"times": "early", "loss": "pseudo-huber"} | options
@@ -170,42 +227,54 @@ def _teach(
     rounds: int,
     sample_steps: int | None,
 ) -> nn.Module:
-    check_names(options, _RECIPE_OPTIONS | PAIR_OPTIONS)
+    check_names(options, _RECIPE_OPTIONS | PAIR_OPTIONS | {"mask"})
     request = {name: value for name, value in options.items() if name in PAIR_OPTIONS}
-    recipe = Recipe(steps, **{name: options[name] for name in options.keys() - request.keys()})
+    recipe = Recipe(steps, **{name: options[name] for name in options.keys() & _RECIPE_OPTIONS})
     if isinstance(pairs, Pairs) and (request.keys() - {"shape"} or rounds > 1):
         raise ValueError(
             f"ready Pairs serve one round as they are; leave out rounds= and {sorted(request)}"
         )
     net = _copy_to_train(teacher, student)
-    if sample_steps and recipe.learning_rate is None:
+    if sample_steps and not (recipe.learning_rate or recipe.optimizer):
         recipe = replace(recipe, learning_rate=default_learning_rate(net) / 3)
+    mask, conditions = Mask.of(options.get("mask"), net, request.get("conditions"))
+    if not mask.is_passed or (isinstance(pairs, Pairs) and conditions):
+        raise ValueError(
+            "here mask= must be a condition that the networks take: an array beside pairs to make, "
+            "or the name of one that ready Pairs hold"
+        )
+    objective = Objective(recipe.times, recipe.loss, mask=mask, coupling="given")
+    validation = Validation.of(recipe, objective, Reader(Keywords.of(net), None, mask.name, True))
 
     root = None if out is None else Path(out)
-    lessons = Lessons(teacher, net, pairs, request, recipe)
-    if not is_finished(root):
+    lessons = Lessons(teacher, net, pairs, request | {"conditions": conditions}, recipe, mask)
+    if not models.is_finished(root):
         lessons.check_room(root)
-    record = lessons.record()
+    record, original = lessons.record(), first_steps(root, steps)
     if sample_steps:
         record["sample_steps"] = sample_steps
     shape = Identity({"rounds": rounds, "sample_steps": sample_steps})
-    with claimed(root, stage, lessons.identity() | shape) if root else nullcontext():
+    with claimed(root, stage, lessons.identity(original) | shape) if root else nullcontext():
         for number in range(1, rounds + 1):
-            # The last round's model lies in `out` itself, where `load` looks for it.
-            workspace = root and root / f"round-{number}"
-            folder = root if number == rounds else workspace
-            if not load_finished(net, folder, recipe, record):
-                seed = derive(recipe.seed, stage, number)
-                fit(
-                    net,
-                    lessons.make(teacher, seed, workspace),
-                    replace(recipe, seed=seed),
-                    folder,
-                    name=stage,
-                    record=record,
-                    set_mode=keep_conditions if lessons.is_conditional else None,
-                )
-            teacher = net
+            # The last round's model lies in `out` itself, and more steps extend only that round.
+            workspace, is_last = root and root / f"round-{number}", number == rounds
+            seed = derive(recipe.seed, stage, number)
+            lesson = Stage(
+                stage if rounds == 1 else f"{stage}-{number}",
+                partial(lessons.make, teacher, seed, workspace),
+                objective,
+                record,
+                validation,
+                set_mode=keep_conditions if lessons.is_conditional else None,
+            )
+            length = steps if is_last else original
+            fit(
+                net,
+                lesson,
+                replace(recipe, seed=seed, steps=length),
+                root if is_last else workspace,
+            )
+            teacher = net if is_last else copy.deepcopy(net)
     return net
 
 
@@ -213,8 +282,10 @@ def _copy_to_train(teacher: Teacher, student: nn.Module | None) -> nn.Module:
     if student is None:
         flow = teachers.as_flow(teacher)
         student = teachers.network_of(flow)
-        is_plain = isinstance(flow.schedule, RF) and flow.prediction == "velocity"
-        if student is None or not is_plain or getattr(flow.model, "clock", None) != FORWARD:
+        is_known = Target(
+            None, flow.schedule, flow.prediction
+        ).is_plain or "prediction" in record_of(student)
+        if student is None or not is_known or getattr(flow.model, "clock", None) != FORWARD:
             raise ValueError(
                 "this teacher is not a network that predicts the rectified flow's velocity from t "
                 "in [0, 1], so it cannot be its own student; pass a network as student="

@@ -22,6 +22,8 @@ SolverLike = str | Solver | Plan | None
 def as_flow(model: Teacher) -> ODE:
     """The model's ODE. A bare network is wrapped, so that it runs in eval mode."""
     flow = as_ode(model)
+    if isinstance(model, nn.Module):
+        return wrap(model)
     if isinstance(flow.model, nn.Module):
         return wrap(flow.model, schedule=flow.schedule, prediction=flow.prediction)
     return flow

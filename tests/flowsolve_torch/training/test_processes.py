@@ -1,4 +1,4 @@
-"""Real processes: two under torchrun, and one that is killed."""
+"""Real processes: one alone and two under torchrun, some of which are killed."""
 
 import os
 import signal
@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 import flowsolve_torch as ft
 from tests.flowsolve_torch.training import worker
-from tests.flowsolve_torch.training.toys import Noisy, same_weights
+from tests.flowsolve_torch.training.toys import Noisy
 
 ROOT = Path(__file__).parents[3]
 
@@ -28,27 +28,37 @@ def launch(*arguments, **environment):
     )
 
 
+def assert_resumed(notes):
+    assert notes["steps"].tolist() == [*range(4, 9), *range(1, 9)]
+    for name in (name for name in notes if name.startswith("whole")):
+        assert torch.equal(notes[name], notes[name.replace("whole", "resumed")]), name
+    assert len(notes["whole history/validation"]) == 4
+
+
 def test_a_run_killed_while_it_saves_resumes_to_the_same_weights(tmp_path):
     result = launch("-m", worker.__name__, "killed", tmp_path)
     assert result.returncode == -signal.SIGKILL, result.stderr
     assert list(tmp_path.glob(".checkpoint*"))
-    steps = []
-    resumed = worker.resumable(tmp_path, callback=lambda step, _: steps.append(step))
-    assert steps == [4, 5, 6, 7, 8, 9]
-    assert same_weights(resumed, worker.resumable(None))
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["model.safetensors", "run.json"]
+    assert_resumed(worker.resumed(tmp_path))
+    assert sorted(path.stem for path in tmp_path.iterdir()) == ["history", "model", "run"]
+
+
+def launch_two(*arguments):
+    return launch(
+        *("-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"),
+        *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"),
+        *("-m", worker.__name__, *arguments),
+        ACCELERATE_MIXED_PRECISION="bf16",
+        GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
+    )
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("torchrun")
-    result = launch(
-        *("-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"),
-        *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"),
-        *("-m", worker.__name__, "together", folder),
-        ACCELERATE_MIXED_PRECISION="bf16",
-        GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
-    )
+    result = launch_two("killed", folder / "killed")
+    assert list((folder / "killed").glob(".checkpoint*")), result.stderr
+    result = launch_two("together", folder)
     assert result.returncode == 0, result.stderr
     return folder
 
@@ -56,6 +66,11 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def notes(folder):
     return [load_file(folder / f"notes-{rank}") for rank in (0, 1)]
+
+
+def test_two_killed_processes_resume_to_the_same_weights(notes):
+    for each in notes:
+        assert_resumed(each)
 
 
 def test_two_processes_end_with_the_weights_on_disk(folder, notes):

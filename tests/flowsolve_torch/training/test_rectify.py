@@ -93,9 +93,9 @@ def test_an_unusable_file_is_named_before_anything_is_written(array, message, tm
 def test_other_names_and_files_are_refused(tmp_path):
     with pytest.raises(FileNotFoundError, match="ring, moons"):
         read_samples("rings")
-    (tmp_path / "data.csv").write_text("1,2\n3,4\n5,6\n")
+    (tmp_path / "data.json").write_text("[[1, 2], [3, 4], [5, 6]]")
     with pytest.raises(ValueError, match=r"numpy\.save"):
-        read_samples(str(tmp_path / "data.csv"))
+        read_samples(str(tmp_path / "data.json"))
 
 
 def test_a_file_of_several_arrays_is_not_read_in_part(tmp_path):

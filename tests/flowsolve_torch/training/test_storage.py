@@ -48,7 +48,7 @@ def test_a_users_class_is_filled_in(tmp_path):
 @pytest.mark.parametrize(
     ("first", "second"),
     [
-        ({}, {"steps": 3}),
+        ({}, {"steps": 1}),
         ({}, {"seed": 1}),
         ({}, {"data": points(9, seed=1)}),
         ({}, {"net": Noisy()}),

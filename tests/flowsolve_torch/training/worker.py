@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -13,9 +14,33 @@ import flowsolve_torch as ft
 from tests.flowsolve_torch.training.toys import Noisy, Watcher, points, small_mlp
 
 
-def resumable(folder, **options):
-    ft.train(net := Noisy(), points(50), steps=9, out=folder, checkpoint_every=3, **options)
-    return net
+class Labelled(Noisy):
+    def forward(self, x, t, label):
+        return super().forward(x + label[:, None], t)
+
+
+def resumable(folder, steps=9, **options):
+    """A run with every option that bears on the weights or is kept beside them."""
+    items = {"x": points(50), "label": torch.arange(50) % 3, "is_real": points(50, seed=1) > -1}
+    history = ft.train(
+        net := Labelled(),
+        items,
+        mask="is_real",
+        uncond={"label": 3},
+        coupling="ot",
+        schedule="vp-cosine",
+        prediction="v",
+        optimizer=partial(torch.optim.NAdam, lr=0.01),
+        accumulate=2,
+        validation=items,
+        validate_every=2,
+        steps=steps,
+        batch_size=16,
+        out=folder,
+        checkpoint_every=3,
+        **options,
+    )
+    return net.state_dict() | history.tensors()
 
 
 def killed(folder):
@@ -28,9 +53,23 @@ def killed(folder):
     resumable(folder, callback=arm)
 
 
+def resumed(folder):
+    """Ends the run that was killed, and notes it beside one that never was."""
+    steps = []
+
+    def stop(step, loss):
+        steps.append(step)
+        if step == 8 and os.environ.get("RANK", "1") == "1":  # which must stop the other too
+            raise StopIteration
+
+    runs = {"resumed": resumable(folder, callback=stop), "whole": resumable(None, callback=stop)}
+    notes = {f"{run} {name}": each for run in runs for name, each in runs[run].items()}
+    return notes | {"steps": torch.tensor(steps)}
+
+
 def together(folder):
     """Notes what this one of several processes saw and ended with."""
-    notes, starts, rows = {}, [], torch.arange(12)
+    notes, starts, rows = resumed(folder / "killed"), [], torch.arange(12)
     for name, data, conditions in [
         ("tensor", points(12), {"label": rows}),
         ("dataset", TensorDataset(points(12), rows), None),
