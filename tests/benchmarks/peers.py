@@ -1,8 +1,10 @@
 """diffusers' and torchdiffeq's samplers, in every set-up that might be their best."""
 
 import itertools
+import math
 import warnings
 
+import diffusers
 import torch
 import torchdiffeq
 from diffusers import (
@@ -13,6 +15,7 @@ from diffusers import (
 )
 
 import flowsolve as fs
+from tests.benchmarks.networks import cached
 
 DEFAULT = "UniPC-2"
 FLOW = {"use_flow_sigmas": True, "prediction_type": "flow_prediction"}
@@ -29,7 +32,7 @@ VP_SPACINGS = {
     " exponential": {"use_exponential_sigmas": True},
     " beta": {"use_beta_sigmas": True},
 }
-FLOW_SPACINGS = {"": FLOW} | {f" shift {k}": {**FLOW, "flow_shift": k} for k in (0.5, 2, 3, 5)}
+FLOW_SPACINGS = {"": FLOW} | {f" shift {k}": {**FLOW, "flow_shift": k} for k in (0.5, 2, 3, 5, 8)}
 STAGES = {"euler": 1, "midpoint": 2, "heun2": 2, "heun3": 3, "rk4": 4}
 
 
@@ -78,3 +81,33 @@ def setups(ode):
     return found | {
         "DDIM": scheduled(DDIMScheduler(clip_sample=False, timestep_spacing="trailing"))
     }
+
+
+def distance(x, truth):
+    """Each sample's RMS distance, averaged."""
+    error = float((x - truth).flatten(1).square().mean(1).sqrt().mean())
+    return error if math.isfinite(error) else math.inf
+
+
+def ranked(case, noise, kwargs, truth, calls):
+    """Each set-up's samples, best first. They depend on nothing of flowsolve's, so are cached.
+
+    On images, every set-up runs on an eighth of the samples, or two, and the best four on all.
+    """
+    samplers = setups(case.ode)
+
+    def run(names, count):
+        some = {key: values[:count] for key, values in kwargs.items()}
+        return {name: samplers[name](noise[:count], calls, some) for name in names}
+
+    def best_first(ends):
+        return sorted(ends, key=lambda name: distance(ends[name], truth[: len(ends[name])]))
+
+    def finalists():
+        if noise.ndim < 4:
+            return run(samplers, len(noise))
+        heat = run(samplers, max(2, len(noise) // 8))
+        return run({*best_first(heat)[:4], DEFAULT}, len(noise))
+
+    ends = cached(f"diffusers {diffusers.__version__} {case.name} {len(noise)} {calls}", finalists)
+    return {name: ends[name] for name in best_first(ends)}
