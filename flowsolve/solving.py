@@ -1,6 +1,6 @@
 """`solve` checks, chooses a solver, and lets it run."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from flowsolve.arrays.aliases import Model, State, Times
@@ -79,9 +79,13 @@ def make_plan(
     times: Times | None = None,
     grid: str | Grid | None = None,
     span: Times | None = None,
+    shape: Sequence[int] = (),
 ) -> Plan:
-    """The plan that `solve` would run with these arguments. The model is not called."""
-    ode = as_ode(ode)
+    """The plan that `solve` would run with these arguments. The model is not called.
+
+    `shape` is the state's, from which a flow without `shift` guesses its data's scale.
+    """
+    ode = as_ode(ode).for_shape(tuple(shape))
     return choose_solver(ode, solver).plan_for(ode, Layout(steps, times, grid, span))
 
 

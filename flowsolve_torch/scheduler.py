@@ -29,10 +29,20 @@ from flowsolve_torch.models.configs import (
     config_of,
     has_variance,
     read_config,
+    read_shift,
     refuse_noise,
+    shift_for,
 )
 from flowsolve_torch.models.outputs import OutputFormat
-from flowsolve_torch.scheduling.nodes import flow_nodes, karras_nodes, passed_nodes, stock_nodes
+from flowsolve_torch.scheduling.nodes import (
+    DISTILLED_STEPS,
+    design_scale,
+    flow_nodes,
+    is_stock,
+    karras_nodes,
+    passed_nodes,
+    stock_nodes,
+)
 from flowsolve_torch.scheduling.settings import check_can_save, make_config, restore
 from flowsolve_torch.scheduling.stepping import NoModel, Run, StepOutput
 from flowsolve_torch.scheduling.timetable import Timetable, calls_a_step
@@ -78,7 +88,7 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all
 
     def _read_config(self) -> None:
         schedule, prediction, self._clock = read_config(self.config)
-        self.ode = FlowODE(NoModel(), schedule, prediction)
+        self.ode = FlowODE(NoModel(), schedule, prediction, shift=design_scale(schedule))
         self._output = OutputFormat(prediction, falls(self._clock), has_variance(self.config))
         self._solver = choose_solver(self.ode, restore(self.config, "solver"))
         self._grid = restore(self.config, "grid")
@@ -160,7 +170,16 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all
             if not steps <= len(timesteps) <= len(sigmas):
                 raise ValueError("sigmas= and timesteps= must be of one length")
             clock = partial(np.interp, xp=nodes, fp=readings)
+        if is_flow:
+            named = shift_for(self.config, mu) or shift or read_shift(self.config)
+            self.ode = FlowODE(NoModel(), self.ode.schedule, self.ode.prediction, shift=named)
         lays_own = nodes is None and not is_fixed
+        if solver.prefers_own_grid and not is_fixed and timesteps is None:
+            if steps > DISTILLED_STEPS:
+                lays_own = lays_own or (is_flow and is_stock(passed) and not use_kerras_sigma)
+            elif lays_own:
+                nodes = stock_nodes(self.config, self.ode.schedule, self._clock, steps)
+                lays_own = nodes[0] > 0  # no model is distilled for a grid that skips the start
         if is_fixed or lays_own:
             plan = make_plan(self.ode, solver=solver, steps=steps, grid=self._grid)
         else:

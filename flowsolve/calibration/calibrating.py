@@ -17,12 +17,11 @@ from flowsolve.calibration.surrogate import Path, Trace
 from flowsolve.checks import whole_number
 from flowsolve.equations.base import ODE, as_ode
 from flowsolve.equations.records import record_of
-from flowsolve.equations.schedules import RF
 from flowsolve.plans.plan import Plan
 from flowsolve.plans.report import Report
 from flowsolve.plans.stepper import Stepper
 from flowsolve.plans.tape import Row, by_lag, output_of, state_of
-from flowsolve.solvers.default import default_frame, warp
+from flowsolve.solvers.default.flows import FlowRule
 from flowsolve.solving import make_plan
 
 MAX_CALLS = 50
@@ -133,7 +132,7 @@ def fit_plans(
         steps + 2 * sum(budgets)
     )
     with tqdm(total=total, desc="calibrating", unit="call", disable=not progress) as bar:
-        runner = Runner(ode, default_frame(ode.schedule).form, bar.update)
+        runner = Runner(ode, FlowRule().frame(ode).form, bar.update)
         truth = runner.ends(held_out, reference)
         # A fixed random part of each sample gives the same inner products at a bounded cost.
         count = min(max(8192 // len(truth), 256), 4096, truth.shape[1])
@@ -176,8 +175,6 @@ def fit_plans(
 
 
 def _reference_plan(ode: ODE, steps: int) -> Plan:
-    if ode.schedule == RF():  # its model may work at any noise level, so both ends are fine
-        return make_plan(ode, times=warp(steps, 0.2, 0.05))
     last = ode.schedule.last_time
     if last == 1:
         return make_plan(ode, steps=steps)

@@ -12,6 +12,8 @@ from flowsolve.equations.frames import DATA, NOISE, Form, Frame
 from flowsolve.equations.propagators import ConstantGreen, Green
 from flowsolve.equations.schedules import RF, Schedule
 
+_LARGEST_GAIN = 1000  # from an error in the output to one in the predicted data
+
 
 class ODE:
     """A bare callable: x' = model(x, t). Where a schedule is needed, it counts as RF."""
@@ -39,6 +41,11 @@ class ODE:
         return backend.narrow(self.field(backend, kwargs, 1e-3)(backend.start, float(t)))
 
     # What planning asks.
+
+    @property
+    def scale(self) -> float:
+        """The data's scale, as far as it is known."""
+        return 1.0
 
     def for_shape(self, shape: tuple[int, ...]) -> "ODE":
         """The ODE to plan for, given the state's shape. Asked once, before the cache is read."""
@@ -95,10 +102,16 @@ class ODE:
 
     def query(self, form: Form, t: float, step: float) -> tuple[float, float, float]:
         """(the model's time, c, d). At a singular end, a tenth of the step further in."""
-        for time in (t, t + math.copysign(step / 10, 0.5 - t)):
+        inside = t + math.copysign(step / 10, 0.5 - t)
+        for time in (inside,) if t == 0 and self.magnifies_errors(t) else (t, inside):
             if conversion := self.conversion(form, time):
                 return time, *conversion
         raise ValueError(f"{self.schedule} is singular at t = {t} for {self.prediction} prediction")
+
+    def magnifies_errors(self, t: float) -> bool:
+        """Whether the output says next to nothing about the data, as noise does at pure noise."""
+        conversion = self.conversion(DATA, t)
+        return conversion is None or abs(conversion[1]) > _LARGEST_GAIN
 
     def data_weights(self, t: float) -> tuple[float, float] | None:
         """(c, d) for the predicted data; None if the model predicts none."""

@@ -1,34 +1,64 @@
 """The ODE of a model with a schedule."""
 
+import copy
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from flowsolve.arrays.aliases import Field, Model, Span, State, Time, Times
 from flowsolve.arrays.backends import Backend
 from flowsolve.arrays.dispatch import backend_for
-from flowsolve.checks import one_of
+from flowsolve.checks import one_of, positive_number
 from flowsolve.equations.base import ODE, evaluate
 from flowsolve.equations.frames import DATA, NOISE, Frame, LogSNRFrame, StraightFrame
 from flowsolve.equations.linear import LinearODE
 from flowsolve.equations.schedules import SCHEDULES, Schedule
 
 PREDICTIONS = ("velocity", "data", "noise", "v", "score")
+_UNIT_SIZE = 3 * 32 * 32 / 3**2
+"""A sample of this many values has the scale 1, given that CIFAR-10's images have the scale 3."""
+_LARGEST_GUESS = 8.0
+"""Larger samples are latents, whose published shifts lie between 3 and about this."""
 
 
 class FlowODE(ODE):
-    """The probability-flow ODE of a model that predicts velocity, data, noise, v or score."""
+    """The probability-flow ODE of a model that predicts velocity, data, noise, v or score.
+
+    `shift` is the data's scale: the sigma / alpha by which about half of a sample is settled. It is
+    the shift of SD3, Flux and Wan. It guides the default solver, and does not change the ODE.
+    Without it, the scale is guessed from the size of a sample.
+    """
 
     kind = "flow"
 
     def __init__(
-        self, model: Model, schedule: str | Schedule = "rf", prediction: str = "velocity"
+        self,
+        model: Model,
+        schedule: str | Schedule = "rf",
+        prediction: str = "velocity",
+        *,
+        shift: float | None = None,
     ) -> None:
         super().__init__(model)
         self.schedule = SCHEDULES.resolve(schedule)
         self.prediction = one_of("prediction", prediction, PREDICTIONS)
+        self.shift = None if shift is None else positive_number("shift", shift)
+
+    @property
+    def scale(self) -> float:
+        return self.shift or 1.0
+
+    def for_shape(self, shape: tuple[int, ...]) -> "FlowODE":
+        """The noise that hides a picture grows with the square root of its pixel count."""
+        size = math.prod(shape[1:])
+        if self.shift or size <= _UNIT_SIZE:
+            return self
+        guessed = copy.copy(self)
+        guessed.shift = min(math.sqrt(size / _UNIT_SIZE), _LARGEST_GUESS)
+        return guessed
 
     def cache_key(self) -> Hashable:
-        return self.schedule.cache_key(), self.prediction
+        return self.schedule.cache_key(), self.prediction, self.shift
 
     def choose_span(self, span: Times | None) -> Span:
         ends = super().choose_span(span)

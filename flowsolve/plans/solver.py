@@ -27,6 +27,8 @@ class Solver(ABC):
     """What this configuration delivers at least: smooth, not stiff, away from singular ends."""
     is_adaptive: ClassVar[bool] = False
     """Whether it chooses its steps as it goes."""
+    prefers_own_grid: ClassVar[bool] = False
+    """Whether its grid should replace one that a pipeline passes without anybody's choosing."""
     options: ClassVar[tuple[str, ...]] = ()
     """The further arguments of `solve` that it reads from `IVP.options`."""
 

@@ -28,6 +28,11 @@ def output_of(call: int) -> int:
     return 2 * call + 1
 
 
+def output_lags(count: int) -> range:
+    """The lags of the latest outputs, newest first."""
+    return range(OUTPUT, 2 * count, 2)
+
+
 def by_lag(weights: Sum, call: int) -> Terms:
     """A sum as the row that follows this call addresses it."""
     newest = output_of(call)

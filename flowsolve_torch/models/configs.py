@@ -16,6 +16,7 @@ from flowsolve_torch.models.dialects import diffusers_class
 
 _VP_PREDICTIONS = {"epsilon": "noise", "sample": "data", "v_prediction": "v"}
 _FLOW_PREDICTIONS = {"epsilon": "noise", "sample": "data", "flow_prediction": "velocity"}
+SHIFT_KEYS = ("shift", "flow_shift")
 UNSUPPORTED = {
     "thresholding": "dynamic thresholding is not linear in the model's outputs",
     "invert_sigmas": "its clock runs the other way",
@@ -128,6 +129,26 @@ def read_config(config: Config) -> tuple[Schedule, str, Clock]:
     betas = _betas(config, count)
     prediction = _VP_PREDICTIONS[one_of("prediction_type", named or "epsilon", _VP_PREDICTIONS)]
     return VP(betas=betas), prediction, Clock(len(betas) - 1, -1, floor=0)
+
+
+def read_shift(config: Config) -> float | None:
+    """A flow's static shift. A config that has passed through two schedulers may hold two."""
+    keys = [key for key in config if key in SHIFT_KEYS and config[key] is not None]
+    if "_class_name" in config:  # saving sorts the keys; else the last scheduler's come first
+        keys.sort(reverse="Flow" in config["_class_name"])
+    shifts = [positive_number(key, config[key]) for key in keys]
+    return next((shift for shift in shifts if shift != 1), 1.0) if shifts else None
+
+
+def shift_for(config: Config, mu: float | None) -> float | None:
+    """The shift that `mu` stands for, where the config has `use_dynamic_shifting`."""
+    if mu is None or not config.get("use_dynamic_shifting"):
+        return None
+    kind = config.get("time_shift_type", "exponential")
+    is_linear = one_of("time_shift_type", kind, ("exponential", "linear")) == "linear"
+    if is_linear and mu <= 0:
+        raise ValueError(f"mu must be positive when time_shift_type is 'linear', not {mu}")
+    return mu if is_linear else math.exp(mu)
 
 
 def has_variance(config: Config) -> bool:

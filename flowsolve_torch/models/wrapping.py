@@ -10,7 +10,16 @@ from flowsolve.equations.records import record_of, schedule_of
 from flowsolve.equations.schedules import Schedule
 from flowsolve_torch.models.blanks import uncond_of
 from flowsolve_torch.models.clock import ClockLike, falls, read_clock
-from flowsolve_torch.models.configs import Config, Configured, config_of, read_config, refuse_noise
+from flowsolve_torch.models.configs import (
+    Config,
+    Configured,
+    config_of,
+    is_flow,
+    read_config,
+    read_shift,
+    refuse_noise,
+    shift_for,
+)
 from flowsolve_torch.models.dialects import dialect_of, unwrapped
 from flowsolve_torch.models.guidance import Guidance
 from flowsolve_torch.models.network import WrappedNetwork
@@ -22,6 +31,7 @@ def wrap(
     *,
     schedule: str | Schedule | None = None,
     prediction: str | None = None,
+    shift: float | None = None,
     clock: ClockLike = "forward",
     guidance: float = 1.0,
     uncond: Mapping[str, Any] | None = None,
@@ -35,6 +45,7 @@ def wrap(
 
     Args:
         schedule, prediction: by default those that `train` recorded, or else "rf" and "velocity".
+        shift: the data's scale, as in `FlowODE`.
         clock: the network's time. "forward" is t. "reversed" is 1000 at noise and 0 at data. A
             pair gives its values at noise and at data. Where it falls, a predicted velocity is
             reversed too. A function of t is applied as it is.
@@ -54,18 +65,24 @@ def wrap(
     uncond = uncond_of(record) if uncond is None else uncond
     output = OutputFormat(prediction, is_reversed=falls(clock))
     model = WrappedNetwork(net, clock, output, Guidance(guidance, uncond, interval, shared), grad)
-    return FlowODE(model, schedule, prediction)
+    return FlowODE(model, schedule, prediction, shift=shift)
 
 
-def from_diffusers(net: nn.Module, scheduler: Configured | Config, **options: Any) -> FlowODE:
+def from_diffusers(
+    net: nn.Module, scheduler: Configured | Config, *, mu: float | None = None, **options: Any
+) -> FlowODE:
     """`wrap`, with the schedule and prediction of a diffusers scheduler or its config.
 
-    The network receives the time that its pipeline would give it, unless `clock=` is passed.
+    The network receives the time that its pipeline would give it, unless `clock=` is passed. A
+    flow's `shift` is the config's, or under `use_dynamic_shifting` the one for `mu`.
     """
     _check_network(net)
     config = config_of(scheduler)
     refuse_noise(config)
     schedule, prediction, clock = read_config(config)
+    if is_flow(config):
+        shift = shift_for(config, mu) if config.get("use_dynamic_shifting") else read_shift(config)
+        options.setdefault("shift", None if shift == 1 else shift)  # 1 is what no setting gives
     if "clock" in options:
         is_reversed = falls(read_clock(options["clock"]))
     else:

@@ -8,13 +8,16 @@ from typing import Any
 import numpy as np
 
 from flowsolve.arrays.aliases import Array
-from flowsolve.checks import finite_numbers, one_of
+from flowsolve.checks import finite_numbers
 from flowsolve.equations.schedules import RF, Schedule
 from flowsolve.plans.grids import Karras, LogSNR, grid_nodes, shift_levels
 from flowsolve_torch.models.clock import Clock
-from flowsolve_torch.scheduling.settings import read_shift
+from flowsolve_torch.models.configs import read_shift, shift_for
 
 LEAST_ALPHA = 2.0**-12  # diffusers' stand-in for zero terminal SNR, which keeps sigmas finite
+DISTILLED_STEPS = 8
+"""Up to this count a model may be distilled for the stock nodes, so they are kept."""
+_LARGEST_DESIGN = 3.0  # a small image's; more noise than this says nothing about the data
 _ROUNDED = 1.001  # published tables round the highest sigma, 14.6146 to 14.615
 
 
@@ -116,7 +119,9 @@ def flow_nodes(
         as_wan = shift is not None or (as_published and "solver_order" in config)
         levels = np.linspace(1 - margin * as_wan, 0, steps, endpoint=False)
 
-    shift = _dynamic_shift(config, mu) or shift or read_shift(config)
+    if mu is None and config.get("use_dynamic_shifting"):
+        raise ValueError("the config has use_dynamic_shifting; pass mu= to set_timesteps")
+    shift = shift_for(config, mu) or shift or read_shift(config)
     if shift is None and passed is None:
         return None
     levels = np.minimum(shift_levels(levels, shift or 1.0), 1)
@@ -127,13 +132,11 @@ def flow_nodes(
     return [*(1 - levels), 1.0]
 
 
-def _dynamic_shift(config: Mapping[str, Any], mu: float | None) -> float | None:
-    if not config.get("use_dynamic_shifting"):
-        return None
-    if mu is None:
-        raise ValueError("the config has use_dynamic_shifting; pass mu= to set_timesteps")
-    kind = config.get("time_shift_type", "exponential")
-    is_linear = one_of("time_shift_type", kind, ("exponential", "linear")) == "linear"
-    if is_linear and mu <= 0:
-        raise ValueError(f"mu must be positive when time_shift_type is 'linear', not {mu}")
-    return mu if is_linear else math.exp(mu)
+def is_stock(passed: Sequence[float] | None) -> bool:
+    """Whether a pipeline passed no nodes, or the uniform ones that stand for a count."""
+    return passed is None or np.allclose(passed, np.linspace(0, 1, len(passed)), rtol=0, atol=1e-6)
+
+
+def design_scale(schedule: Schedule) -> float:
+    """A guess at the data's scale with no sample to see: sigma / alpha halfway through."""
+    return min(math.exp(-schedule.log_snr(0.5)), _LARGEST_DESIGN)

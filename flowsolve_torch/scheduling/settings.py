@@ -4,22 +4,21 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from flowsolve.checks import one_of, positive_number
+from flowsolve.checks import one_of
 from flowsolve.plans.grids import GRIDS, Karras, LogSNR, Shifted
 from flowsolve.plans.plan import Plan
 from flowsolve.registry import Registry
 from flowsolve.solvers import SOLVERS
 from flowsolve.solvers.runge_kutta import RungeKutta
 from flowsolve.solvers.unipc import UniPC
-from flowsolve_torch.models.configs import UNSUPPORTED, is_flow
+from flowsolve_torch.models.configs import SHIFT_KEYS, UNSUPPORTED, is_flow, read_shift
 
 VERSION = 1
 _OWN_KEYS = ("solver", "grid", "plan_mu")
-_SHIFT_KEYS = ("shift", "flow_shift")
 _MODEL_KEYS = (
     *("num_train_timesteps", "prediction_type", "beta_schedule", "beta_start", "beta_end"),
     *("trained_betas", "rescale_betas_zero_snr", "snr_shift_scale", "use_flow_sigmas"),
-    *(*_SHIFT_KEYS, "shift_terminal", "use_dynamic_shifting", "time_shift_type"),
+    *(*SHIFT_KEYS, "shift_terminal", "use_dynamic_shifting", "time_shift_type"),
     *("base_shift", "max_shift", "base_image_seq_len", "max_image_seq_len"),
     "stochastic_sampling",
 )
@@ -51,10 +50,10 @@ def make_config(old: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str,
     if is_flow(config):
         config.setdefault("prediction_type", "flow_prediction")
         shift = read_shift(options) or read_shift(config)
-        config.update({key: shift for key in _SHIFT_KEYS if key in config})
+        config.update({key: shift for key in SHIFT_KEYS if key in config})
     config.pop("_class_name", None)
     # diffusers leaves the keys in this list behind when it builds another scheduler.
-    defaulted = {*old.get("_use_default_values", ())} - {*options, *_SHIFT_KEYS}
+    defaulted = {*old.get("_use_default_values", ())} - {*options, *SHIFT_KEYS}
     config["_use_default_values"] = sorted({*defaulted, *_OWN_KEYS, "flowsolve_version"})
     return config
 
@@ -64,9 +63,9 @@ def _check_options(old: Mapping[str, Any], options: Mapping[str, Any]) -> None:
     for name in options:
         if name not in UNSUPPORTED:
             one_of("scheduler option", name, _OWN_KEYS + _MODEL_KEYS)
-    unshifted = {**old, **{key: each for key, each in options.items() if key not in _SHIFT_KEYS}}
+    unshifted = {**old, **{key: each for key, each in options.items() if key not in SHIFT_KEYS}}
     is_vp = "beta_schedule" in unshifted and not is_flow(unshifted)
-    if is_vp and options.keys() & _SHIFT_KEYS:
+    if is_vp and options.keys() & SHIFT_KEYS:
         raise ValueError("a shift is for flows, and this config is VP; use grid=fs.Shifted(shift)")
     is_vp_type = options.get("prediction_type") in ("epsilon", "v_prediction")
     if is_vp_type and is_flow({**old, **options}) and not unshifted.get("use_flow_sigmas"):
@@ -74,15 +73,6 @@ def _check_options(old: Mapping[str, Any], options: Mapping[str, Any]) -> None:
             "this config is a flow, which predicts its velocity; leave prediction_type= out, or "
             "add use_flow_sigmas=True for one that predicts the noise"
         )
-
-
-def read_shift(config: Mapping[str, Any]) -> float | None:
-    """A flow's static shift. A config that has passed through two schedulers may hold two."""
-    keys = [key for key in config if key in _SHIFT_KEYS and config[key] is not None]
-    if "_class_name" in config:  # saving sorts the keys; else the last scheduler's come first
-        keys.sort(reverse="Flow" in config["_class_name"])
-    shifts = [positive_number(key, config[key]) for key in keys]
-    return next((shift for shift in shifts if shift != 1), 1.0) if shifts else None
 
 
 def restore(config: Mapping[str, Any], key: str) -> Any:

@@ -36,6 +36,11 @@ FLOW_SPACINGS = {"": FLOW} | {f" shift {k}": {**FLOW, "flow_shift": k} for k in 
 STAGES = {"euler": 1, "midpoint": 2, "heun2": 2, "heun3": 3, "rk4": 4}
 
 
+def unipc(shift):
+    """The name of diffusers' default UniPC on a flow's shifted grid."""
+    return DEFAULT if shift == 1 else f"{DEFAULT} shift {shift}"
+
+
 def run_scheduler(scheduler, ode, x, calls, kwargs):
     """The network gets the exact time of each sigma, as rounding it would only hurt the peer."""
     with warnings.catch_warnings(action="ignore"):

@@ -69,7 +69,7 @@ def test_it_reaches_the_closed_form(config, solver):
 @pytest.mark.parametrize("solver", [*SOLVERS, fs.UniPC(4, start="full")])
 def test_it_is_solve(solver):
     x = torch.linspace(-1, 1, 5)
-    ode = fs.FlowODE(lambda x, t: -nonlinear(x, 1000 * (1 - t)))
+    ode = fs.FlowODE(lambda x, t: -nonlinear(x, 1000 * (1 - t)), shift=3)
     solved = fs.solve(ode, x, solver=solver, steps=7, grid="karras").x
     torch.testing.assert_close(run(planned(7, solver=solver, grid="karras"), x, nonlinear), solved)
 
@@ -131,7 +131,7 @@ def test_a_late_start_is_a_new_plan(solver, how):
         scheduler.set_begin_index(first)
     timesteps = scheduler.timesteps[first:]
     result = run(scheduler, timesteps=timesteps.tolist() if how == "number" else timesteps)
-    solved = fs.solve(gaussian.flow(), 1.0, solver=solver, times=nodes).x
+    solved = fs.solve(fs.FlowODE(gaussian.velocity, shift=3), 1.0, solver=solver, times=nodes).x
     assert result == pytest.approx(solved, rel=1e-5)
     assert scheduler.plan.times == nodes
 

@@ -60,7 +60,7 @@ def test_several_budgets_share_their_references():
     assert len(spy.times) < 2 * 2 * 60 + 15 * 7
 
 
-@pytest.mark.parametrize("history", [1, 3])
+@pytest.mark.parametrize("history", [2, 3])
 def test_history_bounds_what_a_plan_holds(history):
     plan = calibrate(MIXTURE.model(), NOISE[:16], calls=6, history=history)
     assert max(len(row.next) for row in plan.rows) == history + 1

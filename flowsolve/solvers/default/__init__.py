@@ -1,0 +1,25 @@
+"""The default solver: one model call a step, with the grid and weights that suit the ODE's kind."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from flowsolve.equations.base import ODE
+from flowsolve.plans.grids import Grid
+from flowsolve.plans.plan import Plan, PlannedSolver
+from flowsolve.solvers.default.flows import FlowRule
+from flowsolve.solvers.default.plain import PlainRule
+from flowsolve.solvers.unipc import UniPC
+
+_RULES: dict[str, PlannedSolver] = {"flow": FlowRule(), "bare": PlainRule(), "linear": UniPC(3)}
+
+
+@dataclass(frozen=True)
+class Default(PlannedSolver):
+    convergence_order = 2
+    prefers_own_grid = True
+
+    def default_grid(self, ode: ODE) -> Grid:
+        return _RULES[ode.kind].default_grid(ode)
+
+    def plan(self, ode: ODE, times: Sequence[float]) -> Plan:
+        return _RULES[ode.kind].plan(ode, times)

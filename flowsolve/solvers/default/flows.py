@@ -1,0 +1,168 @@
+"""The default for a flow: one rule from r = sigma / alpha, the step count and the data's scale.
+
+The flow is solved in coordinates where it is a rectified flow (`StraightFrame`), so a straight path
+is exact on any grid. Higher differences lose trust as a step settles more of the data, since
+extrapolating over a long step is what fails under guidance. See docs/derivations.md.
+"""
+
+import math
+from bisect import bisect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from flowsolve.arrays.aliases import Array, Span
+from flowsolve.equations.base import ODE
+from flowsolve.equations.frames import StraightFrame
+from flowsolve.equations.schedules import Schedule
+from flowsolve.plans.grids import Grid
+from flowsolve.plans.plan import Plan, PlannedSolver
+from flowsolve.solvers.default.adams import Trust, adams_rows
+
+
+class Tuning(NamedTuple):
+    """All that is fitted, by `python -m tests.benchmarks.fit_default`. Each r is over the scale."""
+
+    noise_power: float
+    """Near the noise, r falls as this power of the share of the steps taken."""
+    data_power: float
+    """Near the data, r falls as this power of the share of the steps left."""
+    crowding: float
+    """How far the nodes draw together in the middle."""
+    coarse_power: float
+    """What the coarsest grid adds to `noise_power`."""
+    coarse_lift: float
+    """What the coarsest grid adds to log r."""
+    frame: float
+    """The r at which the straight frame's coordinate is 1/2."""
+    finest: float
+    """The data's detail lies evenly in log r from here to 1. A step's length is its share of it."""
+    reach: float
+    """The step length at which the predictor trusts a slope by half."""
+    corrector_reach: float
+    """The same for the corrector's curvature."""
+    reach_ratio: float
+    """By how much each further difference shortens a reach."""
+    third: float
+    """The predictor's trust in its third difference, on a fine grid."""
+    fourth: float
+    """The same for the fourth. It is negative, which keeps fine grids stable under guidance."""
+    boost: float
+    """The corrector's extra curvature for each unit of length, for what the predictor left out."""
+    second_stretch: float
+    """How much longer the second step counts, as its slope rests on the call at pure noise."""
+    last_stretch: float
+    """The same for the last step, which no corrector follows."""
+    first_discount: float
+    """How much of its weight the first output loses, in proportion to r_1 / r_0."""
+
+
+SMALL = Tuning(
+    noise_power=1.13,
+    data_power=1.82,
+    crowding=1.08,
+    coarse_power=0.22,
+    coarse_lift=0.1,
+    frame=0.7,
+    finest=0.1,
+    reach=0.134,
+    corrector_reach=0.59,
+    reach_ratio=0.55,
+    third=0.74,
+    fourth=-0.6,
+    boost=2.3,
+    second_stretch=1.0,
+    last_stretch=1.14,
+    first_discount=0.0,
+)
+"""For data of the scale 1 or less."""
+
+IMAGES = SMALL._replace(
+    noise_power=1.25,
+    data_power=2.12,
+    crowding=0.3,
+    coarse_lift=0.8,
+    frame=2.6,
+    finest=0.022,
+    second_stretch=1.65,
+    last_stretch=1.4,
+    first_discount=0.5,
+)
+"""For the scale 3 or more. An image's detail spans more octaves."""
+
+_COARSEST = 4
+_FLOOR = 0.002
+"""Below this r the steps stop shrinking, so that the last times stay apart in float32."""
+_NEGLIGIBLE = 0.02
+"""A difference with less trust is left out, which saves a pass over the state."""
+
+
+@dataclass(frozen=True)
+class FlowRule(PlannedSolver):
+    small: Tuning = SMALL
+    images: Tuning = IMAGES
+
+    convergence_order = 2
+
+    def tuning(self, scale: float) -> Tuning:
+        share = min(max(math.log(scale, 3), 0), 1)
+        return Tuning(*(a + share * (b - a) for a, b in zip(self.small, self.images, strict=True)))
+
+    def frame(self, ode: ODE) -> StraightFrame:
+        return StraightFrame(ode.schedule, self.tuning(ode.scale).frame * ode.scale)
+
+    def default_grid(self, ode: ODE) -> Grid:
+        return partial(_nodes, self.tuning(ode.scale), ode.scale)
+
+    def plan(self, ode: ODE, times: Sequence[float]) -> Plan:
+        tuning = self.tuning(ode.scale)
+        alpha, sigma = np.array([ode.schedule.scales(t) for t in times]).T
+        signal = ode.scale * alpha
+        scales = sigma + tuning.frame * signal
+        u = tuning.frame * signal / scales
+        settled = np.log((sigma + tuning.finest * signal) / (sigma + signal))
+        trust = _trust(tuning, abs(np.diff(settled) / math.log(tuning.finest)))
+        trust.corrector[0, 0] -= tuning.first_discount * min(u[:2]) / max(u[:2])
+        rows = adams_rows(u, scales, self.frame(ode).form, trust)
+        queries = list(times[:-1])
+        if times[0] < times[1] and ode.magnifies_errors(times[0]):
+            # The step multiplies the model's error by r at the query over r at the step's end.
+            queries[0] += (times[1] - times[0]) / 3
+        return self._assemble(ode, times, queries, rows)
+
+
+def _nodes(tuning: Tuning, scale: float, steps: int, span: Span, schedule: Schedule) -> list[float]:
+    """Equal steps in s, where r goes as (1 - s)^data_power / s^noise_power."""
+    coarse = _COARSEST / max(steps, _COARSEST)
+    noise_power = tuning.noise_power + coarse * tuning.coarse_power
+
+    def log_r(s: float) -> float:
+        powers = tuning.data_power * math.log1p(-s) - noise_power * math.log(s)
+        return powers + tuning.crowding * (s - 0.5) + coarse * tuning.coarse_lift
+
+    def position(t: float) -> float:
+        wanted, parts = math.log(math.exp(-schedule.log_snr(t)) / scale + _FLOOR), 2**52
+        return bisect(range(1, parts), -wanted, key=lambda i: -log_r(i / parts)) / parts
+
+    inner = np.linspace(position(span[0]), position(span[1]), steps + 1)[1:-1].tolist()
+    ratios = (scale * (math.exp(log_r(s)) - _FLOOR) for s in inner)
+    return [span[0], *(schedule.time_at(-math.log(r)) for r in ratios), span[1]]
+
+
+def _trust(tuning: Tuning, lengths: Array) -> Trust:
+    lengths = (lengths**3 * lengths.mean())[:, None] ** 0.25  # a short step among long ones
+    ahead = lengths.copy()
+    ahead[1:2] *= tuning.second_stretch
+    ahead[-1] *= tuning.last_stretch
+    reaches = tuning.reach_ratio ** np.arange(4)
+
+    slope, curvature, higher = (1 / (1 + (ahead / (tuning.reach * reaches[:3])) ** 3)).T
+    third, fourth = tuning.third * curvature * higher, tuning.fourth * higher
+    predictor = np.stack([slope, slope * curvature, third, fourth], axis=1)
+    corrector = np.ones((len(lengths), 5))
+    corrector[:, 1:] /= 1 + (lengths / (tuning.corrector_reach * reaches)) ** 3
+    corrector[:, 1:2] *= 1 + tuning.boost * lengths
+    return Trust(*(np.where(abs(each) < _NEGLIGIBLE, 0, each) for each in (predictor, corrector)))

@@ -1,0 +1,80 @@
+"""The default for a bare callable, which may be any ODE: stabilised Adams on a near-uniform grid.
+
+Adams weights with more history than their order needs spend the rest on stability. Each rung
+below is stable while the mean step times the ODE's rate is above -1, as Euler's method is.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from flowsolve.arrays.aliases import Array, Span
+from flowsolve.equations.base import ODE
+from flowsolve.equations.schedules import Schedule
+from flowsolve.plans.grids import Grid
+from flowsolve.plans.plan import Plan, PlannedSolver
+from flowsolve.solvers.default.adams import Trust, adams_rows
+
+
+class Rung(NamedTuple):
+    order: int
+    least_steps: int
+    """With fewer, its history would span too much of the solve."""
+    predictor: tuple[float, ...]
+    """The trust in each difference, from `python -m tests.benchmarks.derive_stable`."""
+
+    @property
+    def corrected(self) -> int:
+        """How many differences its corrector takes."""
+        return max(2, self.order - 1)
+
+
+RUNGS = (
+    Rung(2, 1, (-0.074,)),
+    Rung(2, 5, (0.367, -0.235)),
+    Rung(3, 12, (1, -0.911, 0.167)),
+    Rung(4, 20, (1, 1, -2.152, 0.934, -0.119)),
+    Rung(5, 100, (1, 1, 1, -5.522, 4.905, -1.732, 0.224)),
+)
+_RAMP, _TAPER = 1 / 30, 1 / 8
+LONGEST_STEP = 1 / (1 - _RAMP - _TAPER)
+"""Of the own grid, over the mean step."""
+
+
+@dataclass(frozen=True)
+class PlainRule(PlannedSolver):
+    convergence_order = 2
+
+    def default_grid(self, ode: ODE) -> Grid:
+        return tapered
+
+    def plan(self, ode: ODE, times: Sequence[float]) -> Plan:
+        t = np.array(times)
+        rows = adams_rows(t, np.ones_like(t), "velocity", _trust(len(t) - 1))
+        return self._assemble(ode, times, times[:-1], rows)
+
+
+def tapered(steps: int, span: Span, schedule: Schedule) -> Array:
+    """Equal steps that shrink at both ends.
+
+    The ramp keeps the low-order start from capping the order. The taper serves a callable that is
+    a rectified flow, whose velocity sharpens towards the data.
+    """
+    s = np.linspace(0, 1, steps + 1)
+    shares = s - _RAMP * (1 - (1 - s) ** (1 / _RAMP)) - _TAPER * s ** (1 / _TAPER)
+    return span[0] + (span[1] - span[0]) * shares / shares[-1]
+
+
+def _trust(steps: int) -> Trust:
+    """The steps climb the rungs. A long history waits until the start's errors have decayed."""
+    rungs = [rung for rung in RUNGS if rung.least_steps <= steps]
+    predictor = np.zeros((steps, len(rungs[-1].predictor)))
+    corrector = np.ones((steps, rungs[-1].corrected))
+    for rung in rungs:
+        history = len(rung.predictor)
+        first = max(history, rung.least_steps // 7)
+        predictor[first:, :history] = rung.predictor
+        corrector[first:] = np.arange(corrector.shape[1]) < rung.corrected
+    return Trust(predictor, corrector)
