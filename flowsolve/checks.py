@@ -46,8 +46,8 @@ def refuse_gradient(name: str, *values: object) -> None:
     if any(map(wants_gradient, values)):
         raise ValueError(
             f"{name} is read on the host, so it cannot be traced or get a gradient; detach it or "
-            'pass plain numbers. Only span= gets one, with a torch state and solver="dopri5" '
-            "or another adaptive solver"
+            "pass plain numbers. Only span= gets one, from an adaptive solver (rtol=) "
+            "with a torch or JAX state"
         )
 
 

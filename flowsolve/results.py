@@ -1,9 +1,10 @@
 """What a solve hands back."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
-from flowsolve.arrays.aliases import Array, State
+from flowsolve.arrays.aliases import Array, State, Time
 
 
 class SolveError(RuntimeError):
@@ -30,6 +31,24 @@ class Solution:
     """The grid's nodes as a NumPy array; for an adaptive solver, the steps it accepted."""
     trajectory: State = None
     """The states asked for with `save_at`, stacked along a new first axis."""
+    sample_calls: Array = None
+    """With `per_sample`, the number of calls that each sample was in."""
+    end: Time = field(default=None, repr=False)
+    interpolant: Callable[[Time], State] | None = field(default=None, repr=False)
+
+    @property
+    def t(self) -> Time:
+        """The time of `x`: the span's end, or the event's.
+
+        It is a float, unless it has a gradient or an entry for each sample.
+        """
+        return float(self.times[-1]) if self.end is None else self.end
+
+    def at(self, t: Time) -> State:
+        """The state at a time, or a stack of the states at several. It needs `dense=True`."""
+        if self.interpolant is None:
+            raise ValueError("this solution kept only its end; solve with dense=True, or save_at=")
+        return self.interpolant(t)
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,6 +7,7 @@ from flowsolve.arrays.aliases import Model, State, Times
 from flowsolve.arrays.backends import Backend
 from flowsolve.arrays.dispatch import backend_for
 from flowsolve.equations.base import ODE, as_ode
+from flowsolve.equations.breaks import Breaks
 from flowsolve.failures import locate_failure
 from flowsolve.plans.grids import Grid
 from flowsolve.plans.ivp import IVP
@@ -15,9 +16,20 @@ from flowsolve.plans.plan import Plan
 from flowsolve.plans.recording import Callback, Recorder, SaveAt, recorder_for
 from flowsolve.plans.solver import Solver, choose_solver
 from flowsolve.results import Solution
-from flowsolve.solvers.adaptive import Adaptive
+from flowsolve.solvers.adaptive.adams import Adams
 
-_OPTIONS = ("solver", "steps", "times", "grid", "span", "kwargs", "save_at", "callback", "progress")
+_OPTIONS = (
+    "solver",
+    "steps",
+    "times",
+    "grid",
+    "span",
+    "breaks",
+    "kwargs",
+    "save_at",
+    "callback",
+    "progress",
+)
 
 
 def solve(
@@ -29,6 +41,7 @@ def solve(
     times: Times | None = None,
     grid: str | Grid | None = None,
     span: Times | None = None,
+    breaks: Times | None = None,
     kwargs: Mapping[str, Any] | None = None,
     save_at: SaveAt = None,
     callback: Callback | None = None,
@@ -40,18 +53,27 @@ def solve(
     Args:
         ode: a velocity `f(x, t, **kwargs)`, a `FlowODE` or a `LinearODE`.
         x: a number, a NumPy, torch or JAX array, or tuples and dicts of them. It is not changed.
-        solver: a registered name, a solver or a plan. The default makes one call a step.
+        solver: a registered name, a solver or a plan. The default makes one call a step. With
+            `rtol` or another of the options below, and no `steps`, it is "adams".
         steps: the number of steps, on `grid` (a name or a function) or on the solver's own.
         times: the nodes themselves, in place of `steps`, `grid` and `span`.
+        breaks: the times at which the ODE jumps. Each becomes a node, with a fresh start.
         save_at: times, or "nodes", at which to keep the state in `Solution.trajectory`.
         callback: receives a `Step` after each step.
-        **options: for adaptive solvers: `rtol` (1e-5), `atol` (1e-7, and less for a small state),
-            `max_calls` (100,000), and `adjoint`: True for a module's parameters, or a list of them.
+        **options: for adaptive solvers: `rtol` (1e-5), `atol` (a number, or one for each entry),
+            `max_calls` (100,000), `max_step`, `first_step`, `event` (stop where this function of
+            (x, t) changes its sign), `dense` (for `Solution.at`), and `adjoint` (True for a
+            module's parameters, or a list of them). For "adams" also `per_sample`.
 
     Raises:
-        SolveError: if the result is not finite, or `max_calls` runs out.
+        SolveError: if the result is not finite, the step falls to zero, or `max_calls` runs out.
     """
-    backend, layout = backend_for(x), Layout(steps, times, grid, span)
+    backend = backend_for(x)
+    layout = Layout(steps, times, grid, span)
+    if breaks is not None:
+        layout = layout._replace(breaks=Breaks.read(breaks, backend.is_double))
+    if solver is None and steps is None and times is None and (options or breaks is not None):
+        solver = "adams"
     ode = as_ode(ode).for_shape(backend.shape)
     solver = choose_solver(ode, solver)
     for name in options:
@@ -79,6 +101,7 @@ def make_plan(
     times: Times | None = None,
     grid: str | Grid | None = None,
     span: Times | None = None,
+    breaks: Times | None = None,
     shape: Sequence[int] = (),
 ) -> Plan:
     """The plan that `solve` would run with these arguments. The model is not called.
@@ -86,15 +109,15 @@ def make_plan(
     `shape` is the state's, from which a flow without `shift` guesses its data's scale.
     """
     ode = as_ode(ode).for_shape(tuple(shape))
-    return choose_solver(ode, solver).plan_for(ode, Layout(steps, times, grid, span))
+    layout = Layout(steps, times, grid, span, Breaks.read(breaks))
+    return choose_solver(ode, solver).plan_for(ode, layout)
 
 
 def _check_option(solver: Solver, name: str) -> None:
     if name in solver.options:
         return
-    if name in Adaptive.options:
-        raise ValueError(
-            f'{name}= is for adaptive solvers: pass solver="dopri5", or leave it out and set steps='
-        )
-    choices = ", ".join(_OPTIONS + (solver.options or Adaptive.options))
+    if name in Adams.options:
+        owner = 'the solver "adams"' if solver.is_adaptive else "adaptive solvers"
+        raise ValueError(f"{name}= is for {owner}: leave it out, or leave out solver= and steps=")
+    choices = ", ".join(_OPTIONS + (solver.options or Adams.options))
     raise TypeError(f"solve has no option {name!r}; choose from {choices}")

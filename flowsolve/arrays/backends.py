@@ -64,6 +64,10 @@ class Backend:
         """The inverse of `split`."""
         return arrays[0]
 
+    def whole(self, x: State) -> State:
+        """A state in the user's structure, but still in the working dtype."""
+        return x
+
     def as_array(self, x: State) -> Array:
         """A state as one array of `shape`."""
         return x
@@ -156,6 +160,10 @@ class Backend:
         """A time as the model receives it."""
         return t
 
+    def time_vector(self, times: Sequence[float]) -> Array:
+        """One time for each sample."""
+        return self.xp.asarray(times)
+
     def pack_times(self, times: Sequence[float]) -> Array:
         """Times in a form that can be cached; `unpack_times` gives them as the model gets them."""
         return times
@@ -190,6 +198,14 @@ class Backend:
 
     def no_grad(self) -> AbstractContextManager[object]:
         return getattr(self.xp, "no_grad", nullcontext)()
+
+    def detach(self, x: Array) -> Array:
+        """An array's values, without a gradient."""
+        return x
+
+    def has_values(self, x: State) -> bool:
+        """False while a compiler or `vmap` traces it."""
+        return True
 
     def stack(self, states: Sequence[State]) -> State:
         return (

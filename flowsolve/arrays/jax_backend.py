@@ -8,7 +8,7 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
-from flowsolve.arrays.aliases import Model, State, Time
+from flowsolve.arrays.aliases import Array, Model, State, Time
 from flowsolve.arrays.backends import Backend, Terms
 from flowsolve.arrays.host import untraced
 from flowsolve.arrays.operators import Matrix
@@ -28,6 +28,12 @@ class JaxBackend(Backend):
 
     def planning(self) -> AbstractContextManager[object]:
         return untraced()
+
+    def detach(self, x: Array) -> Array:
+        return sys.modules["jax"].lax.stop_gradient(x)
+
+    def has_values(self, x: State) -> bool:
+        return not isinstance(self.detach(x), self._tracer)
 
     def sparse(self, matrix: State) -> State:
         return import_module("jax.experimental.sparse").BCOO.from_scipy_sparse(

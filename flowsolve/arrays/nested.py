@@ -108,6 +108,9 @@ class NestedBackend(Backend):
     def _as_given(self, arrays: Sequence[Array]) -> State:
         return trees.with_leaves(self._structure, arrays)
 
+    def whole(self, x: State) -> State:
+        return self._as_given(self.split(x))
+
     def as_array(self, x: State) -> Array:
         rows = [self.xp.reshape(array, (*self._batch, -1)) for array in self.split(x)]
         return self.xp.concatenate(rows, -1)
@@ -174,6 +177,15 @@ class NestedBackend(Backend):
 
     def time(self, t: float) -> Time:
         return self._main.time(t)
+
+    def time_vector(self, times: Sequence[float]) -> Array:
+        return self._main.time_vector(times)
+
+    def detach(self, x: Array) -> Array:
+        return self._main.detach(x)
+
+    def has_values(self, x: State) -> bool:
+        return all(leaf.has_values(array) for leaf, array in self._pairs(x))
 
     def pack_times(self, times: Sequence[float]) -> Array:
         return self._main.pack_times(times)

@@ -89,6 +89,15 @@ class TorchBackend(Backend):
     def time(self, t: float) -> Time:
         return self.xp.scalar_tensor(t, dtype=self._time_dtype, device=self.device)
 
+    def time_vector(self, times: Sequence[float]) -> Array:
+        return self.pack_times(times)
+
+    def detach(self, x: Array) -> Array:
+        return x.detach()
+
+    def has_values(self, x: State) -> bool:
+        return not (x.is_meta or self.xp._C._functorch.is_batchedtensor(x))
+
     def pack_times(self, times: Sequence[float]) -> Array:
         return self.xp.tensor(times, dtype=self._time_dtype, device=self.device)
 

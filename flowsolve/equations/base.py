@@ -8,7 +8,7 @@ from flowsolve.arrays.aliases import Field, Model, Span, State, Times
 from flowsolve.arrays.backends import Backend
 from flowsolve.arrays.dispatch import backend_for
 from flowsolve.checks import finite_numbers, refuse_gradient
-from flowsolve.equations.frames import DATA, NOISE, Form, Frame
+from flowsolve.equations.frames import DATA, NOISE, Form, Frame, PlainFrame
 from flowsolve.equations.propagators import ConstantGreen, Green
 from flowsolve.equations.schedules import RF, Schedule
 
@@ -76,7 +76,11 @@ class ODE:
 
     def straight_frame(self) -> Frame:
         """The coordinates in which its paths are nearest to straight."""
-        return Frame(ConstantGreen(0.0), "velocity")
+        return PlainFrame()
+
+    def adaptive_frame(self, t: float) -> Frame:
+        """The frame for a solver that chooses its steps, on a span around t."""
+        return self.straight_frame()
 
     def check_form(self, form: Form) -> None:
         """Refuse a plan whose rows want what the model's output cannot be turned into."""

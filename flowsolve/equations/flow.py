@@ -74,6 +74,9 @@ class FlowODE(ODE):
     def straight_frame(self) -> Frame:
         return StraightFrame(self.schedule)
 
+    def adaptive_frame(self, t: float) -> Frame:
+        return StraightFrame(self.schedule, self.scale)
+
     def field(
         self,
         backend: Backend,

@@ -10,10 +10,12 @@ from typing import Literal
 
 import numpy as np
 
+from flowsolve.arrays.backends import Backend
 from flowsolve.arrays.deferred import Costly, Deferred
 from flowsolve.arrays.operators import Weight, entries
 from flowsolve.equations.propagators import ConstantGreen, Green, Integrals, phi_moments
 from flowsolve.equations.schedules import Schedule
+from flowsolve.equations.sums import Sums
 
 Form = Literal["velocity", "forcing"] | tuple[float, float]
 """What a solver wants from a call: x', a LinearODE's b, or (p, q) for p data + q noise."""
@@ -29,14 +31,21 @@ class Frame:
     """Whether steps of equal length have equal coefficients."""
     in_log_snr = False
 
-    def __init__(self, green: Green, form: Form) -> None:
-        self.green = green.modes.green if green.modes else green
-        self.autonomous = isinstance(self.green, ConstantGreen)
+    def __init__(self, green: Green, form: Form, *, shares_steps: bool = True) -> None:
+        """`shares_steps` keeps each step's coefficients for later steps of the same length."""
+        self.green, self._whole = green.modes.green if green.modes else green, green
+        self.autonomous = shares_steps and isinstance(self.green, ConstantGreen)
         self.form = form
         self._known: dict[tuple[str, int], Integrals] = {}
 
     def coordinate(self, t: float) -> float:
         return t
+
+    def time_at(self, u: float) -> float:
+        return u
+
+    def sums(self, backend: Backend) -> Sums:
+        return self._whole.sums(backend)
 
     def scale(self, t: float) -> float:
         """What x is divided by to make its path straight."""
@@ -54,8 +63,10 @@ class Frame:
 
     def integrals(self, s: float, t: float, count: int) -> Integrals:
         """G(t, s), and the integrals of K against powers of the fraction of the step."""
+        if not self.autonomous:
+            return self._integrate(s, t, count)
         key = f"{t - s:.13e}", count
-        if not self.autonomous or key not in self._known:
+        if key not in self._known:
             self._known[key] = self._integrate(s, t, count)
         return self._known[key]
 
@@ -69,6 +80,17 @@ class Frame:
             return False
         size = np.size(entries(self.green.sample((times[0] + times[1]) / 2)))
         return size >= 256 and size * len(times) > 250_000  # a smaller A weighs less than a recipe
+
+
+class PlainFrame(Frame):
+    """The whole velocity in t, with A = 0."""
+
+    def __init__(self) -> None:
+        super().__init__(ConstantGreen(0.0), "velocity")
+
+    def integrals(self, s: float, t: float, count: int) -> Integrals:
+        h = t - s
+        return 1.0, [h / k for k in range(1, count + 1)]
 
 
 class DeferredFrame(Frame):
@@ -104,6 +126,9 @@ class StraightFrame(Frame):
 
     def time_at(self, u: float) -> float:
         return self.schedule.time_at(math.log(u / (1 - u) / self.k))
+
+    def sums(self, backend: Backend) -> Sums:
+        return Sums(backend)
 
     def midpoint(self, s: float, t: float) -> float:
         return self.time_at((self.coordinate(s) + self.coordinate(t)) / 2)

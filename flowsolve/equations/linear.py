@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable, Hashable, Sequence
+from functools import reduce
+from operator import mul
 
 import numpy as np
 
-from flowsolve.arrays.aliases import Field, Model, State
+from flowsolve.arrays.aliases import Field, Model, State, Times
 from flowsolve.arrays.backends import Backend
 from flowsolve.arrays.constants import DeviceCopy
 from flowsolve.arrays.dispatch import backend_for
@@ -21,6 +23,7 @@ from flowsolve.arrays.operators import (
 )
 from flowsolve.checks import refuse_gradient
 from flowsolve.equations.base import ODE
+from flowsolve.equations.breaks import Breaks
 from flowsolve.equations.frames import DeferredFrame, Form, Frame
 from flowsolve.equations.propagators import ConstantGreen, Green, VaryingGreen
 
@@ -74,6 +77,14 @@ class LinearODE(ODE):
         frame = Frame(self.green(), "forcing")
         return DeferredFrame(self.green(), "forcing") if frame.outgrows_memory(times) else frame
 
+    def adaptive_frame(self, t: float) -> Frame:
+        """An A that has no Green's function here is left in the velocity."""
+        A = as_operator(self._A_at(t))
+        is_too_large = isinstance(A, Sparse) and A.values.shape[0] > _MAX_VARYING_ROWS
+        if wants_gradient(entries(A)) or (is_too_large and not self._is_constant):
+            return self.straight_frame()
+        return Frame(self.green(), "forcing", shares_steps=False)
+
     def check_form(self, form: Form) -> None:
         if isinstance(form, tuple):
             raise ValueError("this plan was made for a flow; make a plan for this LinearODE")
@@ -99,11 +110,12 @@ class LinearODE(ODE):
         backend = _backend_of(self._A_at(t))
         return float(backend.xp.finfo(backend.dtype).eps)
 
-    def propagator(self, t: float, s: float) -> Weight:
-        """G(t, s): a number, diagonal or matrix as A is, and on A's backend."""
-        refuse_gradient("a propagator's time", t, s)
-        A = self._A_at((t + s) / 2)
-        G = entries(self.green().propagator(float(t), float(s)))
+    def propagator(self, t: float, s: float, *, breaks: Times | None = None) -> Weight:
+        """G(t, s): a number, diagonal or matrix as A is, and on A's backend.
+
+        `breaks` are the times at which A jumps, without which a short pulse may go unseen.
+        """
+        G, A = entries(self._composed(t, s, breaks)), self._A_at((t + s) / 2)
         own = _backend_of(A)
         if own.xp is not np:
             G = own.cast(G, own.working)
@@ -111,12 +123,16 @@ class LinearODE(ODE):
             G = np.asarray(G).item()
         return Diagonal(G) if isinstance(A, Diagonal) else G
 
-    def propagate(self, x: State, t: float, s: float) -> State:
+    def propagate(self, x: State, t: float, s: float, *, breaks: Times | None = None) -> State:
         """G(t, s) applied to x."""
-        refuse_gradient("a propagator's time", t, s)
-        backend, G = backend_for(x), self.green().propagator(float(t), float(s))
+        backend, G = backend_for(x), self._composed(t, s, breaks)
         backend.check_fits(G)
         return backend.narrow(backend.combine(((0, backend.constant(G)),), [backend.start]))
+
+    def _composed(self, t: float, s: float, breaks: Times | None) -> Weight:
+        refuse_gradient("a propagator's time", t, s)
+        stretches, green = Breaks.read(breaks).stretches((float(s), float(t))), self.green()
+        return reduce(mul, [green.propagator(end, start) for start, end in reversed(stretches)])
 
     def parts(self) -> list[object]:
         return [self.A.values if isinstance(self.A, Diagonal) else self.A, self.b]

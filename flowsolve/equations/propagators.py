@@ -14,7 +14,9 @@ from typing import NamedTuple
 import numpy as np
 
 from flowsolve.arrays.aliases import Array
+from flowsolve.arrays.backends import Backend
 from flowsolve.arrays.operators import Matrix, Weight, dense, entries, same_entries
+from flowsolve.equations.sums import ArraySums, ModalSums, Sums
 from flowsolve.results import SolveError
 
 Integrals = tuple[Weight, list[Weight]]
@@ -67,6 +69,11 @@ class ConstantGreen:
 
     def pinned(self, times: Sequence[float]) -> "ConstantGreen":
         return self
+
+    def sums(self, backend: Backend) -> Sums:
+        if self.modes:
+            return ModalSums(backend, self.modes.into, self.modes.back)
+        return Sums(backend) if type(self.A) is float else ArraySums(backend)
 
     def propagator(self, t: float, s: float) -> Weight:
         if not isinstance(self.A, Matrix):
@@ -170,6 +177,9 @@ class VaryingGreen:
 
     def sample(self, t: float) -> Weight:
         return self.A(t)
+
+    def sums(self, backend: Backend) -> Sums:
+        return ArraySums(backend)
 
     def pinned(self, times: Sequence[float]) -> "VaryingGreen":
         """A copy for a plan. It stops being equal to this once A(t) changes at a few times."""

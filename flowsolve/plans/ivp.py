@@ -28,12 +28,15 @@ class IVP:
     calls: int = 0
     data: State = None
     """What the latest call of `velocity` predicted, if a callback wants it."""
+    details: Mapping[str, Any] | None = None
+    """Further fields of the `Solution`."""
 
     def begin(self, nodes: Sequence[float], order: int | None) -> list[int]:
         """Check and record the start. `order` and the result are as in `Recorder.begin`."""
         self.ode.resolve_times(self.backend, nodes)
         self.ode.check_state(self.backend, (nodes[0] + nodes[-1]) / 2)
-        return self.recorder.begin(self.ode, nodes, order) if self.recorder else []
+        recorder = self.recorder
+        return recorder.begin(self.ode, nodes, order, self.layout.breaks) if recorder else []
 
     def velocity(self, step: float) -> Field:
         """The ODE's field, with its calls counted."""
@@ -56,4 +59,5 @@ class IVP:
 
     def solution(self, x: State, nodes: Sequence[float]) -> Solution:
         trajectory = self.recorder.trajectory() if self.recorder else None
-        return Solution(self.backend.narrow(x), self.calls, np.array(nodes), trajectory)
+        x = self.backend.narrow(x)
+        return Solution(x, self.calls, np.array(nodes), trajectory, **self.details or {})

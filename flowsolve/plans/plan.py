@@ -11,6 +11,7 @@ from flowsolve.arrays.aliases import Model, Span, State
 from flowsolve.arrays.host import untraced
 from flowsolve.checks import finite_numbers
 from flowsolve.equations.base import ODE
+from flowsolve.equations.breaks import Breaks
 from flowsolve.equations.propagators import Green
 from flowsolve.plans import cache, plan_format
 from flowsolve.plans.ivp import IVP
@@ -36,7 +37,10 @@ class PlannedSolver(Solver):
 
     def plan_for(self, ode: ODE, layout: Layout) -> "Plan":
         with untraced():
-            return self.plan(ode, layout.nodes(ode, self.default_grid))
+            nodes, breaks = layout.nodes(ode, self.default_grid), layout.breaks
+            if not breaks.times:
+                return self.plan(ode, nodes)
+            return _in_sequence([self.plan(ode, part) for part in breaks.split(nodes)], breaks)
 
     def program_for(self, ode: ODE, layout: Layout) -> Program:
         if node := layout.single_node(ode):
@@ -46,7 +50,8 @@ class PlannedSolver(Solver):
         if program := cache.find(owner, key):
             return program
         if not cache.cannot_change(layout.grid):  # its nodes are the key
-            return self.program_for(ode, Layout(times=layout.nodes(ode, self.default_grid)))
+            nodes = layout.nodes(ode, self.default_grid)
+            return self.program_for(ode, Layout(times=nodes, breaks=layout.breaks))
         program = super().program_for(ode, layout)
         if ode_key is not None and cache.cannot_change(self):
             cache.keep(owner, key, program, alone=ode.has_large_plans)
@@ -138,7 +143,9 @@ class Plan(PlannedSolver):
         return program
 
     def _check_layout(self, layout: Layout) -> None:
-        steps, times, grid, span = layout
+        steps, times, grid, span, breaks = layout
+        if breaks.times:
+            raise ValueError("a plan has its own grid; pass breaks= to fs.make_plan instead")
         if steps is not None and steps != self.steps:
             raise ValueError(
                 f"this plan or distilled model takes {self.steps} steps, not {steps}; "
@@ -167,6 +174,20 @@ class Plan(PlannedSolver):
 
     def __repr__(self) -> str:
         return f"<Plan of {self.calls} calls over {self.span} on {self.schedule}>"
+
+
+def _in_sequence(plans: Sequence[Plan], breaks: Breaks) -> Plan:
+    """Rows read the tape by lag, so those of a fresh start may follow any others."""
+    times, queries = [plans[0].times[0]], []
+    for plan in plans:
+        low, high = breaks.inside(plan.span)
+        times += plan.times[1:]
+        queries += [min(max(t, low), high) for t in plan.query_times]
+    first, rows = plans[0], [row for plan in plans for row in plan.rows]
+    green = first.green and first.green.pinned(times)
+    return replace(
+        first, times=tuple(times), query_times=tuple(queries), rows=tuple(rows), green=green
+    )
 
 
 def run_to_end(stepper: Stepper, ivp: IVP) -> State:

@@ -52,7 +52,7 @@ class Program:
                 shared[id(row), needed] = _bind(row, needed, 0.0, 1.0, None)
             self.instructions.append(shared[id(row), needed])
         self._is_deferred = self.wants_forcing and any(
-            isinstance(w, Deferred) for _, w in plan.rows[0].next
+            isinstance(w, Deferred) for row in plan.rows for _, w in row.next
         )
         self.report = plan.report
         self._modes = plan.green.modes if plan.green else None

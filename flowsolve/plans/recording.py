@@ -10,6 +10,7 @@ from flowsolve.arrays.aliases import State, Times
 from flowsolve.arrays.backends import Backend
 from flowsolve.checks import finite_numbers
 from flowsolve.equations.base import ODE
+from flowsolve.equations.breaks import NO_BREAKS, Breaks
 from flowsolve.results import Step
 
 SaveAt = Times | str | None
@@ -37,7 +38,9 @@ class Recorder:
         self.index = 0
         self._bar: Any = None
 
-    def begin(self, ode: ODE, nodes: Sequence[float], order: int | None) -> list[int]:
+    def begin(
+        self, ode: ODE, nodes: Sequence[float], order: int | None, breaks: Breaks = NO_BREAKS
+    ) -> list[int]:
         """Start a run, and return the node before each save time.
 
         With order 0 that node's state is saved. With None the solver saves its own.
@@ -50,7 +53,7 @@ class Recorder:
             if not low - slack <= t <= high + slack:
                 raise ValueError(f"save_at holds {t}, which is outside the span {(start, end)}")
         self.save_times = tuple(min(max(t, low), high) for t in self.save_times)
-        before = [] if order is None else self._interpolate(ode, nodes, order)
+        before = [] if order is None else self._interpolate(ode, nodes, order, breaks)
         if self._progress:
             from tqdm.auto import tqdm
 
@@ -58,19 +61,26 @@ class Recorder:
         self._save(self._backend.start)
         return before
 
-    def _interpolate(self, ode: ODE, nodes: Sequence[float], order: int) -> list[int]:
+    def _interpolate(
+        self, ode: ODE, nodes: Sequence[float], order: int, breaks: Breaks
+    ) -> list[int]:
         """Serve each save time from the polynomial through the order + 1 nodes nearest to it.
 
-        A flow is interpolated in coordinates where straight paths are exact.
+        A flow is interpolated in coordinates where straight paths are exact. No polynomial
+        reaches across a break.
         """
         frame = ode.straight_frame()
         u, scale = frame.coordinate, frame.scale
-        sign, count = math.copysign(1, nodes[-1] - nodes[0]), min(order + 1, len(nodes))
+        sign, kinks = math.copysign(1, nodes[-1] - nodes[0]), set(breaks.times)
+        edges = [0, *(i for i, t in enumerate(nodes[1:-1], 1) if t in kinks), len(nodes) - 1]
         before = [
             max(bisect(nodes, sign * t, key=lambda s: sign * s) - 1, 0) for t in self.save_times
         ]
         for slot, (t, node) in enumerate(zip(self.save_times, before, strict=True)):
-            first = min(max(node - (count - 1) // 2, 0), len(nodes) - count)
+            stretch = bisect(edges, node, hi=len(edges) - 1)
+            low, high = edges[stretch - 1], edges[stretch] + 1
+            count = min(order + 1, high - low)
+            first = min(max(node - (count - 1) // 2, low), high - count)
             near = [node] if nodes[node] == t else range(first, first + count)
             for j in near:
                 others = [u(nodes[i]) for i in near if i != j]

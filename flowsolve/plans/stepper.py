@@ -9,6 +9,7 @@ from flowsolve.arrays.aliases import Model, State, Time, Times
 from flowsolve.arrays.backends import Terms
 from flowsolve.arrays.dispatch import backend_for
 from flowsolve.equations.base import ODE, as_ode, takes_float_time
+from flowsolve.equations.breaks import NO_BREAKS, Breaks
 from flowsolve.plans.grids import Grid
 from flowsolve.plans.ivp import IVP
 from flowsolve.plans.layout import Layout
@@ -61,12 +62,14 @@ class Stepper:
         times: Times | None = None,
         grid: str | Grid | None = None,
         span: Times | None = None,
+        breaks: Times | None = None,
         kwargs: Mapping[str, Any] | None = None,
         save_at: SaveAt = None,
         callback: Callback | None = None,
         progress: bool = False,
     ) -> None:
-        backend, layout = backend_for(x), Layout(steps, times, grid, span)
+        backend = backend_for(x)
+        layout = Layout(steps, times, grid, span, Breaks.read(breaks, backend.is_double))
         ode = as_ode(ode).for_shape(backend.shape)
         with backend.planning():
             program = choose_solver(ode, solver).program_for(ode, layout)
@@ -220,7 +223,8 @@ class Stepper:
         if recorder and self._detours:
             self._slot, start, end = self._detours.pop()
             self._end, self._recorder = self.state, None
-            self._load(one_step("etdrk4", ivp.ode, start, end), recorder.states[self._slot])
+            program = one_step("etdrk4", ivp.ode, start, end, ivp.layout.breaks)
+            self._load(program, recorder.states[self._slot])
         else:
             self.done, self._tape = True, []
 
@@ -237,9 +241,12 @@ class Stepper:
         return twin
 
 
-def one_step(solver: str, ode: ODE, start: float, end: float) -> Program:
+def one_step(
+    solver: str, ode: ODE, start: float, end: float, breaks: Breaks = NO_BREAKS
+) -> Program:
     """A step aside from the main run. It is not cached, so as not to push that run's plan out."""
-    return Program(SOLVERS.resolve(solver).plan_for(ode, Layout(times=(start, end))), ode)
+    layout = Layout(times=(start, end), breaks=breaks)
+    return Program(SOLVERS.resolve(solver).plan_for(ode, layout), ode)
 
 
 def _finished() -> ValueError:

@@ -1,7 +1,9 @@
 """The built-in solvers."""
 
 from flowsolve.plans.solver import SOLVERS
-from flowsolve.solvers.adaptive import Adaptive
+from flowsolve.solvers.adaptive.adams import Adams
+from flowsolve.solvers.adaptive.embedded import Embedded
+from flowsolve.solvers.adaptive.stiff import Stiff
 from flowsolve.solvers.default import Default
 from flowsolve.solvers.runge_kutta import ETDRK4, RungeKutta
 from flowsolve.solvers.unipc import DDIM, DPMPP, IPNDM, UniPC
@@ -25,9 +27,13 @@ SOLVERS.entries.update(
     dpmpp=DPMPP,
     ipndm=IPNDM,
     unipc=UniPC(),
-    adaptive_heun=Adaptive("adaptive_heun", 2),
-    fehlberg2=Adaptive("fehlberg2", 2),
-    bosh3=Adaptive("bosh3", 3),
-    dopri5=Adaptive("dopri5", 5),
-    dopri8=Adaptive("dopri8", 8),
+    adams=Adams(),
+    adaptive_heun=Embedded("adaptive_heun", 2),
+    fehlberg2=Embedded("fehlberg2", 2, caution=100.0),
+    bosh3=Embedded("bosh3", 3),
+    dopri5=Embedded("dopri5", 5),
+    dopri8=Embedded("dopri8", 8),
+    bdf=Stiff("BDF", 1),
+    radau=Stiff("Radau", 5),
+    lsoda=Stiff("LSODA", 1),
 )

@@ -31,14 +31,21 @@ class Window:
 Weights = Callable[[Window], Sequence[Weight]]
 
 
+def newton_weights(nodes: Sequence[float], moments: Sequence[Weight]) -> list[Weight]:
+    """The exact step for N = 1, (s - nodes_0), (s - nodes_0) (s - nodes_1), ...: one a moment."""
+    weights = list(moments)
+    last = len(weights) - 1
+    for k in range(last):
+        if node := nodes[k]:
+            for i in range(last, k, -1):
+                weights[i] = weights[i] - node * weights[i - 1]
+    return weights
+
+
 def polynomial_weights(nodes: Sequence[float], moments: Sequence[Weight]) -> list[Weight]:
     """The w with sum_j w_j nodes_j^k = moments_k, by Bjorck and Pereyra's algorithm."""
     count = len(nodes)
-    weights = list(moments[:count])
-    for k in range(count - 1):
-        if nodes[k]:
-            for i in range(count - 1, k, -1):
-                weights[i] = weights[i] - nodes[k] * weights[i - 1]
+    weights = newton_weights(nodes, moments[:count])
     for k in range(count - 2, -1, -1):
         for i in range(k + 1, count):
             weights[i] = weights[i] / (nodes[i] - nodes[i - k - 1])

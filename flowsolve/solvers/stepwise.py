@@ -24,13 +24,19 @@ class StepSolver(Solver):
 
     def run(self, ivp: IVP) -> tuple[State, Sequence[float]]:
         nodes = ivp.layout.single_node(ivp.ode) or ivp.layout.nodes(ivp.ode, self.default_grid)
+        grids = ivp.layout.breaks.split(nodes) if len(nodes) > 1 else []
+        nodes = (nodes[0], *[t for grid in grids for t in grid[1:]])
         ivp.begin(nodes, self.convergence_order)
         x, accept, steps = ivp.backend.start, ivp.backend.accept, list(pairwise(nodes))
         velocity = ivp.velocity(min((abs(t - s) for s, t in steps[:1] + steps[-1:]), default=0.0))
 
         def f(x: State, t: float) -> State:
             at_end = abs(t - end) <= 4e-16 * (abs(start) + abs(end))  # start + h may round past it
-            return 1.0 * velocity(x, end if at_end else float(t))  # a copy: models reuse buffers
+            t = end if at_end else float(t)
+            if ivp.layout.breaks.times:
+                low, high = ivp.layout.breaks.inside((start, end))
+                t = min(max(t, low), high)
+            return 1.0 * velocity(x, t)  # a copy: models reuse buffers
 
         for start, end in steps:
             x = accept(self.step(f, x, start, end - start), "step function")

@@ -42,6 +42,14 @@ class WrappedNetwork:
         return self.locate(torch.empty(0, device="cpu")).device
 
     @property
+    def compute_dtype(self) -> torch.dtype:
+        """Outputs are widened to float32, but are only as precise as this."""
+        placement = self.locate(torch.empty(0, device="cpu"))
+        if torch.is_autocast_enabled(placement.device.type):
+            return torch.get_autocast_dtype(placement.device.type)
+        return placement.dtype
+
+    @property
     def flowsolve_record(self) -> Record:
         """Read from the device only when it has changed, so that a solve compiles to one graph."""
         if (stored := first_buffer(self._layers)) is not self._stored:

@@ -92,7 +92,7 @@ def test_the_adjoint_refuses_to_lose_a_closures_parameters():
 
 
 def test_jax_is_refused():
-    with pytest.raises(TypeError, match="fixed-grid"):
+    with pytest.raises(TypeError, match="adams"):
         fs.solve(lambda x, t: x, jnp.ones(1), solver="dopri5")
 
 

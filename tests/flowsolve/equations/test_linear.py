@@ -131,7 +131,7 @@ def test_every_solver_runs_on_a_batch(name, convert):
         fs.UniPC(2, "bh1"),
         fs.UniPC(2, "bh2"),
     ]:
-        adaptive = solver in ("adaptive_heun", "bosh3", "dopri5", "dopri8", "fehlberg2")
+        adaptive = fs.get_solver(solver).is_adaptive
         end = fs.solve(
             ode, convert(x), solver=solver, steps=None if adaptive else 30, span=(0, 0.3)
         ).x

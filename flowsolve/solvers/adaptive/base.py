@@ -1,0 +1,60 @@
+"""What an adaptive method provides: `march`, which crosses one smooth stretch of the span.
+
+A `Course` does all else for every method: tolerances, the budget, breaks, singular ends, events,
+saved states, dense output and gradients.
+"""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import ClassVar
+
+from flowsolve.arrays.aliases import Span, State
+from flowsolve.arrays.backends import Backend
+from flowsolve.equations.base import ODE
+from flowsolve.equations.frames import Frame, PlainFrame
+from flowsolve.plans.ivp import IVP
+from flowsolve.plans.solver import Solver
+from flowsolve.solvers.adaptive.calls import Call
+from flowsolve.solvers.adaptive.course import Course
+from flowsolve.solvers.adaptive.dense import Piece, for_user
+from flowsolve.solvers.adaptive.settings import Settings
+
+
+class Adaptive(Solver):
+    is_adaptive = True
+    options: ClassVar[tuple[str, ...]] = Settings.NAMES
+
+    @abstractmethod
+    def march(self, course: Course, x: State, slope: State, span: Span) -> Iterator[Call | Piece]:
+        """Yield a `Piece` for each accepted step, of which the last ends exactly on span[1].
+
+        `slope` is the model's output at the start, in the frame's form. For further outputs, call
+        `course.caller.velocity`, or yield `course.caller.ask(x, t)` and then `read` it, which lets
+        the calls of many samples be made as one.
+        """
+
+    def frame(self, ode: ODE, t: float) -> Frame:
+        """The ODE as the method sees it, on a span around t."""
+        return PlainFrame()
+
+    def check(self, backend: Backend) -> None:
+        """Refuse a state that the method cannot take."""
+
+    def default_rtol(self) -> float:
+        return 1e-5
+
+    def default_atol(self, rtol: float, values: int) -> float:
+        """For a sample of size 1 that has this many values."""
+        return self.default_rtol() / 100
+
+    def run(self, ivp: IVP) -> tuple[State, Sequence[float]]:
+        course = Course(self, ivp, Settings.read(ivp))
+        save_times = ivp.recorder.save_times if ivp.recorder else ()
+        with course.caller.prepared() as answer:
+            for call in course.run(save_times):
+                answer(call)
+        if ivp.recorder and save_times:
+            ivp.recorder.states = course.saved_states()
+        curve = for_user(course.interpolant(), ivp.backend) if course.settings.dense else None
+        ivp.details = {"end": course.end_time, "interpolant": curve}
+        return course.x, course.nodes

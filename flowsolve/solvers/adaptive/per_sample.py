@@ -1,0 +1,221 @@
+"""Each sample on its own course. Their calls go through the model together, in rounds.
+
+Where no gradient is recorded, the courses run on NumPy copies: a sample's few small operations
+cost far less there, and a device is waited for once a round.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from flowsolve.arrays import trees
+from flowsolve.arrays.aliases import Array, Model, State
+from flowsolve.arrays.backends import Backend
+from flowsolve.arrays.conditions import is_column
+from flowsolve.arrays.dispatch import backend_for
+from flowsolve.arrays.host import to_host, wants_gradient
+from flowsolve.plans.ivp import IVP
+from flowsolve.results import SolveError
+from flowsolve.solvers.adaptive.calls import Call
+from flowsolve.solvers.adaptive.course import Course
+from flowsolve.solvers.adaptive.dense import for_user
+from flowsolve.solvers.adaptive.settings import Settings
+from flowsolve.solvers.adaptive.tolerance import given_atols, model_roundoff
+
+if TYPE_CHECKING:
+    from flowsolve.solvers.adaptive.base import Adaptive
+
+
+class _GradientFound(Exception):
+    """The model's output needs a gradient, which NumPy copies would lose."""
+
+
+def solve_each(solver: "Adaptive", ivp: IVP) -> tuple[State, Array]:
+    """The final states, and each sample's nodes in a row that is filled up with NaN."""
+    settings, backend, recorder = Settings.read(ivp), ivp.backend, ivp.recorder
+    if len({leaf.shape[:1] for leaf in backend.leaves}) > 1 or not all(backend.shape[:1] or [0]):
+        raise ValueError("per_sample needs one or more samples on the first axis of every array")
+    if settings.adjoint is not None or (recorder and (recorder.wants_data or recorder.saves_nodes)):
+        raise ValueError(
+            'with per_sample no nodes are shared; leave out adjoint=, callback= and save_at="nodes"'
+        )
+    inputs = trees.leaves([list(backend.split(backend.start)), ivp.layout.span])
+    has_other_code = settings.event or ivp.ode.linear_term(backend)  # which expects this backend
+    needs_backend = has_other_code or any(map(wants_gradient, inputs))
+    try:
+        return _Batch(solver, ivp, settings, on_host=not needs_backend).solve()
+    except _GradientFound:
+        return _Batch(solver, ivp, settings, on_host=False).solve()
+
+
+class _Batch:
+    def __init__(self, solver: "Adaptive", ivp: IVP, settings: Settings, on_host: bool) -> None:
+        self._ivp, self._backend, self._settings = ivp, ivp.backend, settings
+        self._on_host = on_host and ivp.backend.library != "numpy"
+        self._count = count = ivp.backend.shape[0]
+        self._columns = _columns(ivp.kwargs, ivp.options["per_sample"], count)
+        spans = _spans(ivp.layout.span, count)
+        backend, atols = ivp.backend, given_atols(settings.atol, ivp.backend)
+        self._courses = []
+        for index, x in enumerate(self._samples(backend.start, backend)):
+            own = backend_for(x)
+            shares = zip(atols, backend.leaves, strict=True)
+            atol = backend.whole(backend.join([_share(a, leaf.shape, index) for a, leaf in shares]))
+            sample = IVP(ivp.ode, own, ivp.layout._replace(span=spans[index]))
+            self._courses.append(Course(solver, sample, replace(settings, atol=atol)))
+
+    def solve(self) -> tuple[State, Array]:
+        ivp, courses, recorder = self._ivp, self._courses, self._ivp.recorder
+        ends = [t for course in courses for t in course.span]
+        ivp.ode.resolve_times(self._backend, (min(ends), max(ends)))
+        if recorder:
+            recorder.begin(ivp.ode, (min(ends), max(ends)), None)
+        runs = {
+            i: course.run(recorder.save_times if recorder else ())
+            for i, course in enumerate(courses)
+        }
+        prepare = getattr(ivp.ode.model, "prepared", None)
+        with prepare() if prepare else nullcontext() as model:
+            while calls := _next_calls(runs):
+                self._answer(calls, model)
+                ivp.reach(np.nan, None)  # a tick of the progress bar
+
+        if recorder and recorder.save_times:
+            saved = zip(*[course.saved_states() for course in courses], strict=True)
+            recorder.states = [self._joined(states) for states in saved]
+        ivp.details = {
+            "end": self._end_times(),
+            "sample_calls": np.array([course.ivp.calls for course in courses]),
+        }
+        if self._settings.dense:
+            curves = [course.interpolant() for course in courses]
+            ivp.details["interpolant"] = for_user(
+                lambda t: self._joined([curve(t) for curve in curves]), self._backend
+            )
+        nodes = np.full((self._count, max(len(course.nodes) for course in courses)), np.nan)
+        for row, course in zip(nodes, courses, strict=True):
+            row[: len(course.nodes)] = course.nodes
+        return self._joined([course.x for course in courses]), nodes
+
+    def _answer(self, calls: Mapping[int, Call], model: Model | None) -> None:
+        """One call of the model, for the samples that are not finished."""
+        ivp, is_whole = self._ivp, len(calls) == self._count
+        x = self._joined([call.x for call in calls.values()])
+        backend = self._backend if is_whole else backend_for(self._backend.narrow(x))
+        times = self._backend.time_vector([call.t for call in calls.values()])
+        kwargs = ivp.kwargs if is_whole else self._conditions(list(calls))
+        ivp.calls += 1
+        try:
+            raw = backend.call(model or ivp.ode.model_on(backend), x, times, kwargs)
+            output = backend.accept(raw)
+        except Exception as error:
+            error.add_note(
+                f"With per_sample the model received {len(calls)} of the {self._count} samples, "
+                f"and a t of shape ({len(calls)},). Pass what differs between samples in kwargs=."
+            )
+            raise
+        if self._on_host and any(map(wants_gradient, backend.split(output))):
+            raise _GradientFound
+        if ivp.calls <= 2:  # a course sees only its share, which is in the working dtype
+            roundoff = model_roundoff(ivp.ode.model, backend, raw)
+            for course in self._courses:
+                course.known_roundoff = roundoff
+        for call, share in zip(calls.values(), self._samples(output, backend), strict=True):
+            call.output = share
+
+    def _samples(self, x: State, backend: Backend) -> list[State]:
+        """Each sample, as a batch of one."""
+        arrays = backend.split(x)
+        if self._on_host:
+            arrays = [
+                _as_numpy(array, leaf) for array, leaf in zip(arrays, backend.leaves, strict=True)
+            ]
+        samples = zip(*[list(array[:, None]) for array in arrays], strict=True)
+        return [backend.whole(backend.join(sample)) for sample in samples]
+
+    def _joined(self, states: Sequence[State]) -> State:
+        backend = self._backend
+        concatenate = np.concatenate if self._on_host else backend.xp.concatenate
+        columns = zip(backend.leaves, zip(*map(backend.split, states), strict=True), strict=True)
+        return backend.join([leaf.cast(concatenate(each), leaf.working) for leaf, each in columns])
+
+    def _conditions(self, samples: list[int]) -> dict[str, Any]:
+        def take(place: str, value: Any) -> Any:
+            if place not in self._columns:
+                return value
+            if isinstance(value, list | tuple):
+                return type(value)(value[i] for i in samples)
+            return value[np.array(samples)]
+
+        return {
+            name: trees.map_named(take, value, name=name, is_leaf=_column_test(self._count))
+            for name, value in self._ivp.kwargs.items()
+        }
+
+    def _end_times(self) -> Array:
+        times = self._backend.time_vector([course.nodes[-1] for course in self._courses])
+        if all(course.end_time is None for course in self._courses):
+            return times
+        each = zip(self._courses, times, strict=True)
+        return self._backend.xp.stack([t if c.end_time is None else c.end_time for c, t in each])
+
+
+def _next_calls(runs: dict[int, Iterator[Call]]) -> dict[int, Call]:
+    """Run each course up to its next call, and drop those that finish."""
+    calls = {}
+    for index, run in list(runs.items()):
+        try:
+            calls[index] = next(run)
+        except StopIteration:
+            del runs[index]
+        except SolveError as error:
+            cause = f"in sample {index}, {error.args[0]}"
+            raise SolveError(cause, error.t, error.step, error.calls) from None
+    return calls
+
+
+def _as_numpy(array: Array, leaf: Backend) -> Array:
+    host = to_host(array)
+    return host if leaf.is_double else host.astype(np.complex64 if leaf.is_complex else np.float32)
+
+
+def _share(atol: Array, shape: tuple[int, ...], index: int) -> Array:
+    return np.broadcast_to(atol, shape)[index : index + 1] if np.ndim(atol) else atol
+
+
+def _spans(span: Any, count: int) -> list[Any]:
+    """Each end is a number, or has one entry a sample."""
+    if span is None:
+        return [span] * count
+    if getattr(span, "ndim", 1) != 1 or len(span) != 2:
+        raise ValueError("span must be a pair (start, end), each a number or one for each sample")
+    ends = []
+    for end in span:
+        if (shape := _shape(end)) not in ((), (count,)):
+            raise ValueError(f"an end of span has shape {shape}; give one time, or {count}")
+        ends.append(list(end) if shape else [end] * count)
+    return list(zip(*ends, strict=True))
+
+
+def _shape(value: Any) -> tuple[int, ...]:
+    return (len(value),) if isinstance(value, list | tuple) else tuple(getattr(value, "shape", ()))
+
+
+def _column_test(count: int) -> Any:
+    return lambda node: is_column(node, count)
+
+
+def _columns(kwargs: Mapping[str, Any], chosen: Any, count: int) -> set[str]:
+    """The places in kwargs that have one entry a sample: all that are as long as the batch."""
+    names = list(kwargs) if chosen is True else [chosen] if isinstance(chosen, str) else chosen
+    if unknown := [name for name in names if name not in kwargs]:
+        raise ValueError(f"per_sample names {unknown[0]!r}, which is not in kwargs")
+    return {
+        place
+        for name in names
+        for place, value in trees.named_leaves(kwargs[name], name, _column_test(count)).items()
+        if _shape(value)[:1] == (count,)
+    }

@@ -1,0 +1,152 @@
+import math
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from scipy.integrate import solve_ivp
+from scipy.linalg import expm
+
+import flowsolve as fs
+from flowsolve.solvers.adaptive import adams, differences
+from flowsolve.testing import check_solver
+from tests.benchmarks import detest
+from tests.gaussian import PREDICTIONS, SCHEDULES, Spy, exact, flow
+
+
+@pytest.mark.parametrize("solver", ["adams", "bdf", "radau", "lsoda"])
+def test_the_contract(solver):
+    check_solver(solver)
+
+
+def test_it_needs_no_torch():
+    code = "import sys, flowsolve as fs; x = fs.solve(lambda x, t: -x, [1.0], rtol=1e-8).x\n"
+    code += "assert abs(x[0] - 0.36787944) < 1e-7 and not {'torch', 'scipy'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("name", ["A3", "B1", "B5", "C5", "D2", "E2", "E3"])
+def test_the_error_follows_the_tolerance_at_one_call_a_step(name):
+    f, x = detest.PROBLEMS[name]
+    for tolerance in (1e-5, 1e-7, 1e-9):
+        solution = fs.solve(f, x, span=detest.SPAN, rtol=tolerance)
+        assert np.abs(solution.x - detest.reference(name)).max() < 300 * tolerance
+        assert solution.calls < 1.2 * len(solution.times)
+
+
+def test_a_step_has_the_weights_of_unipc():
+    past, h = [0.0, -0.3, -0.4], 0.2
+    nodes, weights, _, _ = adams._weights(past, h, [h / k for k in range(1, 5)])
+    outputs = np.array([1.0, 3.0, 2.0])
+    first, second = np.diff(outputs) / np.diff(nodes)
+    second = (second - first) / nodes[2]
+    ours = np.dot(weights, [outputs[0], first * -nodes[1], second * nodes[1] * nodes[2]])
+    theirs = fs.solvers.multistep.polynomial_weights(nodes, [h / k for k in range(1, 4)])
+    assert ours == pytest.approx(np.dot(theirs, outputs))
+
+
+@pytest.mark.parametrize("x", [0.3, [0.3, 2.0], np.linspace(0.1, 2, 12).reshape(3, 4) + 0.1j])
+def test_the_quick_paths_take_the_same_steps(x, monkeypatch):
+    def run():
+        return fs.solve(lambda x, t: np.sin(3 * t - x), x, rtol=1e-4, span=(0, 1.5), save_at=[1.0])
+
+    quick = run()
+    monkeypatch.setattr(
+        adams,
+        "differences_for",
+        lambda frame, tol, *rest: differences.Differences(frame.sums(tol.backend), tol, *rest),
+    )
+    general = run()
+    np.testing.assert_allclose(quick.times, general.times, rtol=1e-6)
+    np.testing.assert_allclose(quick.trajectory, general.trajectory, rtol=1e-9)
+
+
+@pytest.mark.parametrize("prediction", PREDICTIONS)
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_a_flow_from_end_to_end_and_back(name, prediction):
+    ode, factor = flow(SCHEDULES[name], prediction), exact(SCHEDULES[name])
+    there = fs.solve(ode, 1.0, rtol=1e-6, dense=True)
+    assert there.x == pytest.approx(factor, rel=2e-5)
+    assert there.at(0.9) == pytest.approx(exact(SCHEDULES[name], 0, 0.9), rel=2e-5)
+    assert there.calls < 80
+    back = fs.solve(ode, torch.ones(2), rtol=1e-4, span=(1, 0))
+    assert back.x.tolist() == pytest.approx([1 / factor] * 2, rel=2e-3)
+
+
+RATES = np.array([-1.0, -300.0, -1e5])
+BASIS = np.linalg.qr(np.random.default_rng(0).normal(size=(3, 3)))[0]
+
+
+@pytest.mark.parametrize(
+    "A",
+    [
+        -1e4,
+        RATES,
+        BASIS * RATES @ BASIS.T,
+        np.array([[-1e3, 1e3, 0], [0, -1e3, 0], [0, 0, -1]]),
+        lambda t: RATES * (1 + t),
+    ],
+)
+@pytest.mark.parametrize("convert", [np.asarray, torch.tensor])
+def test_a_stiff_linear_part_costs_no_steps(A, convert):
+    def b(x, t):
+        return math.cos(3 * t) - x * x
+
+    ode, times = fs.LinearODE(A, b), [0.013, 0.4, 1.0]
+    solution = fs.solve(ode, convert(np.ones(3)), rtol=1e-6, save_at=times)
+    options = {"method": "LSODA", "t_eval": times, "rtol": 1e-10, "atol": 1e-12}
+    truth = solve_ivp(lambda t, x: ode.velocity(x, t), (0, 1), np.ones(3), **options).y.T
+    np.testing.assert_allclose(solution.trajectory, truth, atol=2e-6)
+    assert solution.calls < 150
+
+
+def test_an_A_that_needs_a_gradient_gets_it():
+    A = torch.tensor([[0.0, 1], [-2, -1]], dtype=torch.float64, requires_grad=True)
+    x = torch.ones(2, dtype=torch.float64)
+    end = fs.solve(fs.LinearODE(A), x, rtol=1e-8).x
+    np.testing.assert_allclose(end.detach(), expm(A.detach().numpy()) @ x.numpy(), atol=1e-7)
+    (ours,), (truth,) = (torch.autograd.grad(y.sum(), A) for y in (end, A.matrix_exp() @ x))
+    torch.testing.assert_close(ours, truth, rtol=1e-5, atol=1e-6)
+
+
+def test_jax_gets_gradients_to_the_state_the_model_the_span_and_an_event():
+    def end(x, rate, T):
+        return fs.solve(lambda x, t: rate * x, x, span=(0, T), rtol=1e-4).x
+
+    gradients = jax.grad(end, (0, 1, 2))(jnp.array(2.0), -1.0, 0.5)
+    assert np.array(gradients) == pytest.approx(math.exp(-0.5) * np.array([1, 1, -2]), rel=1e-3)
+
+    def halving_time(rate):
+        return fs.solve(lambda x, t: -rate * x, jnp.ones(()), event=lambda x, t: x - 0.5).t
+
+    assert jax.grad(halving_time)(2.0) == pytest.approx(-math.log(2) / 4, rel=1e-3)
+    with pytest.raises(TypeError, match="jit the model alone"):
+        jax.jit(end)(jnp.array(2.0), -1.0, 0.5)
+
+
+def test_a_nested_state_and_a_reused_buffer():
+    buffer = np.empty(2)
+
+    def f(x, t):
+        buffer[:] = -x["a"]
+        return {"a": buffer, "b": math.cos(t)}
+
+    end = fs.solve(f, {"a": np.ones(2), "b": 0.0}, rtol=1e-7).x
+    assert (*end["a"], end["b"]) == pytest.approx((1 / math.e, 1 / math.e, math.sin(1)), abs=1e-6)
+
+
+@pytest.mark.parametrize("x", [0.0, np.zeros(2), torch.zeros(2, 3)])
+def test_a_jump_and_a_silent_start_are_followed(x):
+    end = fs.solve(lambda x, t: 0 * x + float(t > 0.37), x, rtol=1e-5).x
+    assert np.asarray(end) == pytest.approx(0.63, abs=1e-4)
+    end = fs.solve(lambda x, t: 0 * x + math.sin(t) ** 2, x, rtol=1e-5, span=(0, 4 * math.pi)).x
+    assert np.asarray(end) == pytest.approx(2 * math.pi, abs=1e-3)
+
+
+def test_a_span_far_from_zero():
+    spy = Spy(lambda x, t: torch.cos(t - 1.7e9).float().expand(1))
+    end = fs.solve(spy, torch.zeros(1), rtol=1e-5, span=(1.7e9, 1.7e9 + 10)).x
+    assert end.item() == pytest.approx(math.sin(10), abs=1e-3)

@@ -1,0 +1,211 @@
+"""What every adaptive solver can do."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+
+import flowsolve as fs
+import flowsolve_torch as ft
+from tests.gaussian import Spy
+
+every_kind = pytest.mark.parametrize("solver", ["adams", "dopri5", "dopri8", "radau", "lsoda"])
+PULSED = math.exp(-2) + 20 * (math.exp(-0.95) - math.exp(-1))
+
+
+def pulse(x, t):
+    return -x + 20.0 * (1 < t < 1.05)
+
+
+def ball(x, t, gravity=9.81):
+    return (x[1], -gravity + 0 * x[0])
+
+
+def oscillator(x, t):
+    return np.array([x[1], -x[0]])
+
+
+@every_kind
+@pytest.mark.parametrize("x", [1.0, torch.ones(1)])
+def test_breaks_find_a_pulse_in_both_directions(solver, x):
+    options = {"solver": solver, "breaks": [1.05, 7, 1.0]}
+    solution = fs.solve(pulse, x, span=(0, 2), **options)
+    assert float(solution.x) == pytest.approx(PULSED, abs=3e-5)
+    assert {1.0, 1.05} < set(solution.times)
+    assert solution.calls < 200
+    assert float(fs.solve(pulse, solution.x, span=(2, 0), **options).x) == pytest.approx(
+        1, abs=3e-4
+    )
+
+
+@every_kind
+def test_max_step_finds_a_pulse_and_first_step_is_taken(solver):
+    solution = fs.solve(pulse, 1.0, solver=solver, span=(0, 2), max_step=0.04, first_step=1e-4)
+    assert solution.x == pytest.approx(PULSED, abs=1e-3)
+    assert np.diff(solution.times).max() <= 0.04 * (1 + 1e-12)
+    assert solution.times[1] == pytest.approx(1e-4)
+
+
+@pytest.mark.parametrize("solver", ["adams", "dopri5", "radau"])
+@pytest.mark.parametrize("as_state", [np.array, lambda pair: {"slow": pair[0], "fast": pair[1]}])
+def test_an_atol_for_each_component(solver, as_state):
+    def run(atol):
+        def f(x, t):
+            return as_state([0.0, 1e-8 * math.cos(30 * t)])
+
+        end = fs.solve(f, as_state([1.0, 0.0]), solver=solver, atol=as_state(atol)).x
+        return (end["fast"] if isinstance(end, dict) else end[1]) * 30e8 - math.sin(30)
+
+    assert abs(run([1e-3, 1e-14])) < 1e-3 < abs(run([1e-14, 1e-3]))
+
+
+@every_kind
+@pytest.mark.parametrize("end", [6, -6])
+def test_dense_output(solver, end):
+    solution = fs.solve(oscillator, [1.0, 0], solver=solver, rtol=1e-8, span=(0, end), dense=True)
+    times = np.linspace(0, end, 12)
+    np.testing.assert_allclose(solution.at(times)[:, 0], np.cos(times), atol=2e-6)
+    np.testing.assert_array_equal(solution.at(end), solution.x)
+    with pytest.raises(ValueError, match="outside"):
+        solution.at(-end)
+
+
+@every_kind
+def test_a_ball_bounces_from_event_to_event(solver):
+    x, t, fall = (1.0, np.zeros(())), 0.0, math.sqrt(2 / 9.81)
+    for bounce in range(3):
+        hit = fs.solve(ball, x, solver=solver, span=(t, 9), rtol=1e-8, event=lambda x, t: x[0])
+        x, t = (hit.x[0], np.array(-hit.x[1])), hit.t
+        assert (t, x[0]) == pytest.approx(((2 * bounce + 1) * fall, 0), abs=1e-5)
+
+
+def test_the_first_of_several_events_stops_the_solve():
+    options = {"rtol": 1e-8, "span": (0, 9), "save_at": [0.5, 3]}
+    hit = fs.solve(oscillator, [1.0, 0], event=lambda x, t: x - [0, -0.5], **options)
+    assert hit.t == pytest.approx(math.pi / 6)
+    np.testing.assert_allclose(hit.trajectory[:, 0], [math.cos(0.5), math.nan], atol=1e-7)
+    assert fs.solve(oscillator, [1.0, 0], event=lambda x, t: x - 2, **options).t == 9
+
+
+@pytest.mark.parametrize("solver", ["adams", "dopri5"])
+@pytest.mark.parametrize("adjoint", [None, []])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_an_events_time_has_a_gradient(solver, adjoint, dtype):
+    leaves = [torch.tensor(v, dtype=dtype, requires_grad=True) for v in (3.0, 9.0, 1.0, 0.25)]
+    height, gravity, floor, start = leaves
+    hit = fs.solve(
+        ball,
+        (height, 0 * height),
+        solver=solver,
+        span=(start, 5),
+        kwargs={"gravity": gravity},
+        event=lambda x, t: x[0] - floor,
+        adjoint=adjoint,
+    )
+    fall = (2 * (height - floor) / gravity).sqrt()
+    ours, truth = hit.t + 0.3 * hit.x[1], start + fall - 0.3 * gravity * fall
+    gradients = [torch.stack(torch.autograd.grad(y, leaves)) for y in (ours, truth)]
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("solver", ["adams", "dopri5", "radau"])
+def test_the_adjoint_serves_saved_states_and_breaks(solver):
+    push = torch.tensor(20.0, dtype=torch.float64, requires_grad=True)
+    x = torch.ones(1, dtype=torch.float64, requires_grad=True)
+    options = {"span": (0, 2), "breaks": [1, 1.05], "save_at": [2, 0, 0.5], "adjoint": [push]}
+    path = fs.solve(lambda x, t: -x + push * (1 < t < 1.05), x, solver=solver, **options).trajectory
+    path.sum().backward()
+    assert x.grad.item() == pytest.approx(1 + math.exp(-0.5) + math.exp(-2), rel=1e-4)
+    assert push.grad.item() == pytest.approx(math.exp(-0.95) - math.exp(-1), rel=1e-3)
+
+
+@pytest.mark.parametrize("solver", ["adams", "dopri5"])
+@pytest.mark.parametrize("how", ["wrapped", "output", "widened"])
+def test_the_default_tolerance_follows_half_precision(solver, how):
+    torch.manual_seed(0)
+    net = torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.Tanh(), torch.nn.Linear(32, 16))
+    x = torch.randn(4, 16)
+
+    class Velocity(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = net
+
+        def forward(self, x, t):
+            return 4 * self.net(x.to(net[0].weight.dtype))
+
+    with torch.no_grad():
+        precise = fs.solve(Velocity(), x, solver=solver)
+        half = Velocity().bfloat16()
+        model = {
+            "wrapped": ft.wrap(half),
+            "output": half,
+            "widened": lambda x, t: half(x, t).float(),
+        }
+        rough = fs.solve(model[how], x, solver=solver)
+    assert rough.calls <= precise.calls
+    assert (rough.x - precise.x).square().mean().sqrt() < 0.02
+
+
+def test_round_numbers_are_not_taken_for_half_precision():
+    k = np.arange(1, 21) / 4
+    end = fs.solve(lambda x, t: k * np.cos(k * t), np.ones(20), solver="adams").x
+    np.testing.assert_allclose(end, 1 + np.sin(k), atol=2e-5)
+
+
+@pytest.mark.parametrize("solver", ["bdf", "radau", "lsoda"])
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_robertson(solver, dtype):
+    def f(y, t):
+        slow, fast = 0.04 * y[0] - 1e4 * y[1] * y[2], 3e7 * y[1] ** 2
+        return np.array([-slow, slow - fast, fast], dtype)
+
+    solution = fs.solve(f, np.array([1, 0, 0], dtype), solver=solver, span=(0, 40))
+    np.testing.assert_allclose(solution.x, [0.7158271, 9.185535e-6, 0.2841637], rtol=1e-3)
+    assert solution.calls < 600
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("solver", ["adams", "dopri5", "bdf", "lsoda"])
+@pytest.mark.parametrize(
+    ("f", "time", "cause"),
+    [
+        (lambda x, t: 2 * x * x, 0.5, "blows up"),
+        (lambda x, t: x * (math.nan if t > 0.6 else 1), 0.6, "NaN"),
+        (lambda x, t: x * math.inf, 0, "NaN or infinity"),
+    ],
+)
+def test_a_solve_that_cannot_go_on_ends_soon(solver, f, time, cause):
+    spy = Spy(f)
+    with pytest.raises(fs.SolveError, match=f"at t = .*{cause}") as caught:
+        fs.solve(spy, np.ones(1), solver=solver)
+    assert time - 1e-3 <= caught.value.t <= time + (0.4 if cause == "NaN" else 1e-3)
+    assert caught.value.calls == len(spy.times) < 3000
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"atol": [1e-3] * 3}, ValueError, "broadcast"),
+        ({"atol": [1e-3, 0]}, ValueError, "positive"),
+        ({"max_step": 0}, ValueError, "max_step"),
+        ({"first_step": -1}, ValueError, "first_step"),
+        ({"breaks": 0.5}, TypeError, "breaks"),
+        ({"event": 1}, TypeError, "function"),
+        ({"event": lambda x, t: x > 0}, TypeError, "changes its sign"),
+        ({"rtol": 1e-3, "steps": 4}, ValueError, "adaptive"),
+        ({"rtoll": 1e-3}, TypeError, "choose from"),
+        ({"per_sample": True, "solver": "dopri5"}, ValueError, "adams"),
+        ({"dense": True, "adjoint": []}, ValueError, "save_at"),
+        ({"solver": "bdf"}, ValueError, "no gradient"),
+    ],
+)
+def test_bad_options(options, error, message):
+    with pytest.raises(error, match=message):
+        fs.solve(lambda x, t: -x, torch.ones(2, requires_grad=True), **options)
+
+
+def test_at_needs_dense():
+    with pytest.raises(ValueError, match="dense=True"):
+        fs.solve(lambda x, t: -x, 1.0, steps=2).at(0.5)
