@@ -7,7 +7,16 @@ from typing import Any
 import numpy as np
 
 from flowsolve.arrays.aliases import Array, DType, Model, State, Time
-from flowsolve.arrays.operators import Matrix, Sparse, Weight, apply, check_fits, entries, like
+from flowsolve.arrays.operators import (
+    Matrix,
+    Sparse,
+    Weight,
+    apply,
+    check_fits,
+    entries,
+    is_operator,
+    like,
+)
 
 Terms = tuple[tuple[int, Weight], ...]
 
@@ -119,6 +128,10 @@ class Backend:
         if self.xp is np and type(weight) is np.ndarray and weight.dtype == self.working:
             return weight
         values = self.refuse_complex(entries(weight))
+        if is_operator(values):
+            if self.xp is not np:
+                raise TypeError("a LinearOperator acts on NumPy states only; pass a sparse matrix")
+            return weight
         if isinstance(weight, Sparse):
             return Sparse(self.sparse(values))
         if isinstance(values, float | complex):

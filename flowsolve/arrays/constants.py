@@ -7,7 +7,7 @@ from typing import Any
 from flowsolve.arrays.aliases import Array
 from flowsolve.arrays.backends import Backend
 from flowsolve.arrays.host import wants_gradient
-from flowsolve.arrays.operators import Weight, entries, same_entries
+from flowsolve.arrays.operators import Weight, entries, is_operator, same_entries
 
 
 class DeviceCopy:
@@ -32,6 +32,8 @@ class DeviceCopy:
 
 
 def _leaves_the_host(values: Array, backend: Backend) -> bool:
+    if is_operator(values):
+        return False
     if backend.library != "torch" or backend.key is None or wants_gradient(values):
         return False
     if isinstance(values, backend.xp.Tensor):

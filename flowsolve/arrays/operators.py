@@ -55,7 +55,7 @@ class Matrix:
 
 @dataclass(frozen=True, eq=False)
 class Sparse:
-    """A sparse square matrix that acts on the state's last axis. It is only ever applied."""
+    """SciPy's sparse matrix or `LinearOperator`, on the state's last axis. It is only applied."""
 
     values: Array
 
@@ -66,11 +66,16 @@ def dense(weight: Weight, limit: int = 5000) -> Weight:
         return weight
     if (size := weight.values.shape[0]) > limit:
         raise ValueError(
-            f"A is sparse with {size:,} rows, and propagators and exponential solvers make it "
-            f'dense, which they do up to {limit:,} rows. Use solver="rk4" or "dopri5", which keep '
-            "it sparse"
+            f"A is sparse with {size:,} rows, and this needs it dense, which is done up to "
+            f'{limit:,} rows. Use a constant A with `propagate` or `solve`, or solver="rk4" or '
+            '"adams", which keep it sparse'
         )
-    return Matrix(weight.values.toarray())
+    return Matrix(np.asarray(weight.values @ np.eye(size)))
+
+
+def is_operator(A: object) -> bool:
+    """SciPy's `LinearOperator` is callable, but is no function of time."""
+    return hasattr(A, "matvec")
 
 
 def as_operator(value: Array) -> Weight:
@@ -90,8 +95,8 @@ def as_operator(value: Array) -> Weight:
             f"A has shape {tuple(array.shape)}, which is no square matrix; "
             "to multiply entry by entry, pass fs.Diagonal(A)"
         )
-    if is_sparse:
-        return Sparse(array.tocsr())
+    if is_sparse or is_operator(array):
+        return Sparse(array.tocsr() if is_sparse else array)
     return Matrix(np.asarray(array) if isinstance(array, np.matrix) else array)
 
 
@@ -114,6 +119,8 @@ def same_entries(ours: Weight, theirs: Weight) -> bool:
 
 def apply(weight: Weight, x: Array) -> Array:
     if type(weight) is Sparse:
+        if type(x) is np.ndarray and x.ndim == 1:
+            return weight.values @ x
         return (weight.values @ x.reshape(-1, x.shape[-1]).T).T.reshape(x.shape)
     return x @ weight.values.T if isinstance(weight, Matrix) else weight * x
 

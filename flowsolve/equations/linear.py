@@ -19,22 +19,26 @@ from flowsolve.arrays.operators import (
     as_operator,
     dense,
     entries,
+    is_operator,
     like,
 )
 from flowsolve.checks import refuse_gradient
+from flowsolve.equations.actions import ActionGreen
 from flowsolve.equations.base import ODE
 from flowsolve.equations.breaks import Breaks
 from flowsolve.equations.frames import DeferredFrame, Form, Frame
 from flowsolve.equations.propagators import ConstantGreen, Green, VaryingGreen
 
 _MAX_VARYING_ROWS = 700  # the propagator of an A(t) solves dense systems of seven times as many
+_MAX_TINY_ROWS = 32  # a dense product costs less than a call to a sparse one, at any stiffness
 
 
 class LinearODE(ODE):
     """x' = A(t) x + b(x, t).
 
-    A: a number, a 1-D diagonal, a 2-D matrix on the state's last axis, `Diagonal(array)`, or a
-    function of a float t that gives one. b: a function of (x, t), a constant, or None.
+    A: a number, a 1-D diagonal, a matrix on the state's last axis (dense, sparse or a
+    `LinearOperator`), `Diagonal(array)`, or a function of a float t that gives one.
+    b: a function of (x, t), a constant, or None.
     `propagator(t, s)` is an optional closed form of G for an A that varies.
     """
 
@@ -56,7 +60,7 @@ class LinearODE(ODE):
         self._changes = 0
         """How often A has been seen to change."""
         self._device_A, self._device_b = DeviceCopy(), DeviceCopy()
-        if not callable(A):
+        if not self._varies:
             as_operator(A)
 
     @property
@@ -64,8 +68,12 @@ class LinearODE(ODE):
         return self.b
 
     @property
+    def _varies(self) -> bool:
+        return callable(self.A) and not is_operator(self.A)
+
+    @property
     def _is_constant(self) -> bool:
-        return not (callable(self.A) or self._closed_form)
+        return not (self._varies or self._closed_form)
 
     def cache_key(self) -> Hashable | None:
         if not self._is_constant or wants_gradient(entries(as_operator(self.A))):
@@ -92,7 +100,9 @@ class LinearODE(ODE):
     def green(self) -> Green:
         if not self._is_constant:
             return self._varying
-        present = ConstantGreen(_on_host(self.A))  # compared each time: A may be trained in place
+        A = _on_host(self.A)  # compared each time: A may be trained in place
+        stays_sparse = isinstance(A, Sparse) and A.values.shape[0] > _MAX_TINY_ROWS
+        present = ActionGreen(A) if stays_sparse else ConstantGreen(dense(A))
         if self._green is None or self._green != present:
             self._green, self._changes = present, self._changes + 1
         return self._green
@@ -116,6 +126,8 @@ class LinearODE(ODE):
         `breaks` are the times at which A jumps, without which a short pulse may go unseen.
         """
         G, A = entries(self._composed(t, s, breaks)), self._A_at((t + s) / 2)
+        if not self.green().has_array_weights:
+            G = ConstantGreen(dense(_on_host(A))).propagator(t, s).values  # G is dense in any case
         own = _backend_of(A)
         if own.xp is not np:
             G = own.cast(G, own.working)
@@ -126,8 +138,10 @@ class LinearODE(ODE):
     def propagate(self, x: State, t: float, s: float, *, breaks: Times | None = None) -> State:
         """G(t, s) applied to x."""
         backend, G = backend_for(x), self._composed(t, s, breaks)
-        backend.check_fits(G)
-        return backend.narrow(backend.combine(((0, backend.constant(G)),), [backend.start]))
+        self.check_state(backend, (t + s) / 2)
+        if self.green().has_array_weights:
+            return backend.narrow(backend.combine(((0, backend.constant(G)),), [backend.start]))
+        return backend.narrow(self.green().sums(backend).combine(((0, G),), [backend.start]))
 
     def _composed(self, t: float, s: float, breaks: Times | None) -> Weight:
         refuse_gradient("a propagator's time", t, s)
@@ -149,18 +163,18 @@ class LinearODE(ODE):
         return lambda x, t, *_, **kwargs: value
 
     def linear_term(self, backend: Backend) -> Field:
-        if callable(self.A):
+        if self._varies:
             return lambda x, t: backend.apply(backend.constant(as_operator(self.A(t))), x)
         A = self._device_A.on(backend, as_operator(self.A))
         return lambda x, t: backend.apply(A, x)
 
     def _A_at(self, t: float) -> Weight:
-        return self.A(t) if callable(self.A) else self.A
+        return self.A(t) if self._varies else self.A
 
 
 def _backend_of(A: Weight) -> Backend:
     A = as_operator(A)
-    return backend_for(A.values.data if isinstance(A, Sparse) else entries(A))
+    return backend_for(np.zeros(0, A.values.dtype) if isinstance(A, Sparse) else entries(A))
 
 
 def _on_host(A: Weight) -> Weight:
@@ -173,6 +187,8 @@ def _on_host(A: Weight) -> Weight:
             'give it. Use solver="rk4" or "dopri5", move the learned part of A into b, '
             "or pass A as a NumPy array"
         )
+    if is_operator(entries(A)):
+        return A
     is_sparse = isinstance(A, Sparse)
     values = to_host(A.values.data if is_sparse else entries(A))
     if not np.isfinite(values).all():

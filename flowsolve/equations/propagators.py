@@ -15,7 +15,7 @@ import numpy as np
 
 from flowsolve.arrays.aliases import Array
 from flowsolve.arrays.backends import Backend
-from flowsolve.arrays.operators import Matrix, Weight, dense, entries, same_entries
+from flowsolve.arrays.operators import Matrix, Weight, entries, same_entries
 from flowsolve.equations.sums import ArraySums, ModalSums, Sums
 from flowsolve.results import SolveError
 
@@ -51,17 +51,16 @@ def _recurrence(z: Array, count: int) -> list[Array]:
 class ConstantGreen:
     """G = exp((t - s) A). A matrix is diagonalised once, unless it is close to defective."""
 
-    def __init__(self, A: Weight) -> None:
-        self._given = A
+    has_array_weights = True
+    """Whether a backend's `constant` and `combine` serve its weights, as well as `sums`."""
 
-    @cached_property
-    def A(self) -> Weight:
-        return dense(self._given)
+    def __init__(self, A: Weight) -> None:
+        self.A = A
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, ConstantGreen):
+        if not isinstance(other, ConstantGreen) or type(other) is not type(self):
             return False
-        return self is other or same_entries(self._given, other._given)
+        return self is other or same_entries(self.A, other.A)
 
     def sample(self, t: float) -> Weight:
         """A at the time t."""
@@ -159,6 +158,7 @@ class VaryingGreen:
     TOLERANCE = 1e-12
     MAX_TRIALS = 20_000
     modes = None
+    has_array_weights = True
 
     def __init__(
         self,

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from flowsolve.arrays.aliases import Time
+from flowsolve.arrays.aliases import State, Time
 from flowsolve.arrays.backends import Backend, Terms
 from flowsolve.arrays.deferred import Deferred, Evaluator
 from flowsolve.arrays.operators import Weight
@@ -55,14 +55,21 @@ class Program:
             isinstance(w, Deferred) for row in plan.rows for _, w in row.next
         )
         self.report = plan.report
+        self._green = plan.green
         self._modes = plan.green.modes if plan.green else None
 
     def instructions_on(self, backend: Backend) -> "list[Instruction] | _OnDemand":
-        if not self.wants_forcing:
+        if not (self._green and self._green.has_array_weights):
             return self.instructions
         if self._is_deferred:
             return _OnDemand(self.instructions, backend)
         return self._once("instructions", backend, lambda: _move(self.instructions, backend))
+
+    def combine_on(self, backend: Backend) -> Callable[[Terms, Sequence[State]], State]:
+        """What applies the instructions' weights."""
+        if self._green is None or self._green.has_array_weights:
+            return backend.combine
+        return self._green.sums(backend).combine
 
     def basis_on(self, backend: Backend) -> Sequence[Terms] | None:
         """The maps into and back from A's eigenbasis, if the weights act there."""

@@ -177,7 +177,7 @@ class Stepper:
 
     def _attach(self, ivp: IVP, program: Program) -> None:
         self._ivp, self._backend = ivp, ivp.backend
-        self._combine, self._accept = ivp.backend.combine, ivp.backend.accept
+        self._combine, self._accept = program.combine_on(ivp.backend), ivp.backend.accept
         self._linear_term = None if program.wants_forcing else ivp.ode.linear_term(ivp.backend)
         self.kwargs, self.nodes = ivp.kwargs, program.nodes
         self._recorder, self._detours = None, []
