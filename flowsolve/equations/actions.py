@@ -56,7 +56,7 @@ class Action:
         return self * -1.0
 
     def __sub__(self, other: Weight) -> "Action":
-        return self + -other
+        return self.__add__(-other)
 
     def __truediv__(self, number: float) -> "Action":
         return self * (1 / number)
@@ -165,13 +165,16 @@ class _Ellipse(NamedTuple):
         """So many that exp stays small on the ellipse, or the series would cancel."""
         return max(1, math.ceil((h * self.centre.real + abs(h) * self.width) / 3))
 
+    def products(self, h: float) -> float:
+        """About how many a step takes."""
+        return abs(h) * self.height + math.sqrt(70 * self.substeps(h) * abs(h) * self.width)
+
 
 @lru_cache(maxsize=16)
 def _series(ellipse: _Ellipse, h: float, count: int, precision: float) -> Array:
     """Faber's coefficients of G(h) and of each M_k(h), a row each."""
     precision = max(precision, 1e-15 * (1 + math.sqrt(abs(h) * ellipse.radius)))
-    points = 64
-    while points < 8 * _MAX_PRODUCTS:
+    for points in 2 ** np.arange(6, 24):
         w = np.exp(2j * np.pi * np.arange(points) / points)
         z = h * (ellipse.centre + ellipse.radius * (w + ellipse.flatness / w))
         values = np.array([np.exp(z), *(phi_moments(z, count) if count else ())])
@@ -179,21 +182,9 @@ def _series(ellipse: _Ellipse, h: float, count: int, precision: float) -> Array:
         matters = abs(series) > precision * abs(values).max(1, keepdims=True)
         length = max(2, 1 + np.flatnonzero(matters.any(0)).max(initial=0))
         if length < 3 * points // 8 and points**2 > abs(h) * ellipse.radius:
-            series[1:] *= h
-            return (
-                series[:, :length]
-                if isinstance(ellipse.centre, complex)
-                else series[:, :length].real
-            )
-        points *= 2
-    raise _too_stiff(h, ellipse)
-
-
-def _too_stiff(h: float, ellipse: _Ellipse) -> ValueError:
-    return ValueError(
-        f"a step of {h:.3g} with this A, of norm about {2 * ellipse.radius:.3g}, needs over "
-        f'{_MAX_PRODUCTS:,} products; pass A as a dense array, or use solver="bdf"'
-    )
+            break
+    series[1:] *= h
+    return (series if isinstance(ellipse.centre, complex) else series.real)[:, :length]
 
 
 class _ActionSums(Sums):
@@ -226,9 +217,12 @@ class _ActionSums(Sums):
             return vectors[-1] if -1 in vectors else 0.0 * next(iter(vectors.values()))
         x, powers = vectors.get(-1), [k for k in vectors if k >= 0]
         count, substeps = max(vectors) + 1, self._ellipse.substeps(h)
+        if self._ellipse.products(h) > _MAX_PRODUCTS:
+            raise ValueError(
+                f"a step of {h:.3g} with this A, of norm about {2 * self._ellipse.radius:.3g}, "
+                f'takes over {_MAX_PRODUCTS:,} products; pass a dense A, or use solver="bdf"'
+            )
         series = _series(self._ellipse, h / substeps, count, self._precision)
-        if substeps * series.shape[1] > _MAX_PRODUCTS:
-            raise _too_stiff(h, self._ellipse)
         for j in range(substeps):
             # s^k, in powers of the fraction of this substep
             rows = [

@@ -1,0 +1,79 @@
+import numpy as np
+import pytest
+import torch
+from scipy.special import logsumexp
+from scipy.stats import multivariate_normal, norm
+
+import flowsolve as fs
+import flowsolve_torch as ft
+from flowsolve.testing.problems import GaussianMixture
+from tests.gaussian import PREDICTIONS, SCHEDULES, STD, flow
+
+MIXTURE = GaussianMixture([[-1, 0.5], [0.5, -0.25]], [0.3, 0.6], [1, 2])
+DATA = MIXTURE.sample(5, np.random.default_rng(0))
+
+
+def log_density(x):
+    parts = [
+        multivariate_normal(mean, std**2).logpdf(x)
+        for mean, std in zip(MIXTURE.means, MIXTURE.stds, strict=True)
+    ]
+    return logsumexp(np.transpose(parts), 1, MIXTURE.weights)
+
+
+class Ideal(torch.nn.Module):
+    """The mixture's rectified flow, in torch."""
+
+    def forward(self, x, t):
+        means, stds, weights = (torch.tensor(a).to(x) for a in vars(MIXTURE).values())
+        t = t[:, None, None]
+        variances, offsets = (t * stds[:, None]) ** 2 + (1 - t) ** 2, x[:, None] - t * means
+        logits = weights[:, None].log() - variances.log()
+        shares = (logits - offsets.square().sum(-1, True) / (2 * variances)).softmax(1)
+        return (shares * (means + (t * stds[:, None] ** 2 - 1 + t) * offsets / variances)).sum(1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_network_gives_the_mixtures_density(dtype):
+    with torch.inference_mode():
+        ours = ft.log_likelihood(ft.wrap(Ideal()), torch.tensor(DATA, dtype=dtype))
+    np.testing.assert_allclose(ours, log_density(DATA), atol=2e-4)
+
+
+@pytest.mark.parametrize("kind", [("rf", "velocity"), ("rf", "data"), ("vp-cosine", "noise")])
+def test_a_model_without_gradients_is_differenced(kind):
+    ours = ft.log_likelihood(MIXTURE.ode(*kind), torch.tensor(DATA))
+    np.testing.assert_allclose(ours, log_density(DATA), atol=2e-4)
+
+
+@pytest.mark.parametrize("prediction", PREDICTIONS)
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_every_schedule_and_prediction(name, prediction):
+    x = torch.tensor([[0.2, -0.9], [0.0, 0.4]])
+    ours = ft.log_likelihood(flow(SCHEDULES[name], prediction), x, rtol=1e-4)
+    np.testing.assert_allclose(ours, norm(0, STD).logpdf(x).sum(1), atol=3e-3)
+
+
+def test_hutchinson_is_right_on_average():
+    x = torch.tensor(DATA[:1]).repeat(400, 1)
+    ours = ft.log_likelihood(Ideal(), x, divergence="hutchinson", probes=2, rtol=1e-3)
+    assert ours.std() > 0.01
+    assert ours.mean().item() == pytest.approx(log_density(DATA)[0], abs=4 * ours.std().item() / 20)
+
+
+def test_nested_data_with_conditions_and_a_scale():
+    def velocity(x, t, std):
+        return {k: (std**2 * t - 1 + t) * x[k] / ((1 - t) ** 2 + (std * t) ** 2) for k in x}
+
+    x = {"a": torch.full((2, 3, 7), 0.5), "b": torch.zeros(2)}
+    ours = ft.log_likelihood(fs.FlowODE(velocity, shift=3), x, kwargs={"std": 2.0}, solver="dopri5")
+    np.testing.assert_allclose(ours, norm(0, 2).logpdf([0.5] * 21 + [0]).sum(), rtol=1e-4)
+
+
+def test_bad_input():
+    with pytest.raises(TypeError, match="uniform noise"):
+        ft.log_likelihood(Ideal(), torch.ones(2, 2, dtype=torch.uint8))
+    with pytest.raises(ValueError, match="hutchinson"):
+        ft.log_likelihood(Ideal(), torch.ones(2, 2), divergence="trace")
+    with pytest.raises(ValueError, match="adaptive"):
+        ft.log_likelihood(Ideal(), torch.ones(2, 2), solver="rk4")
