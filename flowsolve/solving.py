@@ -6,6 +6,7 @@ from typing import Any
 from flowsolve.arrays.aliases import Model, State, Times
 from flowsolve.arrays.backends import Backend
 from flowsolve.arrays.dispatch import backend_for
+from flowsolve.arrays.noise import Rng
 from flowsolve.equations.base import ODE, as_ode
 from flowsolve.equations.breaks import Breaks
 from flowsolve.failures import locate_failure
@@ -14,21 +15,13 @@ from flowsolve.plans.ivp import IVP
 from flowsolve.plans.layout import Layout
 from flowsolve.plans.plan import Plan
 from flowsolve.plans.recording import Callback, Recorder, SaveAt, recorder_for
-from flowsolve.plans.solver import Solver, choose_solver
+from flowsolve.plans.solver import Eta, Solver, choose_solver
 from flowsolve.results import Solution
 from flowsolve.solvers.adaptive.adams import Adams
 
 _OPTIONS = (
-    "solver",
-    "steps",
-    "times",
-    "grid",
-    "span",
-    "breaks",
-    "kwargs",
-    "save_at",
-    "callback",
-    "progress",
+    *("solver", "steps", "times", "grid", "span", "breaks", "eta", "rng"),
+    *("kwargs", "save_at", "callback", "progress"),
 )
 
 
@@ -42,6 +35,8 @@ def solve(
     grid: str | Grid | None = None,
     span: Times | None = None,
     breaks: Times | None = None,
+    eta: Eta = 0.0,
+    rng: Rng = None,
     kwargs: Mapping[str, Any] | None = None,
     save_at: SaveAt = None,
     callback: Callback | None = None,
@@ -58,6 +53,8 @@ def solve(
         steps: the number of steps, on `grid` (a name or a function) or on the solver's own.
         times: the nodes themselves, in place of `steps`, `grid` and `span`.
         breaks: the times at which the ODE jumps. Each becomes a node, with a fresh start.
+        eta: noise in a flow's steps: 0 is the ODE, 1 the reverse-time SDE. Or a function of t.
+        rng: for that noise: a seed, the array library's generator or key, or one for each sample.
         save_at: times, or "nodes", at which to keep the state in `Solution.trajectory`.
         callback: receives a `Step` after each step.
         **options: for adaptive solvers: `rtol` (1e-5), `atol` (a number, or one for each entry),
@@ -75,12 +72,12 @@ def solve(
     if solver is None and steps is None and times is None and (options or breaks is not None):
         solver = "adams"
     ode = as_ode(ode).for_shape(backend.shape)
-    solver = choose_solver(ode, solver)
+    solver = choose_solver(ode, solver, eta)
     for name in options:
         _check_option(solver, name)
 
     def attempt(backend: Backend, recorder: Recorder | None) -> Solution:
-        ivp = IVP(ode, backend, layout, kwargs or {}, recorder, options)
+        ivp = IVP(ode, backend, layout, kwargs or {}, recorder, options, rng)
         try:
             return ivp.solution(*solver.run(ivp))
         finally:
@@ -103,6 +100,7 @@ def make_plan(
     span: Times | None = None,
     breaks: Times | None = None,
     shape: Sequence[int] = (),
+    eta: Eta = 0.0,
 ) -> Plan:
     """The plan that `solve` would run with these arguments. The model is not called.
 
@@ -110,7 +108,7 @@ def make_plan(
     """
     ode = as_ode(ode).for_shape(tuple(shape))
     layout = Layout(steps, times, grid, span, Breaks.read(breaks))
-    return choose_solver(ode, solver).plan_for(ode, layout)
+    return choose_solver(ode, solver, eta).plan_for(ode, layout)
 
 
 def _check_option(solver: Solver, name: str) -> None:

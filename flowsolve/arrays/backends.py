@@ -205,6 +205,15 @@ class Backend:
             total += unscaled
         return total
 
+    def generator(self, rng: Any) -> Any:
+        """What `normal` draws from, given a seed, None, or the library's own generator."""
+        if not isinstance(rng, int | np.random.Generator | np.random.RandomState | None):
+            raise TypeError(f"rng must be a seed or a numpy.random.Generator, not {rng!r}")
+        return np.random.default_rng(rng) if isinstance(rng, int | None) else rng
+
+    def normal(self, generator: Any, shape: tuple[int, ...]) -> Array:
+        return self.cast(generator.standard_normal(shape), self.working)
+
     def planning(self) -> AbstractContextManager[object]:
         """Inside, a user's grid and schedule give values, even if the state is traced."""
         return nullcontext()

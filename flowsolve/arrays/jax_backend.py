@@ -4,8 +4,9 @@ import operator
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
+from itertools import count
 from typing import Any
 
 from flowsolve.arrays.aliases import Array, Model, State, Time
@@ -48,6 +49,17 @@ class JaxBackend(Backend):
         if any(type(weight) is Matrix for _, weight in terms):
             return super().combine(terms, values)
         return _jax_sum()([weight for _, weight in terms], [values[index] for index, _ in terms])
+
+    def generator(self, rng: Any) -> Any:
+        """A stream of keys."""
+        if not isinstance(rng, int | self.xp.ndarray):
+            raise TypeError(f"a JAX state needs rng=, as a seed or a key, not {rng!r}")
+        random = sys.modules["jax"].random
+        key = random.key(rng) if isinstance(rng, int) else rng
+        return map(partial(random.fold_in, key), count())
+
+    def normal(self, generator: Any, shape: tuple[int, ...]) -> Array:
+        return sys.modules["jax"].random.normal(next(generator), shape, self.working)
 
     def is_finite(self, x: State) -> bool:
         finite = self.xp.isfinite(x).all()

@@ -128,6 +128,18 @@ class TorchBackend(Backend):
         with self.xp.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
             return apply(weight, x)
 
+    def generator(self, rng: Any) -> Any:
+        if isinstance(rng, int):
+            return self.xp.Generator(self.device).manual_seed(rng)
+        if rng is not None and not isinstance(rng, self.xp.Generator):
+            raise TypeError(f"rng must be a seed or a torch.Generator, not {rng!r}")
+        return rng
+
+    def normal(self, generator: Any, shape: tuple[int, ...]) -> Array:
+        device = self.device if generator is None else generator.device
+        drawn = self.xp.randn(shape, generator=generator, dtype=self.working, device=device)
+        return self.cast(drawn, self.working)
+
     def is_finite(self, x: State) -> bool:
         if self._traced or x.is_meta or (x.is_cuda and self.xp.cuda.is_current_stream_capturing()):
             return True

@@ -86,7 +86,9 @@ def calibrate(  # type: ignore[misc]
             while not stepper.done:
                 x = stepper.state
                 output = backend.accept(backend.call(ode.model, x, stepper.t, arguments))
-                show(backend.as_array(x), backend.as_array(output))
+                project = ode.projector(backend)
+                used = project(x, float(stepper.t), output) if project else output
+                show(backend.as_array(x), backend.as_array(used))
                 stepper.advance(output)
             return backend.as_array(stepper.solution.x)
 

@@ -137,6 +137,10 @@ class ODE:
         """The part of the velocity that the model leaves out, if any."""
         return None
 
+    def projector(self, backend: Backend) -> Callable[[State, float, State], State] | None:
+        """From (x, t, output) to the output that the solver is to use, if that is another."""
+        return None
+
     def field(
         self,
         backend: Backend,

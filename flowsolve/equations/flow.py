@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from flowsolve.arrays.aliases import Field, Model, Span, State, Time, Times
@@ -19,6 +20,7 @@ _UNIT_SIZE = 3 * 32 * 32 / 3**2
 """A sample of this many values has the scale 1, given that CIFAR-10's images have the scale 3."""
 _LARGEST_GUESS = 8.0
 """Larger samples are latents, whose published shifts lie between 3 and about this."""
+Projection = Callable[[State, float], State]
 
 
 class FlowODE(ODE):
@@ -27,6 +29,8 @@ class FlowODE(ODE):
     `shift` is the data's scale: the sigma / alpha by which about half of a sample is settled. It is
     the shift of SD3, Flux and Wan. It guides the default solver, and does not change the ODE.
     Without it, the scale is guessed from the size of a sample.
+
+    `project(data, t)` replaces the data that each call predicts, to clip, inpaint or constrain it.
     """
 
     kind = "flow"
@@ -38,10 +42,14 @@ class FlowODE(ODE):
         prediction: str = "velocity",
         *,
         shift: float | None = None,
+        project: Projection | None = None,
     ) -> None:
         super().__init__(model)
         self.schedule = SCHEDULES.resolve(schedule)
         self.prediction = one_of("prediction", prediction, PREDICTIONS)
+        if project is not None and not callable(project):
+            raise TypeError(f"project must be a function of (data, t), not {project!r}")
+        self.project = project
         self.shift = None if shift is None else positive_number("shift", shift)
 
     @property
@@ -86,12 +94,31 @@ class FlowODE(ODE):
     ) -> Field:
         def velocity(x: State, t: float) -> State:
             t, c, d = self.query("velocity", min(max(t, 0.0), 1.0), step)
-            values = x, evaluate(self.model, backend, x, t, kwargs)
+            values = x, self._output(backend, x, t, kwargs)
             if on_data:
                 on_data(backend.combine(tuple(enumerate(self.data_weights(t))), values))
             return backend.combine(((0, c), (1, d)), values) if (c, d) != (0, 1) else values[1]
 
         return velocity
+
+    def projector(self, backend: Backend) -> Callable[[State, float, State], State] | None:
+        return None if self.project is None else partial(self._projected, self.project, backend)
+
+    def _projected(
+        self, project: Projection, backend: Backend, x: State, t: float, output: State
+    ) -> State:
+        c, d = self.data_weights(t)
+        if not d:  # at an end, the output says nothing of the data
+            return output
+        data = backend.whole(backend.combine(((0, c), (1, d)), (x, output)))
+        data = backend.accept(project(data, t), "project function")
+        return backend.combine(((0, -c / d), (1, 1 / d)), (x, data))
+
+    def _output(self, backend: Backend, x: State, t: float, kwargs: Mapping[str, Any]) -> State:
+        output = evaluate(self.model, backend, x, t, kwargs)
+        if self.project is None:
+            return output
+        return self._projected(self.project, backend, x, t, output)
 
     def resolve_times(self, backend: Backend, nodes: Sequence[float]) -> None:
         """A flow's times lie in [0, 1], where float32 is what its network was trained on."""
@@ -126,7 +153,7 @@ class FlowODE(ODE):
             t, backend = time(log_snr), backend_for(x)
             alpha, sigma = schedule.scales(t)
             t, c, d = self.query((alpha, 0.0) if kept else (0.0, -sigma), t, 1e-3)
-            return c * backend.start + d * evaluate(self.model, backend, backend.start, t, kwargs)
+            return c * backend.start + d * self._output(backend, backend.start, t, kwargs)
 
         def G(end: float, start: float) -> float:
             return schedule.scales(time(end))[kept] / schedule.scales(time(start))[kept]

@@ -8,6 +8,7 @@ import numpy as np
 
 from flowsolve.arrays.aliases import Field, State
 from flowsolve.arrays.backends import Backend
+from flowsolve.arrays.noise import Rng
 from flowsolve.equations.base import ODE
 from flowsolve.plans.layout import Layout
 from flowsolve.plans.recording import Recorder
@@ -25,6 +26,8 @@ class IVP:
     recorder: Recorder | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
     """For the solver."""
+    rng: Rng = None
+    """For a plan with noise."""
     calls: int = 0
     data: State = None
     """What the latest call of `velocity` predicted, if a callback wants it."""

@@ -19,7 +19,8 @@ from flowsolve.plans.tape import Row, output_of
 if TYPE_CHECKING:
     from flowsolve.plans.plan import Plan
 
-FORMAT, VERSION = "flowsolve-plan", 1
+FORMAT, VERSION = "flowsolve-plan", 2
+"""Version 2 adds `noise`. A plan without any is written as version 1."""
 MAX_BYTES = 64 * 2**20
 
 
@@ -28,7 +29,7 @@ def encode(plan: Plan) -> dict[str, Any]:
         raise ValueError("a plan that holds a LinearODE's A cannot be saved; make it again from A")
     content = {
         "format": FORMAT,
-        "version": VERSION,
+        "version": 1,
         "schedule": plan.schedule,
         "fingerprint": plan.fingerprint,
         "times": plan.times,
@@ -37,6 +38,8 @@ def encode(plan: Plan) -> dict[str, Any]:
         "report": plan.report and asdict(plan.report),
         "rows": [{"form": row.form, "next": row.next, "reached": row.reached} for row in plan.rows],
     }
+    if any(row.noise for row in plan.rows):
+        content.update(version=2, noise=[row.noise for row in plan.rows])
     text = json.dumps(content, sort_keys=True, allow_nan=False)
     # Numbers are hashed as floats, so an editor that writes 1.0 as 1 does no damage.
     canonical = json.dumps(json.loads(text, parse_float=_number, parse_int=_number))
@@ -49,16 +52,16 @@ def encode(plan: Plan) -> dict[str, Any]:
 def decode(document: object, kind: type[Plan]) -> Plan:
     if not isinstance(document, Mapping) or document.get("format") != FORMAT:
         raise ValueError("this is not a flowsolve plan; make one with fs.calibrate")
-    if document.get("version") != VERSION:
+    if document.get("version") not in range(1, VERSION + 1):
         raise ValueError(
             f"this plan has format version {document.get('version')!r}, and this release reads "
-            f"version {VERSION}; upgrade flowsolve"
+            f"up to version {VERSION}; upgrade flowsolve"
         )
     try:
         plan = _read(document, kind)
         if encode(plan)["sha256"] != document["sha256"]:
             raise ValueError("its checksum does not match")
-    except (KeyError, TypeError, ValueError, OverflowError) as error:
+    except (LookupError, TypeError, ValueError, OverflowError) as error:
         reason = f"{error} is missing" if isinstance(error, KeyError) else error
         raise ValueError(
             f"this plan is damaged ({reason}); restore it or calibrate again"
@@ -76,6 +79,7 @@ def _read(document: Mapping[str, Any], kind: type[Plan]) -> Plan:
             form if form == "velocity" else finite_numbers("a form", form),  # type: ignore[arg-type]
             terms(fields["next"], call),
             tuple(None if each is None else terms(each, call) for each in fields["reached"]),
+            float(document["noise"][call]) if document["version"] > 1 else 0.0,
         )
 
     report = document["report"]

@@ -24,6 +24,12 @@ class Instruction(NamedTuple):
     next: Terms
     reached: tuple[Terms | None, ...]
     release: tuple[int, ...]
+    draws: bool
+    """Whether `next` reads a fresh draw, which the stepper puts at `DRAW`."""
+
+
+DRAW = 0
+"""The tape's first place, which no lag reaches."""
 
 
 class Program:
@@ -36,6 +42,7 @@ class Program:
         """Whether the weights hold A, so that the rows take b and not the whole velocity."""
         self.query_times = list(plan.query_times)
         self.instructions: list[Instruction] = []
+        self.is_noisy = any(row.noise for row in plan.rows)
         self._on_backend: dict[Hashable, Any] = {}
 
         unconverted = all(row.form in (ode.prediction, "forcing") for row in plan.rows)
@@ -123,9 +130,10 @@ def _bind(row: Row, needed: int, c: float, d: float, scales: list[float] | None)
     unneeded = (row.lags | 0b11) & ~needed
     return Instruction(
         keep,
-        bound(row.next),
+        bound(row.next) + ((DRAW, row.noise),) * bool(row.noise),
         tuple(terms and bound(terms) for terms in row.reached),
         tuple(~lag for lag in range(unneeded.bit_length()) if unneeded >> lag & 1),
+        bool(row.noise),
     )
 
 

@@ -1,7 +1,7 @@
 """The contract that solvers fulfil, and their registry."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, ClassVar
 
 from flowsolve.arrays.aliases import State
@@ -15,6 +15,9 @@ from flowsolve.registry import Registry
 
 if TYPE_CHECKING:
     from flowsolve.plans.plan import Plan
+
+Eta = float | Callable[[float], float]
+"""How much noise the steps draw: 0 for the ODE, 1 for the reverse-time SDE. It may depend on t."""
 
 
 class Solver(ABC):
@@ -49,6 +52,13 @@ class Solver(ABC):
     def default_grid(self, ode: ODE) -> Grid:
         return uniform
 
+    def with_noise(self, eta: Eta) -> "Solver":
+        """The same method with noise in its steps."""
+        raise ValueError(
+            f'{self} cannot add noise to its steps; leave eta= out, or use "default", "euler", '
+            '"ddim", "dpmpp" or "unipc"'
+        )
+
     def plan_for(self, ode: ODE, layout: Layout) -> "Plan":
         raise ValueError(
             f"{self} integrates by itself and has no plan; choose a Runge-Kutta or multistep "
@@ -70,8 +80,10 @@ SOLVERS: Registry[Solver] = Registry(
 _student_plans: dict[int, Solver] = {}
 
 
-def choose_solver(ode: ODE, solver: str | Solver | None) -> Solver:
+def choose_solver(ode: ODE, solver: str | Solver | None, eta: Eta = 0.0) -> Solver:
     """The solver asked for; else the plan that a distilled model carries; else the default."""
+    if eta:
+        return choose_solver(ode, solver).with_noise(eta)
     steps = record_of(ode.model).get("sample_steps")
     if steps is None:
         return SOLVERS.resolve("default" if solver is None else solver)

@@ -8,14 +8,15 @@ from typing import Any, Self
 from flowsolve.arrays.aliases import Model, State, Time, Times
 from flowsolve.arrays.backends import Terms
 from flowsolve.arrays.dispatch import backend_for
+from flowsolve.arrays.noise import Noise, Rng
 from flowsolve.equations.base import ODE, as_ode, takes_float_time
 from flowsolve.equations.breaks import NO_BREAKS, Breaks
 from flowsolve.plans.grids import Grid
 from flowsolve.plans.ivp import IVP
 from flowsolve.plans.layout import Layout
-from flowsolve.plans.program import Program
+from flowsolve.plans.program import DRAW, Program
 from flowsolve.plans.recording import Callback, Recorder, SaveAt, recorder_for
-from flowsolve.plans.solver import SOLVERS, Solver, choose_solver
+from flowsolve.plans.solver import SOLVERS, Eta, Solver, choose_solver
 from flowsolve.results import Solution, SolveError
 
 
@@ -63,6 +64,8 @@ class Stepper:
         grid: str | Grid | None = None,
         span: Times | None = None,
         breaks: Times | None = None,
+        eta: Eta = 0.0,
+        rng: Rng = None,
         kwargs: Mapping[str, Any] | None = None,
         save_at: SaveAt = None,
         callback: Callback | None = None,
@@ -72,9 +75,9 @@ class Stepper:
         layout = Layout(steps, times, grid, span, Breaks.read(breaks, backend.is_double))
         ode = as_ode(ode).for_shape(backend.shape)
         with backend.planning():
-            program = choose_solver(ode, solver).program_for(ode, layout)
+            program = choose_solver(ode, solver, eta).program_for(ode, layout)
         recorder = recorder_for(backend, save_at, callback, progress)
-        self._begin(IVP(ode, backend, layout, kwargs or {}, recorder), program)
+        self._begin(IVP(ode, backend, layout, kwargs or {}, recorder, rng=rng), program)
 
     @classmethod
     def over(cls, ivp: IVP, program: Program) -> Self:
@@ -117,15 +120,22 @@ class Stepper:
             raise SolveError(cause, self.nodes[-1], len(self.nodes) - 1, solution.calls)
         return solution
 
-    def advance(self, output: State) -> None:
-        """Take the model's output at (x, t), and move on to the next call."""
+    def advance(self, output: State, noise: State = None) -> None:
+        """Take the model's output at (x, t), and move on to the next call.
+
+        `noise` replaces the standard normal draw, if this step makes one.
+        """
         if self.done:
             raise _finished()
         call, tape, combine = self._call, self._tape, self._combine
-        keep, terms, reached, release = self._instructions[call]
+        keep, terms, reached, release, draws = self._instructions[call]
         output = self._accept(output)
         if self._linear_term:
             output = self._linear_term(self.state, self._program.query_times[call]) + output
+        if self._project:
+            output = self._project(self.state, self._program.query_times[call], output)
+        if draws:
+            tape[DRAW] = self._noise.draw() if noise is None else self._accept(noise, "noise")
         if basis := self._basis:  # two matrix products a call, however long the row
             tape += self._amplitudes, combine(basis[0], [output])
             self._amplitudes = combine(terms, tape)
@@ -147,18 +157,23 @@ class Stepper:
         else:
             self._finish()
 
-    def advance_keeping(self, output: State, weights: tuple[float, float]) -> Callable[[], State]:
-        """`advance`, and return a function that gives c x + d output whenever it is wanted."""
+    def advance_keeping(
+        self, output: State, weights: tuple[float, float], noise: State = None
+    ) -> Callable[[], State]:
+        """`advance`, and return a function that gives c x + d output whenever it is wanted.
+
+        The ODE must have no `project`.
+        """
         x, tape, (c, d) = self.state, self._tape, weights
         keep = self._instructions[self._call][0]
         # The model may reuse its buffer, so the sum can wait only if the tape has a copy of the
         # output, which is output + ratio x.
         if keep and keep[0][0] == -1:
-            self.advance(output)
+            self.advance(output, noise)
             ratio = keep[1][1] if len(keep) == 2 else 0.0
             return partial(self._combine, ((0, c - d * ratio), (1, d)), (x, tape[-1]))
         output = self._accept(output)
-        self.advance(output)
+        self.advance(output, noise)
         total = self._combine(((0, c), (1, d)), (x, output))
         return lambda: total
 
@@ -169,6 +184,13 @@ class Stepper:
         before = ivp.begin(program.nodes, 0 if program.wants_forcing else program.order)
         self._attach(ivp, program)
         self._recorder = recorder = ivp.recorder
+        if program.is_noisy:
+            self._noise = Noise(ivp.backend, ivp.rng)
+            if recorder and not {*recorder.save_times} <= {*program.nodes}:
+                raise ValueError(
+                    'a noisy path has no states between its nodes; use save_at="nodes", or make '
+                    "these times nodes with times="
+                )
         if recorder and program.wants_forcing:
             ends = zip([self.nodes[node] for node in before], recorder.save_times, strict=True)
             self._detours = [(slot, s, t) for slot, (s, t) in enumerate(ends) if s != t][::-1]
@@ -179,6 +201,7 @@ class Stepper:
         self._ivp, self._backend = ivp, ivp.backend
         self._combine, self._accept = program.combine_on(ivp.backend), ivp.backend.accept
         self._linear_term = None if program.wants_forcing else ivp.ode.linear_term(ivp.backend)
+        self._project = ivp.ode.projector(ivp.backend)
         self.kwargs, self.nodes = ivp.kwargs, program.nodes
         self._recorder, self._detours = None, []
         self._slot: int | None = None
@@ -190,7 +213,7 @@ class Stepper:
         as_floats = takes_float_time(self._ivp.ode.model)
         self._times = program.query_times if as_floats else program.times_on(backend)
         self._call, self._count = 0, len(program.query_times)
-        self._tape: list[State] = []
+        self._tape: list[State] = [None]
         self._basis = basis = program.basis_on(backend)
         self._amplitudes = basis and backend.combine(basis[0], [x])
         self.state, self.done = x, False
@@ -234,6 +257,8 @@ class Stepper:
         twin._tape, twin._detours = list(self._tape), list(self._detours)  # entries never change
         twin._ivp, twin._lent = copy.copy(self._ivp), None
         twin.state = 1.0 * self.state
+        if self._program.is_noisy:
+            twin._noise = copy.deepcopy(self._noise)
         if recorder := self._ivp.recorder:
             twin._ivp.recorder = recorder = copy.copy(recorder)
             recorder.states = list(recorder.states)

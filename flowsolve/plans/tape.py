@@ -48,6 +48,8 @@ class Row:
     """The state for the next call; in the last row, the result."""
     reached: tuple[Terms | None, ...] = (None,)
     """The states at the nodes that this call completes. None stands for `next`."""
+    noise: float = 0.0
+    """The weight in `next` of a fresh standard normal draw."""
 
     lags: int = field(init=False, repr=False)
     """The lags that the row reads, as a bit mask."""

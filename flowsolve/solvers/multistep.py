@@ -10,7 +10,9 @@ from flowsolve.equations.base import ODE
 from flowsolve.equations.frames import FORMS, Frame, is_uniform
 from flowsolve.equations.propagators import Integrals
 from flowsolve.plans.plan import Plan, PlannedSolver
+from flowsolve.plans.solver import Eta, Solver
 from flowsolve.plans.tape import Row, Sum, by_lag, output_of, state_of
+from flowsolve.solvers.stochastic import Stochastic
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,14 @@ class Multistep(PlannedSolver):
         one_of("form", self.form, FORMS)
         one_of("start", self.start, ("ramp", "full"))
         self.__dict__["convergence_order"] = whole_number("order", self.order)
+
+    def with_noise(self, eta: Eta) -> Solver:
+        if (self.form, self.start) != ("data", "ramp"):
+            raise ValueError(
+                'eta= needs a multistep solver with form="data" and start="ramp", such as '
+                '"dpmpp" or "unipc"'
+            )
+        return Stochastic(self, eta)
 
     def plan(self, ode: ODE, times: Sequence[float]) -> Plan:
         frame = ode.frame(self.form, times)

@@ -9,7 +9,9 @@ from flowsolve.checks import finite_numbers, whole_number
 from flowsolve.equations.base import ODE
 from flowsolve.equations.frames import Form, is_uniform
 from flowsolve.plans.plan import Plan, PlannedSolver
+from flowsolve.plans.solver import Eta, Solver
 from flowsolve.plans.tape import Row, by_lag, output_of, state_of
+from flowsolve.solvers.unipc import DDIM
 
 Stages = Sequence[tuple[Weight, Sequence[Weight]]]
 """For each later stage, then for the step's end: the weights of the node's state and outputs."""
@@ -46,6 +48,10 @@ class RungeKutta(PlannedSolver):
             )
         below = tuple(row[:i] for i, row in enumerate(rows))[1:]
         self.__dict__.update(a=below, b=b, c=c, convergence_order=whole_number("order", order))
+
+    def with_noise(self, eta: Eta) -> Solver:
+        """Euler ancestral is DDIM's noisy step."""
+        return DDIM.with_noise(eta) if (self.b, self.c) == ((1,), (0,)) else super().with_noise(eta)
 
     def plan(self, ode: ODE, times: Sequence[float]) -> Plan:
         def stages(s: float, t: float) -> Stages:

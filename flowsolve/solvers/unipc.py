@@ -8,6 +8,7 @@ from flowsolve.checks import one_of, whole_number
 from flowsolve.equations.base import ODE
 from flowsolve.plans.grids import Grid, Karras, uniform
 from flowsolve.plans.plan import Plan, PlannedSolver
+from flowsolve.plans.solver import Eta, Solver
 from flowsolve.solvers.multistep import Multistep, Window, exact_weights, polynomial_weights
 
 
@@ -76,6 +77,9 @@ class UniPC(PlannedSolver):
             start=self.start,
             lower_order_final=lowered,
         )
+
+    def with_noise(self, eta: Eta) -> Solver:
+        return self._method().with_noise(eta)
 
     def plan(self, ode: ODE, times: Sequence[float]) -> Plan:
         return self._method().plan(ode, times)

@@ -11,6 +11,7 @@ from torch import Tensor
 from flowsolve.arrays import trees
 from flowsolve.arrays.aliases import State, Time
 from flowsolve.checks import finite_numbers
+from flowsolve_torch.models.mixing import Mixing
 from flowsolve_torch.models.placement import map_tensors
 
 Conditions = Mapping[str, Any]
@@ -21,7 +22,7 @@ _NUMBER = (int, float, np.number)
 
 
 class Guidance:
-    """uncond + weight (cond - uncond).
+    """Calls the network with and without its conditions, for `mixing` to make one prediction.
 
     Both halves go through one call where it is plain how to join their conditions. Elsewhere each
     gets its own call, which needs no guess.
@@ -29,13 +30,13 @@ class Guidance:
 
     def __init__(
         self,
-        weight: float = 1.0,
+        mixing: Mixing,
         uncond: Conditions | None = None,
         interval: tuple[float, float] | None = None,
         shared: str | Collection[str] = (),
     ) -> None:
-        (self.weight,) = finite_numbers("guidance", [weight])
-        if self.weight != 1 and not (isinstance(uncond, Mapping) and uncond):
+        self.mixing = mixing
+        if mixing.can_guide and not (isinstance(uncond, Mapping) and uncond):
             raise ValueError('guidance needs the unconditional inputs, as in uncond={"label": 10}')
         if interval is not None:
             ends = finite_numbers("interval", interval)
@@ -44,15 +45,12 @@ class Guidance:
         self.uncond, self.interval = uncond or {}, interval
         self.shared = (shared,) if isinstance(shared, str) else tuple(shared)
 
-    def applies(self, t: Time) -> bool:
-        if self.weight == 1 or self.interval is None:
-            return self.weight != 1
-        return bool(self.interval[0] <= t <= self.interval[1])
-
     def __call__(
         self, predict: Predict, x: State, t: Time, times: Tensor, given: Conditions
     ) -> State:
-        if not self.applies(t):
+        is_inside = self.interval is None or self.interval[0] <= t <= self.interval[1]
+        mix = self.mixing.at(t) if is_inside else None
+        if mix is None:
             return predict(x, times, given)
         if missing := [name for name in self.uncond if name not in given]:
             raise ValueError(f"guidance needs the condition {missing[0]!r}; pass it in kwargs=")
@@ -82,14 +80,11 @@ class Guidance:
             for place, value, blank in each
         ):
             both = predict(map_tensors(_doubled, x), _doubled(times), conditions(join))
-            return map_tensors(lambda halves: self._mix(*halves.chunk(2)), both)
+            return map_tensors(lambda halves, x: mix(*halves.chunk(2), x), both, x)
         # The network may write to its inputs, and reuse its output's buffer.
         conditional = predict(map_tensors(torch.clone, x), times.clone(), given)
         conditional = map_tensors(torch.clone, conditional)
-        return map_tensors(self._mix, conditional, predict(x, times, conditions(_like)))
-
-    def _mix(self, conditional: Tensor, unconditional: Tensor) -> Tensor:
-        return unconditional.lerp(conditional, self.weight)
+        return map_tensors(mix, conditional, predict(x, times, conditions(_like)), x)
 
     def _pairs(self, name: str, value: Any) -> list[tuple[str, Any, Any]]:
         """The place of each leaf of a condition, with its value in each half."""

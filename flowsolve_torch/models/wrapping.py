@@ -5,7 +5,7 @@ from typing import Any, cast
 
 from torch import nn
 
-from flowsolve.equations.flow import FlowODE
+from flowsolve.equations.flow import FlowODE, Projection
 from flowsolve.equations.records import record_of, schedule_of
 from flowsolve.equations.schedules import Schedule
 from flowsolve_torch.models.blanks import uncond_of
@@ -22,6 +22,7 @@ from flowsolve_torch.models.configs import (
 )
 from flowsolve_torch.models.dialects import dialect_of, unwrapped
 from flowsolve_torch.models.guidance import Guidance
+from flowsolve_torch.models.mixing import Mixing, Rule, Strength
 from flowsolve_torch.models.network import WrappedNetwork
 from flowsolve_torch.models.outputs import OutputFormat
 
@@ -33,10 +34,13 @@ def wrap(
     prediction: str | None = None,
     shift: float | None = None,
     clock: ClockLike = "forward",
-    guidance: float = 1.0,
+    guidance: Strength = 1.0,
     uncond: Mapping[str, Any] | None = None,
     shared: str | Collection[str] = (),
     interval: tuple[float, float] | None = None,
+    rescale: float = 0.0,
+    rule: Rule | None = None,
+    project: Projection | None = None,
     grad: bool = False,
 ) -> FlowODE:
     """A `FlowODE` that calls `net(x, t, **kwargs)` in eval mode, with one t a sample.
@@ -50,12 +54,17 @@ def wrap(
             pair gives its values at noise and at data. Where it falls, a predicted velocity is
             reversed too. A function of t is applied as it is.
         guidance: the classifier-free scale w, in uncond + w (cond - uncond). 1 is no guidance.
+            A number, one for each sample, or a function of t that gives either.
         uncond: the keyword arguments to replace in the unconditional half of the batch. They nest
             as the conditions do, and a number stands for all that is below its place. By default
             those that `train` recorded.
         shared: the conditions that all samples share, such as "table" or "extra['table']". Under
             guidance, any other tensor as long as the batch has one entry a sample.
         interval: the times t between which to guide. Elsewhere the batch is not doubled.
+        rescale: the share of the guided prediction that is brought back to the conditional one's
+            standard deviation, as diffusers' `guidance_rescale`.
+        rule: replaces that formula by `rule(cond, uncond, w, x, t)`.
+        project: replaces the predicted data by `project(data, t)`, after guidance.
         grad: whether autograd may record the calls.
     """
     _check_network(net)
@@ -64,8 +73,9 @@ def wrap(
     prediction = record.get("prediction", "velocity") if prediction is None else prediction
     uncond = uncond_of(record) if uncond is None else uncond
     output = OutputFormat(prediction, is_reversed=falls(clock))
-    model = WrappedNetwork(net, clock, output, Guidance(guidance, uncond, interval, shared), grad)
-    return FlowODE(model, schedule, prediction, shift=shift)
+    guide = Guidance(Mixing(guidance, rescale, rule), uncond, interval, shared)
+    model = WrappedNetwork(net, clock, output, guide, grad)
+    return FlowODE(model, schedule, prediction, shift=shift, project=project)
 
 
 def from_diffusers(

@@ -25,7 +25,8 @@ def as_flow(model: Teacher) -> ODE:
     if isinstance(model, nn.Module):
         return wrap(model)
     if isinstance(flow.model, nn.Module):
-        return wrap(flow.model, schedule=flow.schedule, prediction=flow.prediction)
+        project = getattr(flow, "project", None)
+        return wrap(flow.model, schedule=flow.schedule, prediction=flow.prediction, project=project)
     return flow
 
 

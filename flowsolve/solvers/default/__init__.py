@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from flowsolve.equations.base import ODE
 from flowsolve.plans.grids import Grid
 from flowsolve.plans.plan import Plan, PlannedSolver
+from flowsolve.plans.solver import Eta, Solver
 from flowsolve.solvers.default.flows import FlowRule
+from flowsolve.solvers.default.matched import VarianceMatched
 from flowsolve.solvers.default.plain import PlainRule
 from flowsolve.solvers.unipc import UniPC
 
@@ -20,6 +22,9 @@ class Default(PlannedSolver):
 
     def default_grid(self, ode: ODE) -> Grid:
         return _RULES[ode.kind].default_grid(ode)
+
+    def with_noise(self, eta: Eta) -> Solver:
+        return VarianceMatched(eta)
 
     def plan(self, ode: ODE, times: Sequence[float]) -> Plan:
         return _RULES[ode.kind].plan(ode, times)

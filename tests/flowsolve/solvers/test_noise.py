@@ -1,0 +1,140 @@
+"""Noise in the steps: the law on exact models, and where the draws come from."""
+
+import copy
+import json
+import math
+
+import numpy as np
+import pytest
+
+import flowsolve as fs
+from flowsolve.testing.problems import GaussianMixture
+from tests import gaussian
+
+SOLVERS = ["default", "euler", "ddim", "dpmpp", "unipc", fs.UniPC(2, "bh1"), fs.UniPC(3, "lawson")]
+FLOW = gaussian.flow()
+
+
+def exact_std(ode, steps, **options):
+    """The model is linear, so each entry of the state follows one draw, and the last the start."""
+    draws = np.eye(steps + 1)
+    start = draws[-1] * math.sqrt(gaussian.variance(ode.schedule, 0.0))
+    stepper = fs.Stepper(ode, start, steps=steps, **options)
+    for draw in draws[:-1]:
+        stepper.advance(ode.model(stepper.x, stepper.t), draw)
+    return np.linalg.norm(stepper.solution.x)
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.parametrize("eta", [0.3, 1.0, 1.5, lambda t: float(0.3 < t < 0.8)])
+@pytest.mark.parametrize(("name", "prediction"), [("rf", "velocity"), ("table", "noise")])
+def test_the_variance_of_a_gaussian_is_right(name, prediction, eta, solver):
+    ode = gaussian.flow(gaussian.SCHEDULES[name], prediction)
+    tolerance = (0.05 if solver in ("euler", "ddim") else 0.012) + 0.07 * (eta == 1.5)
+    assert exact_std(ode, 160, solver=solver, eta=eta) == pytest.approx(0.5, rel=tolerance)
+
+
+@pytest.mark.parametrize("name", gaussian.SCHEDULES)
+def test_the_default_has_the_variance_in_ten_calls(name):
+    ode = gaussian.flow(gaussian.SCHEDULES[name], "v")
+    assert exact_std(ode, 10, eta=1.0) == pytest.approx(0.5, rel=0.03)
+
+
+@pytest.mark.parametrize("solver", ["default", "dpmpp", "unipc"])
+def test_the_shares_of_a_mixture_are_right_even_from_one_start(solver):
+    mixture = GaussianMixture([[-1.0], [0.0], [1.0]], 0.08, [0.2, 0.5, 0.3])
+    x = fs.solve(mixture.ode(), np.ones((6000, 1)), solver=solver, steps=30, eta=1.0, rng=0).x
+    shares = np.histogram(x, [-2, -0.5, 0.5, 2])[0] / len(x)
+    assert shares == pytest.approx(mixture.weights, abs=0.02)
+
+
+@pytest.mark.parametrize("solver", ["ddim", "dpmpp", "unipc", fs.UniPC(2, "bh1")])
+def test_without_noise_it_is_the_ode(solver):
+    noisy = fs.solve(FLOW, 1.0, solver=solver, steps=9, eta=lambda t: 0).x
+    assert noisy == pytest.approx(fs.solve(FLOW, 1.0, solver=solver, steps=9).x, rel=1e-12)
+
+
+@pytest.mark.parametrize("steps", [1, 2, 3, 7])
+@pytest.mark.parametrize("eta", [1e-9, 1.0, math.inf])
+@pytest.mark.parametrize("span", [(0, 1), (0.99, 1), (0, 0.01)])
+def test_the_default_stays_sane_at_the_extremes(steps, eta, span):
+    x = fs.solve(FLOW, np.ones(100), steps=steps, eta=eta, span=span, rng=0).x
+    assert np.abs(x).max() < 5
+
+
+def library(name):
+    """A start, and a maker of generators."""
+    module = pytest.importorskip(name)
+    if name == "torch":
+        return module.zeros(3, 4), lambda seed: module.Generator().manual_seed(seed)
+    if name == "jax":
+        return module.numpy.zeros((3, 4)), module.random.key
+    return np.zeros((3, 4)), np.random.default_rng
+
+
+@pytest.mark.parametrize("name", ["numpy", "torch", "jax"])
+def test_a_seed_fixes_the_sample_and_a_list_gives_each_its_own(name):
+    x, generator = library(name)
+
+    def sample(rng, x=x):
+        return np.asarray(fs.solve(gaussian.velocity, x, steps=4, eta=1.0, rng=rng).x)
+
+    for make in (int, generator):
+        assert (sample(make(0)) == sample(make(0))).all()
+        assert (sample(make(0)) != sample(make(1))).all()
+        alone = sample([make(5)], x[:1])
+        np.testing.assert_allclose(sample([make(4), make(5), make(6)])[1:2], alone, rtol=1e-6)
+
+
+def test_the_seed_of_the_start_may_be_used_again():
+    x = np.random.default_rng(0).standard_normal(20_000)
+    assert fs.solve(FLOW, x, steps=10, eta=0.5, rng=0).x.std() == pytest.approx(0.5, rel=0.04)
+
+
+def test_each_array_of_a_nested_state_has_its_own_noise():
+    def velocity(x, t):
+        return {key: gaussian.velocity(each, t) for key, each in x.items()}
+
+    start = {"a": np.zeros(2000), "b": np.zeros(2000)}
+    x = fs.solve(velocity, start, steps=10, eta=1.0, rng=0).x
+    assert abs(np.corrcoef(x["a"], x["b"])[0, 1]) < 0.1
+
+
+def test_a_fork_draws_what_its_origin_does():
+    stepper = fs.Stepper(FLOW, np.ones(2), steps=3, eta=1.0, rng=0)
+    twin = copy.deepcopy(stepper)
+    for each in (stepper, twin):
+        each.advance(np.ones(2))
+    assert (stepper.x == twin.x).all()
+
+
+def test_a_noisy_plan_is_stored_in_version_2(tmp_path):
+    plan = fs.make_plan(FLOW, steps=5, eta=1.0)
+    plan.save(tmp_path / "plan.json")
+    loaded, document = fs.Plan.load(tmp_path / "plan.json"), plan.to_dict()
+    assert (loaded, document["version"]) == (plan, 2)
+    assert (
+        fs.solve(FLOW, 1.0, solver=loaded, rng=3).x == fs.solve(FLOW, 1.0, steps=5, eta=1, rng=3).x
+    )
+    for damage in ({"noise": [0.5] * 5}, {"noise": []}, {"version": 1}):
+        with pytest.raises(ValueError, match="damaged"):
+            fs.Plan.from_dict(json.loads(json.dumps({**document, **damage})))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"solver": "heun"}, "cannot add noise"),
+        ({"solver": fs.make_plan(FLOW, steps=4)}, "cannot add noise"),
+        ({"solver": "ipndm"}, 'form="data"'),
+        ({"span": (1, 0)}, "from noise towards data"),
+        ({"eta": -1}, "from 0 up"),
+        ({"eta": lambda t: math.nan}, "from 0 up"),
+        ({"rng": [0, 1, 2]}, "3 generators"),
+        ({"rng": "a"}, "rng must be"),
+        ({"save_at": [0.123]}, "between its nodes"),
+    ],
+)
+def test_misuse_is_named(options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        fs.solve(FLOW, np.ones(2), **{"steps": 4, "eta": 1.0, **options})

@@ -1,0 +1,71 @@
+"""Guidance weights, rescaling and rules, against diffusers' guiders."""
+
+import pytest
+import torch
+from diffusers.guiders import AdaptiveProjectedGuidance, ClassifierFreeGuidance
+from diffusers.guiders.adaptive_projected_guidance import normalized_guidance
+
+import flowsolve_torch as ft
+
+X, COND, UNCOND = torch.randn(3, 2, 3, 4, generator=torch.Generator().manual_seed(0))
+
+
+class Echo(torch.nn.Module):
+    def forward(self, x, t, text):
+        self.batch = len(x)
+        return text
+
+
+def guided(t=0.5, net=None, **options):
+    return ft.wrap(net or Echo(), uncond={"text": UNCOND}, **options).velocity(X, t, text=COND)
+
+
+def test_rescale_is_diffusers():
+    theirs = ClassifierFreeGuidance(5.0, guidance_rescale=0.7).forward(COND, UNCOND).pred
+    torch.testing.assert_close(guided(guidance=5, rescale=0.7), theirs)
+
+
+def test_a_rule_gives_adaptive_projected_guidance():
+    def rule(cond, uncond, w, x, t):
+        assert (torch.equal(x, X), t) == (True, 0.5)
+        return normalized_guidance(cond, uncond, w, eta=0.2, norm_threshold=2.0)
+
+    guider = AdaptiveProjectedGuidance(
+        5.0, adaptive_projected_guidance_rescale=2.0, eta=0.2, guidance_rescale=0.3
+    )
+    result = guided(guidance=5, rule=rule, rescale=0.3)
+    torch.testing.assert_close(result, guider.forward(COND, UNCOND).pred)
+
+
+@pytest.mark.parametrize("weights", [[1, 4], torch.tensor([1, 4]), lambda t: [2 * t, 8 * t]])
+def test_each_sample_may_have_its_weight(weights):
+    expected = torch.stack([COND[0], 4 * COND[1] - 3 * UNCOND[1]])
+    torch.testing.assert_close(guided(guidance=weights), expected)
+
+
+def test_where_a_function_gives_1_the_batch_is_not_doubled():
+    net = Echo()
+    for t, batch in ((0.25, 2), (0.5, 4)):
+        result = guided(t, net, guidance=lambda t: 4 * t)
+        torch.testing.assert_close(result, UNCOND + 4 * t * (COND - UNCOND))
+        assert net.batch == batch
+
+
+def test_a_constant_prediction_is_not_rescaled_to_nan():
+    ode = ft.wrap(Echo(), guidance=3, uncond={"text": 0}, rescale=0.5)
+    assert ode.velocity(X, 0.5, text=torch.ones_like(X)).eq(3).all()
+
+
+def test_project_comes_after_guidance():
+    velocity = guided(guidance=3, project=lambda data, t: data.clip(-1, 1))
+    data = X + 0.5 * (3 * COND - 2 * UNCOND)
+    torch.testing.assert_close(X + 0.5 * velocity, data.clip(-1, 1))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"guidance": [1, 2, 3]}, "3 weights for 2"), ({"rescale": 2}, "between 0 and 1")],
+)
+def test_misuse_is_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        guided(**options)
