@@ -1,4 +1,5 @@
 from .calibrating import calibrate_pipeline as calibrate_pipeline
+from .k_sampling import k_sampler as k_sampler
 from .likelihood import log_likelihood as log_likelihood
 from .models.wrapping import from_diffusers as from_diffusers
 from .models.wrapping import wrap as wrap

@@ -102,7 +102,9 @@ class _Spy(Scheduler):
     ) -> Any:
         result = super().step(model_output, timestep, sample, *args, **kwargs)
         if self.show:
-            self.show(sample, self._output.read(model_output, sample.shape).reshape(sample.shape))
+            self.show(
+                sample, self._family.output.read(model_output, sample.shape).reshape(sample.shape)
+            )
         if self.step_index == len(self.timesteps):
             self.end = result.prev_sample.reshape(sample.shape).clone()
         return result

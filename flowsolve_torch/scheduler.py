@@ -1,11 +1,8 @@
 """Any solver that has a plan, as a diffusers scheduler."""
 
-import math
 import os
-from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from diffusers.configuration_utils import ConfigMixin
 
@@ -14,49 +11,34 @@ from diffusers.schedulers.scheduling_utils import SchedulerMixin
 from torch import Tensor
 
 from flowsolve.arrays.aliases import Array, Time
+from flowsolve.arrays.noise import Rng
 from flowsolve.checks import finite_numbers, positive_number, whole_number
 from flowsolve.equations.flow import FlowODE
-from flowsolve.equations.schedules import RF
-from flowsolve.plans.layout import MAX_STEPS
 from flowsolve.plans.plan import Plan
 from flowsolve.plans.solver import choose_solver
-from flowsolve.solvers.unipc import UniPC
 from flowsolve.solving import make_plan
-from flowsolve_torch.models.clock import falls
-from flowsolve_torch.models.configs import (
-    Config,
-    Configured,
-    config_of,
-    has_variance,
-    read_config,
-    read_shift,
-    refuse_noise,
-    shift_for,
-)
-from flowsolve_torch.models.outputs import OutputFormat
-from flowsolve_torch.scheduling.nodes import (
-    DISTILLED_STEPS,
-    design_scale,
-    flow_nodes,
-    is_stock,
-    karras_nodes,
-    passed_nodes,
-    stock_nodes,
-)
+from flowsolve_torch.models.configs import Config, Configured, config_of
+from flowsolve_torch.scheduling.families import family_of
+from flowsolve_torch.scheduling.families.base import Request
+from flowsolve_torch.scheduling.habits import Caller
+from flowsolve_torch.scheduling.planning import Planner
 from flowsolve_torch.scheduling.settings import check_can_save, make_config, restore
-from flowsolve_torch.scheduling.stepping import NoModel, Run, StepOutput
+from flowsolve_torch.scheduling.stepping import Run, StepOutput
+from flowsolve_torch.scheduling.tables import StockAttributes
 from flowsolve_torch.scheduling.timetable import Timetable, calls_a_step
+from flowsolve_torch.scheduling.tokens import TokenRun
 
 
-class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all of diffusers
+class Scheduler(StockAttributes, SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all of diffusers
     """`pipe.scheduler = Scheduler.from_config(pipe.scheduler.config, solver=..., grid=...)`.
 
-    `solver` and `grid` are as in `flowsolve.solve`. `plan_mu` is the `mu` that a plan was made
-    for. Any other option replaces a key of the config that describes the model, such as `shift`.
+    `solver`, `grid` and `eta` are as in `flowsolve.solve`, and `schedule` and `project` as in
+    `FlowODE`. `inverse` runs from data to noise, `whole_timesteps` gives integer timesteps, and
+    `plan_mu` is the `mu` that a plan was made for. Any other option replaces a key of the config
+    that describes the model, such as `shift`.
     The old scheduler may stand in for its config, and then brings what `set_shift` gave it.
     """
 
-    init_noise_sigma = 1.0
     ode: FlowODE
     """The config's schedule and prediction type, in flowsolve's time. It has no model to call."""
     order: int
@@ -64,11 +46,10 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all
 
     def __init__(self, config: Configured | Config | None = None, /, **options: Any) -> None:
         old = config_of({} if config is None else config)
-        config = make_config(old, options)
-        if "flowsolve_version" not in old:  # a saved one opens, and is refused when it runs
-            refuse_noise(config)
-        self.register_to_config(**config)  # type: ignore[no-untyped-call]
-        self._read_config()
+        self.register_to_config(**make_config(old, options))  # type: ignore[no-untyped-call]
+        self._read_config(None)
+        if old.get("flowsolve_version") != 1:  # one of those opens, and is refused when it runs
+            self._family.solver(self._chosen, self.config.get("eta"))
         self.num_inference_steps: int | None = None
         self.timesteps, self._sigmas = torch.empty(0), torch.empty(0)
         self.mu: float | None = None
@@ -86,22 +67,23 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all
         scheduler = cls(config, **options)
         return (scheduler, {}) if return_unused_kwargs else scheduler
 
-    def _read_config(self) -> None:
-        schedule, prediction, self._clock = read_config(self.config)
-        self.ode = FlowODE(NoModel(), schedule, prediction, shift=design_scale(schedule))
-        self._output = OutputFormat(prediction, falls(self._clock), has_variance(self.config))
-        self._solver = choose_solver(self.ode, restore(self.config, "solver"))
-        self._grid = restore(self.config, "grid")
+    def _read_config(self, kind: str | None) -> None:
+        self._family = family = family_of(self.config, kind)
+        self._chosen, self._grid = restore(self.config, "solver"), restore(self.config, "grid")
+        self.ode = family.ode()
+        self._solver = choose_solver(self.ode, self._chosen)
         if self._solver.fixed_steps and self._grid is not None:
             raise ValueError("a plan has its own grid; leave grid= out")
+        if self.config.get("inverse") and self.config.get("eta"):
+            raise ValueError("noise in the steps cannot be inverted; pass eta=0 with inverse=True")
         self.order = calls_a_step(self.ode, self._solver)
-        self._config_read = self.config
+        self._config_read = self.config, kind
 
     @property
     def plan(self) -> Plan | None:
         """The plan of the current run; after a late start, of the calls that are made."""
-        if self._timetable:
-            return self._timetable.bound.plan
+        if current := self._run or self._timetable:
+            return current.bound.plan
         return make_plan(self.ode, solver=self._solver) if self._solver.fixed_steps else None
 
     @property
@@ -110,7 +92,7 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all
 
         Whoever reads it between `set_begin_index` and the run is about to noise a latent.
         """
-        if self.begin_index and self.begin_index < len(self.timesteps):
+        if self.begin_index and self.begin_index < self._table().calls:
             self._noise_for(self.begin_index)
         return self._sigmas
 
@@ -124,10 +106,21 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all
         return self._table().first + self._run.calls if self._run else None
 
     @property
-    def alphas_cumprod(self) -> Tensor:
-        """alpha^2 at each whole timestep."""
-        times = map(self._clock.time_at, range(self.config["num_train_timesteps"]))
-        return torch.tensor([self.ode.schedule.scales(t)[0] ** 2 for t in times])
+    def _step_index(self) -> int | None:
+        return self.step_index
+
+    @_step_index.setter
+    def _step_index(self, index: int) -> None:
+        """Cosmos takes a step back this way."""
+        if self._run is None or index + 1 != self.step_index:
+            raise ValueError("only the latest step can be taken back; call set_timesteps")
+        self._run = self._run.rewound()
+
+    @property
+    def pred_original_sample(self) -> Tensor | None:
+        """The data that the latest call predicted, as for a preview in `callback_on_step_end`."""
+        latest = self._run and self._run.latest
+        return latest.pred_original_sample if latest else None
 
     def set_timesteps(
         self,
@@ -138,107 +131,56 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all
         timesteps: Array = None,
         shift: float | None = None,
         use_kerras_sigma: bool = False,
+        original_inference_steps: int | None = None,
+        strength: float = 1.0,
+        max_timesteps: float | None = None,
+        intermediate_timesteps: float | None = 1.3,
     ) -> None:
-        """Plan a run. `shift` and `use_kerras_sigma` are Wan's and Cosmos's arguments."""
-        if self.config is not self._config_read:  # register_to_config was called
-            self._read_config()
-        refuse_noise(self.config)
-        solver, is_flow = self._solver, isinstance(self.ode.schedule, RF)
-        has_both = sigmas is not None and timesteps is not None
-        if not is_flow and (shift is not None or use_kerras_sigma or has_both):
-            raise ValueError(
-                "shift=, use_kerras_sigma= and sigmas= with timesteps= are for flows, and this "
-                "config is VP; choose the spacing with grid="
-            )
-        mu = None if mu is None else finite_numbers("mu", [mu])[0]
+        """Plan a run. The arguments from `shift` on are Wan's, Cosmos's, LCM's and SCM's."""
+        caller, (config, kind) = Caller(), self._config_read
+        if self.config is not config or caller.kind != kind:  # as after register_to_config
+            self._read_config(caller.kind)
+        solver = self._family.solver(self._chosen, self.config.get("eta"))
+        planner = Planner(self._family, solver, self._grid)
+        mu = caller.mu if mu is None else finite_numbers("mu", [mu])[0]
         shift = None if shift is None else positive_number("shift", shift)
-        passed = passed_nodes(self.ode.schedule, self._clock, sigmas, timesteps)
-        steps = self._count_steps(num_inference_steps, passed)
-        is_fixed = self._grid is not None or not solver.needs_steps
-        if solver.fixed_steps:
-            self._check_mu(mu)
-
-        nodes: Any = passed
-        if use_kerras_sigma:
-            nodes = karras_nodes(steps + 1, 0.01, 200)  # Cosmos makes one call more than asked
-        elif is_flow and (has_both or (timesteps is None and not is_fixed)):
-            as_published = isinstance(solver, UniPC) and solver.variant.startswith("bh")
-            nodes = flow_nodes(self.config, steps, passed, mu, shift, as_published)
-        clock: Any = self._clock
-        if has_both:  # the model's clock shows these timesteps at the shifted nodes
-            readings = [*finite_numbers("timesteps", timesteps), 0.0][: steps + 1]
-            if not steps <= len(timesteps) <= len(sigmas):
-                raise ValueError("sigmas= and timesteps= must be of one length")
-            clock = partial(np.interp, xp=nodes, fp=readings)
-        if is_flow:
-            named = shift_for(self.config, mu) or shift or read_shift(self.config)
-            self.ode = FlowODE(NoModel(), self.ode.schedule, self.ode.prediction, shift=named)
-        lays_own = nodes is None and not is_fixed
-        if solver.prefers_own_grid and not is_fixed and timesteps is None:
-            if steps > DISTILLED_STEPS:
-                lays_own = lays_own or (is_flow and is_stock(passed) and not use_kerras_sigma)
-            elif lays_own:
-                nodes = stock_nodes(self.config, self.ode.schedule, self._clock, steps)
-                lays_own = nodes[0] > 0  # no model is distilled for a grid that skips the start
-        if is_fixed or lays_own:
-            plan = make_plan(self.ode, solver=solver, steps=steps, grid=self._grid)
-        else:
-            plan = make_plan(self.ode, solver=solver, times=nodes)
-        stock = None
-        if lays_own:  # a late start keeps the noise level of the nodes that were passed over
-            stock = nodes or stock_nodes(self.config, self.ode.schedule, self._clock, steps)
-
-        table = Timetable(self.ode, solver, plan, clock, self._output, stock)
+        passed = self._family.passed_nodes(sigmas, timesteps)
+        request = Request(
+            planner.count_steps(num_inference_steps, passed),
+            *(passed, sigmas, timesteps, mu, shift, use_kerras_sigma),
+            *(original_inference_steps, strength, max_timesteps, intermediate_timesteps),
+        )
+        table = planner.timetable(request, caller)
         self._timetable, self._run, self.begin_index, self._has_noised = table, None, None, False
         self.timesteps, self._sigmas = table.timesteps.to(device, copy=True), table.sigmas.clone()
-        self.num_inference_steps, self.mu = plan.steps, mu
+        self.ode, self.mu, self._caller = self._family.ode(request), mu, caller
+        self.num_inference_steps = table.bound.plan.steps
         # A pipeline that passes its own grid goes on to count len(timesteps) steps.
         self.order = table.stages if passed is None else 1
-
-    def _count_steps(self, asked: int | None, passed: list[float] | None) -> int:
-        if passed is not None:
-            if asked not in (None, len(passed) - 1):
-                raise ValueError(
-                    f"sigmas= or timesteps= gives {len(passed) - 1} steps, not {asked}; "
-                    "leave num_inference_steps out"
-                )
-            asked = len(passed) - 1
-        if fixed := self._solver.fixed_steps:
-            if asked not in (None, fixed):
-                raise ValueError(
-                    f"this plan takes {fixed} steps, not {asked}; pass "
-                    f"num_inference_steps={fixed}, or calibrate for that count"
-                )
-            return fixed
-        return whole_number("num_inference_steps", asked, 1, MAX_STEPS)
-
-    def _check_mu(self, mu: float | None) -> None:
-        made_for = self.config["plan_mu"]
-        if made_for is None and (mu is None or not self.config.get("use_dynamic_shifting")):
-            return
-        if mu is None or made_for is None or not math.isclose(mu, made_for, rel_tol=1e-6):
-            raise ValueError(
-                f"this plan was made for mu={made_for}, not mu={mu}, which follows the image size; "
-                f"calibrate at this size, or to use the plan as it is, pass "
-                f"solver=plan.for_any_shape() and plan_mu={mu}"
-            )
 
     def set_begin_index(self, begin_index: int = 0) -> None:
         """Begin the run at this index of `timesteps`."""
         table = self._table()
         self.begin_index = whole_number("begin_index", begin_index, 0, len(table.timesteps))
-        if begin_index < len(table.timesteps):  # else nothing is left, which the pipeline reports
-            self._timetable = table.starting_at(self.begin_index)
         self._run, self._has_noised = None, False
+        if begin_index < table.calls:  # else nothing is left, which the pipeline reports
+            self._timetable = table.starting_at(self.begin_index)
+            if self._caller.has_strength:
+                self._move_to_stock_level(self.begin_index)
 
     def scale_model_input(self, sample: Tensor, timestep: Time = None) -> Tensor:
-        if sample.ndim == 0 and sample.untyped_storage() is self._sigmas.untyped_storage():
-            raise ValueError(
-                "this pipeline preconditions its model with sigmas of its own, as the latent "
-                "upscaler does, which needs latents on a variance-exploding scale; keep its "
-                "stock scheduler"
-            )
-        return sample
+        if not self._family.scales_input:
+            if sample.ndim == 0 and sample.untyped_storage() is self._sigmas.untyped_storage():
+                raise ValueError(
+                    "this pipeline preconditions its model with sigmas of its own, as the latent "
+                    "upscaler does, but is not known to; keep its stock scheduler"
+                )
+            return sample
+        table, run = self._table(), self._run
+        call = table.first + run.calls if run and not run.done else self.begin_index
+        call = table.locate(timestep, self.timesteps) if call is None else call
+        scaled: Tensor = sample * self._family.input_scale(table.sigmas[call].item())
+        return scaled
 
     def step(
         self,
@@ -246,42 +188,62 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all
         timestep: Time,
         sample: Tensor,
         return_dict: bool = True,
-        generator: Any = None,
-        eta: float = 0.0,
+        generator: Rng = None,
+        eta: float | None = None,
         use_clipped_model_output: Any = None,
+        variance_noise: Tensor | None = None,
+        pred_original_sample: Tensor | None = None,
+        per_token_timesteps: Tensor | None = None,
+        prev_timestep: Time = None,
     ) -> StepOutput:
-        """Take in one model call. Calls are counted: only a run's first `timestep` is looked at.
+        """Take in one model call. Calls are counted: only a run's first `timestep` and `eta` count.
 
-        The result serves both as the record and as the tuple. No noise is drawn, and nothing is
-        clipped.
+        The result serves both as the record and as the tuple.
         """
-        if eta:
-            raise ValueError(f"eta={eta} asks for noise, but this is an ODE solver; pass eta=0")
         run = self._run
-        if run is None or run.done:
-            run = self._begin(timestep, sample)
-        return run.step(model_output, sample)
+        if run is None or run.done or (self._caller.reshapes and sample.shape != run.shape):
+            kind = self._family.run if per_token_timesteps is None else TokenRun
+            run = self._begin(kind, timestep, sample, eta)
+        if generator is None and not self._family.has_own_noise:
+            generator = self._caller.generator
+        if pred_original_sample is not None:
+            model_output = run.bound.output_for(run.calls, sample, pred_original_sample)
+        if per_token_timesteps is None:
+            return run.step(model_output, sample, generator, variance_noise)
+        if not isinstance(run, TokenRun):
+            raise ValueError("per_token_timesteps must be passed from a run's first step on")
+        levels = per_token_timesteps / self.config["num_train_timesteps"]
+        return run.step_tokens(model_output, sample, levels, generator)
 
-    def _begin(self, timestep: Time, sample: Tensor) -> Run:
-        table, is_rerun = self._table(), self._run is not None
-        if is_rerun or table.has_moved or self.begin_index is None:
+    def _begin(self, kind: type[Run], timestep: Time, sample: Tensor, eta: float | None) -> Run:
+        table, run = self._table(), self._run
+        if run and not run.done:  # the latent has a new shape, so the history is of no use
+            table = table.starting_at(table.first + run.calls)
+        elif run or table.has_moved or self.begin_index is None:
             call = table.locate(timestep, self.timesteps)
-            if is_rerun and call != table.first:
+            if run and call != table.first:
                 raise ValueError(
                     "the run is over: step takes one call for each of scheduler.timesteps; "
                     "call set_timesteps to begin another"
                 )
-            if self.begin_index is None and not self._has_noised and not is_rerun:
+            if self.begin_index is None and not self._has_noised and not run:
                 table.check_stock_level(call)
             table = table.starting_at(call)
-        self._timetable, self._run = table, Run(table.bound, sample)
+        self._timetable = table
+        # Pipelines pass eta=0 unasked, so that does not undo the config's.
+        if eta or (eta == 0 and self.config.get("eta") is None and self._family.has_own_noise):
+            table = table.solved_by(self._family.solver(self._chosen, eta))
+        self._run = kind(table.bound, sample)
         return self._run
 
     def _noise_for(self, call: int) -> None:
         """The first latent that is noised before a run is its start, at the stock level."""
-        if self._run or self._has_noised:
-            return
-        self._has_noised, table = True, self._table()
+        if not self._run and not self._has_noised:
+            self._has_noised = True
+            self._move_to_stock_level(call)
+
+    def _move_to_stock_level(self, call: int) -> None:
+        table = self._table()
         if (moved := table.at_stock_level(call)) is not table:
             self._timetable = moved
             self.timesteps.copy_(moved.timesteps)  # the pipeline's slices are views of these
@@ -294,13 +256,13 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all
             return None
         if begin is None:
             return table.opening_at(readings[0])
-        is_begin = begin < len(self.timesteps) and table.rounds_to(begin, readings[0])
+        is_begin = begin < table.calls and table.rounds_to(begin, readings[0])
         return begin if is_begin and table.call_at(readings[0], begin) in (None, begin) else None
 
     def add_noise(self, original_samples: Tensor, noise: Tensor, timesteps: Array) -> Tensor:
         """alpha data + sigma noise at a timestep, or at one for each sample."""
         readings = torch.as_tensor(timesteps).flatten().tolist()
-        times = [self._clock.time_at(reading) for reading in readings]
+        times = [self._family.clock.time_at(reading) for reading in readings]
         if table := self._timetable:
             calls = [table.call_at(reading, self.step_index or table.first) for reading in readings]
             if not self._has_noised and (start := self._start_at(readings)) is not None:
@@ -313,14 +275,8 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all
                 t if call is None else table.state_times[call]
                 for t, call in zip(times, calls, strict=True)
             ]
-        if not all(0 <= t <= 1 for t in times):
-            raise ValueError(f"timesteps must lie between {self._clock.noise} and 0: {readings}")
-        working = torch.promote_types(original_samples.dtype, torch.float32)
-        scales = torch.tensor([self.ode.schedule.scales(t) for t in times], dtype=working)
-        shape = 2, -1, *[1] * (original_samples.ndim - 1)
-        alpha, sigma = scales.T.reshape(shape).to(original_samples.device)
-        noisy: Tensor = alpha * original_samples + sigma * noise
-        return noisy.to(original_samples.dtype)
+        alpha, sigma = self._scales(times, original_samples)
+        return (alpha * original_samples + sigma * noise).to(original_samples.dtype)
 
     def scale_noise(self, sample: Tensor, timestep: Time, noise: Tensor) -> Tensor:
         """`add_noise`, in the argument order of diffusers' flow schedulers."""

@@ -88,6 +88,32 @@ class LogSNR(Karras):
         return np.geomspace(high, low, count)
 
 
+@dataclass(frozen=True)
+class Beta:
+    """Quantiles of Beta(a, b), which crowd at both ends, as diffusers' `use_beta_sigmas`.
+
+    They are in sigma / alpha; or in 1 - t, if that is infinite at the schedule's start.
+    """
+
+    a: float = 0.6
+    b: float = 0.6
+
+    def __call__(self, steps: int, span: Span, schedule: Schedule) -> Array:
+        from scipy.special import betaincinv
+
+        _need_unit_span(self, span)
+        ends_at_zero, last = span[1] == 1, schedule.last_time
+        if not span[0] < last < 1:
+            last = 1 - (1 - span[0]) / max(1000, 10 * steps)
+        ends = span[0], last if ends_at_zero else span[1]
+        shares = betaincinv(self.a, self.b, np.linspace(1, 0, steps + (not ends_at_zero)))[1:steps]
+        if schedule.scales(0.0)[0] == 0:
+            return [span[0], *(ends[1] + (ends[0] - ends[1]) * shares), span[1]]
+        high, low = (math.exp(-schedule.log_snr(t)) for t in ends)
+        ratios = low + (high - low) * shares
+        return [span[0], *(schedule.time_at(-math.log(r)) for r in ratios), span[1]]
+
+
 def _need_unit_span(grid: object, span: Span) -> None:
     if span[0] < 0 or span[1] > 1:
         raise ValueError(
@@ -131,4 +157,6 @@ GRIDS: Registry[Grid] = Registry(
     lambda entry: callable(entry) and not isinstance(entry, type),
     "a name or a function of (steps, span, schedule); pass explicit nodes as times=",
 )
-GRIDS.entries.update(uniform=uniform, shifted=Shifted(), logsnr=LogSNR(), karras=Karras())
+GRIDS.entries.update(
+    uniform=uniform, shifted=Shifted(), logsnr=LogSNR(), karras=Karras(), beta=Beta()
+)

@@ -110,6 +110,11 @@ class Stepper:
             self._amplitudes = self._combine(self._basis[0], [self.state])
 
     @property
+    def query_time(self) -> float:
+        """`t` as a Python float, in full precision."""
+        return self._program.query_times[self._call]
+
+    @property
     def solution(self) -> Solution:
         """What `solve` would return. It raises a `SolveError` if that is not finite."""
         if not self.done:

@@ -2,17 +2,32 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from flowsolve.arrays.aliases import Array
 from flowsolve.checks import finite_numbers, one_of
 
 Times = TypeVar("Times", Tensor, NDArray[np.float64])
 TimeMap = Callable[[Tensor], Tensor]
 ClockLike = str | tuple[float, float] | TimeMap
+
+
+class Dial(Protocol):
+    """A time that can be read both ways, as a scheduler's timesteps are."""
+
+    @property
+    def noise(self) -> float: ...
+
+    @property
+    def data(self) -> float: ...
+
+    def __call__(self, t: Array, /) -> Array: ...
+
+    def time_at(self, reading: float) -> float: ...
 
 
 @dataclass(frozen=True)
@@ -47,6 +62,6 @@ def read_clock(clock: ClockLike) -> TimeMap:
     return Clock(*ends)
 
 
-def falls(clock: TimeMap) -> bool:
+def falls(clock: TimeMap | Dial) -> bool:
     """Whether the network's time runs against t. A function of t is taken not to."""
     return isinstance(clock, Clock) and clock.data < clock.noise

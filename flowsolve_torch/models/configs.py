@@ -1,5 +1,6 @@
 """Reading what a diffusers scheduler config says about its model."""
 
+import gc
 import inspect
 import math
 from collections.abc import Mapping, Sequence
@@ -10,33 +11,47 @@ import numpy as np
 
 from flowsolve.arrays.aliases import Array
 from flowsolve.checks import one_of, positive_number, whole_number
-from flowsolve.equations.schedules import RF, VP, Schedule
+from flowsolve.equations.schedules import RF, SCHEDULES, VP, Schedule
 from flowsolve_torch.models.clock import Clock
 from flowsolve_torch.models.dialects import diffusers_class
 
 _VP_PREDICTIONS = {"epsilon": "noise", "sample": "data", "v_prediction": "v"}
+_VP_PREDICTIONS["original_sample"] = "data"
 _FLOW_PREDICTIONS = {"epsilon": "noise", "sample": "data", "flow_prediction": "velocity"}
 SHIFT_KEYS = ("shift", "flow_shift")
 UNSUPPORTED = {
-    "thresholding": "dynamic thresholding is not linear in the model's outputs",
-    "invert_sigmas": "its clock runs the other way",
-    "sigma_data": "it belongs to an EDM-preconditioned or consistency model",
-    "original_inference_steps": "it belongs to a latent consistency model",
-    "snr": "it belongs to a variance-exploding model",
-    "euler_update_form": "it belongs to a model whose clock runs the other way",
+    "snr": "it belongs to a variance-exploding model that predicts its score",
+    "euler_update_form": "it belongs to a model with steps of its own",
     "n_grid": "it belongs to a model that predicts a policy",
     "stages": "it belongs to a model that changes resolution as it samples",
     "scale_factors": "it belongs to a model that changes resolution as it samples",
 }
+_INVERSES = ("DDIMInverse", "DPMSolverMultistepInverse")
 # The schedulers of ordinary VP models and flows, as named in diffusers, Wan and Cosmos.
-_KNOWN = (
+_ORDINARY = (
     *("CogVideoXDDIM", "CogVideoXDPM", "DDIM", "DDIMParallel", "DDPM", "DDPMParallel"),
     *("DEISMultistep", "DPMSolverMultistep", "DPMSolverSDE", "DPMSolverSinglestep"),
     *("EulerAncestralDiscrete", "EulerDiscrete", "HeunDiscrete", "KDPM2AncestralDiscrete"),
-    *("KDPM2Discrete", "LMSDiscrete", "PNDM", "SASolver", "UniPCMultistep"),
+    *("KDPM2Discrete", "LMSDiscrete", "PNDM", "SASolver", "UnCLIP", "UniPCMultistep"),
     *("FlowMatchEulerDiscrete", "FlowMatchHeunDiscrete"),
     *("FlowDPMSolverMultistep", "FlowUniPCMultistep"),
 )
+# What each known class means beyond its keys. Of those with the same keys, the first is the guess.
+_KNOWN: dict[str, dict[str, Any]] = {
+    **{name: {} for name in _ORDINARY},
+    **{name: {"inverse": True} for name in _INVERSES},
+    "EDMDPMSolverMultistep": {"model_kind": "edm"},
+    "EDMEuler": {"model_kind": "edm-euler"},
+    "CosineDPMSolverMultistep": {"model_kind": "edm-cosine"},
+    "LCM": {"model_kind": "lcm"},
+    "TCD": {"model_kind": "tcd"},
+    "SCM": {"model_kind": "trigflow"},
+    "FlowMatchLCM": {"model_kind": "renoised-flow"},
+    "FlowMapEulerDiscrete": {"model_kind": "flow-map"},
+    "LTXEulerAncestralRF": {"model_kind": "ancestral-flow", "prediction_type": "flow_prediction"},
+    "IPNDM": {"model_kind": "dance"},
+    "DDPMWuerstchen": {"model_kind": "cascade"},
+}
 
 Config = Mapping[str, Any]
 
@@ -49,7 +64,7 @@ class Configured(Protocol):
 
 
 def config_of(source: Configured | Config) -> Config:
-    """The config of a scheduler whose class is known, with the shift that `set_shift` gave it."""
+    """The config of a scheduler whose class is known, with what its class and `set_shift` add."""
     config = getattr(source, "config", source)
     if not isinstance(config, Mapping):
         raise TypeError(
@@ -64,15 +79,29 @@ def config_of(source: Configured | Config) -> Config:
         if isinstance(getattr(type(source), "shift", None), property):
             config = {**config, "shift": source.shift}  # type: ignore[union-attr]
     names = [name] if name else _classes_with_keys(config)
-    known = [each.removeprefix("Flax").removesuffix("Scheduler") in _KNOWN for each in names]
-    if names and not any(known):
-        _refuse_unsupported(config)  # which names the cause more closely
+    short = [each.removeprefix("Flax").removesuffix("Scheduler") for each in names]
+    known = [each for each in _KNOWN if each in short]
+    if names and not known:
+        refuse_unsupported(config)  # which names the cause more closely
         raise ValueError(
             f"{names[0]} is not supported: its steps are not known to solve the ODE of a VP model "
             "or a flow from noise to data, so keep that scheduler. If they do, set the config's "
             '"_class_name" to "DDIMScheduler" or "FlowMatchEulerDiscreteScheduler"'
         )
-    return config
+    meaning = _KNOWN[_owner_among(known, config)] if known else {}
+    if known and meaning.get("model_kind") != "ancestral-flow":  # else it is another's leftover
+        config = {key: value for key, value in config.items() if key != "eta"}
+    return {**config, "model_kind": None, **meaning} if known else config
+
+
+def _owner_among(names: Sequence[str], config: Config) -> str:
+    """LCM's and TCD's keys are the same, so only the scheduler that holds a config can tell."""
+    if all(_KNOWN[name] == _KNOWN[names[0]] for name in names):
+        return names[0]
+    classes = {f"{name}Scheduler": name for name in names}
+    owners = (each for each in gc.get_objects() if type(each).__name__ in classes)
+    found = (classes[type(each).__name__] for each in owners if each.config is config)
+    return next(found, names[0])
 
 
 def _classes_with_keys(config: Config) -> Sequence[str]:
@@ -96,38 +125,46 @@ def _classes_by_arguments() -> dict[frozenset[str], list[str]]:
     return classes
 
 
-def refuse_noise(config: Config) -> None:
-    if config.get("stochastic_sampling"):
-        raise ValueError(
-            "the config's stochastic_sampling=True is not supported: its model needs fresh noise "
-            "at each step, and these solvers draw none. Set it to False to solve the ODE anyway"
-        )
+def kind_of(config: Config) -> str | None:
+    """The model's family, unless it is an ordinary VP model or flow."""
+    refuse_unsupported(config)
+    if kind := config.get("model_kind"):
+        return str(kind)
+    if config.get("timestep_type") == "continuous":
+        return "edm-continuous" if config.get("prediction_type") == "v_prediction" else None
+    if is_flow(config) and not config.get("use_flow_sigmas") and config.get("sigma_data"):
+        return "edm-cosmos2"
+    if is_flow(config):
+        return "renoised-flow" if config.get("stochastic_sampling") else None
+    if "beta_schedule" not in config and config.get("sigma_data"):
+        return "edm"
+    # Where the class is known to be another, this key is left over from an earlier scheduler.
+    is_lcm = config.get("original_inference_steps") and "model_kind" not in config
+    return "lcm" if is_lcm else None
 
 
-def _refuse_unsupported(config: Config) -> None:
+def refuse_unsupported(config: Config) -> None:
     for key, reason in UNSUPPORTED.items():
         if config.get(key):
             raise ValueError(f"the config's {key}={config[key]!r} is not supported: {reason}")
-    if config.get("timestep_type") == "continuous":
-        raise ValueError(
-            "the config's timestep_type='continuous' is not supported: it belongs to an "
-            "EDM-preconditioned model"
-        )
 
 
 def read_config(config: Config) -> tuple[Schedule, str, Clock]:
     """The model's schedule, prediction type and clock. Keys about the old solver are ignored."""
-    _refuse_unsupported(config)
     count = whole_number("num_train_timesteps", config.get("num_train_timesteps", 1000))
     named = config.get("prediction_type")
+    given = SCHEDULES.resolve(config["schedule"]) if config.get("schedule") else None
     if is_flow(config):
         # Without use_flow_sigmas, these two are left over from a VP scheduler's defaults.
         stale = named in ("epsilon", "v_prediction") and not config.get("use_flow_sigmas")
         named = "flow_prediction" if stale or not named else named
         prediction = _FLOW_PREDICTIONS[one_of("prediction_type", named, _FLOW_PREDICTIONS)]
-        return RF(), prediction, Clock(count, 0)
-    betas = _betas(config, count)
+        clock = Clock(0, count) if config.get("invert_sigmas") else Clock(count, 0)
+        return given or RF(), prediction, clock
     prediction = _VP_PREDICTIONS[one_of("prediction_type", named or "epsilon", _VP_PREDICTIONS)]
+    if given:
+        return given, prediction, Clock(count - 1, -1, floor=0)
+    betas = _betas(config, count)
     return VP(betas=betas), prediction, Clock(len(betas) - 1, -1, floor=0)
 
 
@@ -161,13 +198,14 @@ def is_flow(config: Config) -> bool:
         config.get("use_flow_sigmas")
         or config.get("prediction_type") == "flow_prediction"
         or ("Flow" in config.get("_class_name", "") and "flowsolve_version" not in config)
+        or config.get("schedule") in ("rf", RF())
         or "shift" in config  # no VP scheduler has this key, but any may carry it along
     )
 
 
 def _betas(config: Config, count: int) -> Array:
     start, end = config.get("beta_start", 1e-4), config.get("beta_end", 0.02)
-    kinds = ("linear", "scaled_linear", "squaredcos_cap_v2", "sigmoid")
+    kinds = ("linear", "scaled_linear", "squaredcos_cap_v2", "sigmoid", "exp")
     if config.get("trained_betas") is not None:
         betas = np.asarray(config["trained_betas"], float)
     elif "beta_schedule" not in config:
@@ -179,6 +217,8 @@ def _betas(config: Config, count: int) -> Array:
         betas = np.linspace(start, end, count)
     elif kind == "scaled_linear":
         betas = np.linspace(math.sqrt(start), math.sqrt(end), count) ** 2
+    elif kind == "exp":
+        betas = np.full(count, -math.expm1(-12 / count))
     elif kind == "sigmoid":
         betas = start + (end - start) / (1 + np.exp(-np.linspace(-6, 6, count)))
     else:

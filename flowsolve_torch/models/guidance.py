@@ -80,7 +80,7 @@ class Guidance:
             for place, value, blank in each
         ):
             both = predict(map_tensors(_doubled, x), _doubled(times), conditions(join))
-            return map_tensors(lambda halves, x: mix(*halves.chunk(2), x), both, x)
+            return map_tensors(lambda pair, x: mix(pair[:samples], pair[samples:], x), both, x)
         # The network may write to its inputs, and reuse its output's buffer.
         conditional = predict(map_tensors(torch.clone, x), times.clone(), given)
         conditional = map_tensors(torch.clone, conditional)

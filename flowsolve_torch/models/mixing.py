@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -56,7 +57,7 @@ def _checked(weight: Scale) -> float | Tensor:
     """A tensor stays where it is, and may get a gradient."""
     if isinstance(weight, Tensor) and weight.ndim <= 1:
         return weight
-    if isinstance(weight, Sequence) or getattr(weight, "ndim", 0):
+    if isinstance(weight, Sequence) or np.ndim(weight):
         return torch.tensor(finite_numbers("guidance", weight), dtype=torch.float64)
     return finite_numbers("guidance", [weight])[0]
 

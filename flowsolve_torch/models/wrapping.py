@@ -15,9 +15,9 @@ from flowsolve_torch.models.configs import (
     Configured,
     config_of,
     is_flow,
+    kind_of,
     read_config,
     read_shift,
-    refuse_noise,
     shift_for,
 )
 from flowsolve_torch.models.dialects import dialect_of, unwrapped
@@ -25,6 +25,7 @@ from flowsolve_torch.models.guidance import Guidance
 from flowsolve_torch.models.mixing import Mixing, Rule, Strength
 from flowsolve_torch.models.network import WrappedNetwork
 from flowsolve_torch.models.outputs import OutputFormat
+from flowsolve_torch.models.thresholding import threshold_of
 
 
 def wrap(
@@ -88,7 +89,13 @@ def from_diffusers(
     """
     _check_network(net)
     config = config_of(scheduler)
-    refuse_noise(config)
+    if kind := kind_of(config):
+        raise ValueError(
+            f"this config's model ({kind}) is not supported outside its pipeline, as it needs "
+            "preconditioning or steps of its own; use ft.Scheduler. To solve a flow's ODE "
+            "regardless of stochastic_sampling, set that key to False"
+        )
+    options.setdefault("project", config.get("project") or threshold_of(config))
     schedule, prediction, clock = read_config(config)
     if is_flow(config):
         shift = shift_for(config, mu) if config.get("use_dynamic_shifting") else read_shift(config)
@@ -99,7 +106,7 @@ def from_diffusers(
         inner = unwrapped(net)
         dialect = dialect_of(inner)
         options["clock"] = dialect.clock(clock, getattr(inner, "config", None))
-        is_reversed = dialect.is_reversed
+        is_reversed = dialect.is_reversed and not config.get("invert_sigmas")
     ode = wrap(net, schedule=schedule, prediction=prediction, **options)
     # DiT and PixArt have a learned variance that their schedulers' configs do not mention.
     output = OutputFormat(prediction, is_reversed, has_variance=True)

@@ -11,7 +11,7 @@ from flowsolve.arrays.aliases import Array
 from flowsolve.checks import finite_numbers
 from flowsolve.equations.schedules import RF, Schedule
 from flowsolve.plans.grids import Karras, LogSNR, grid_nodes, shift_levels
-from flowsolve_torch.models.clock import Clock
+from flowsolve_torch.models.clock import Dial
 from flowsolve_torch.models.configs import read_shift, shift_for
 
 LEAST_ALPHA = 2.0**-12  # diffusers' stand-in for zero terminal SNR, which keeps sigmas finite
@@ -22,7 +22,7 @@ _ROUNDED = 1.001  # published tables round the highest sigma, 14.6146 to 14.615
 
 
 def passed_nodes(
-    schedule: Schedule, clock: Clock, sigmas: Array, timesteps: Array
+    schedule: Schedule, clock: Dial, sigmas: Array, timesteps: Array
 ) -> list[float] | None:
     """The times that `sigmas` or `timesteps` stand for, before any shift."""
     if sigmas is not None and isinstance(schedule, RF):
@@ -61,7 +61,7 @@ def _falling(
 
 
 def stock_nodes(
-    config: Mapping[str, Any], schedule: Schedule, clock: Clock, steps: int
+    config: Mapping[str, Any], schedule: Schedule, clock: Dial, steps: int
 ) -> Sequence[float]:
     """Where the config's own scheduler has its nodes, if nothing names a grid."""
     uniform: list[float] = np.linspace(0, 1, steps + 1).tolist()

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from flowsolve.checks import one_of
+from flowsolve.equations.schedules import SCHEDULES
 from flowsolve.plans.grids import GRIDS, Karras, LogSNR, Shifted
 from flowsolve.plans.plan import Plan
 from flowsolve.registry import Registry
@@ -13,16 +14,20 @@ from flowsolve.solvers.runge_kutta import RungeKutta
 from flowsolve.solvers.unipc import UniPC
 from flowsolve_torch.models.configs import SHIFT_KEYS, UNSUPPORTED, is_flow, read_shift
 
-VERSION = 1
+VERSION = 2
+"""Version 2 adds `model_kind` and the optional keys."""
 _OWN_KEYS = ("solver", "grid", "plan_mu")
+_OPTIONAL_KEYS = ("eta", "inverse", "schedule", "project", "whole_timesteps")
 _MODEL_KEYS = (
     *("num_train_timesteps", "prediction_type", "beta_schedule", "beta_start", "beta_end"),
     *("trained_betas", "rescale_betas_zero_snr", "snr_shift_scale", "use_flow_sigmas"),
     *(*SHIFT_KEYS, "shift_terminal", "use_dynamic_shifting", "time_shift_type"),
     *("base_shift", "max_shift", "base_image_seq_len", "max_image_seq_len"),
-    "stochastic_sampling",
+    *("stochastic_sampling", "invert_sigmas", "original_inference_steps"),
+    *("thresholding", "dynamic_thresholding_ratio", "sample_max_value"),
+    *("sigma_data", "sigma_min", "sigma_max", "timestep_type"),
 )
-_REGISTRIES: dict[str, Registry[Any]] = {"solver": SOLVERS, "grid": GRIDS}
+_REGISTRIES: dict[str, Registry[Any]] = {"solver": SOLVERS, "grid": GRIDS, "schedule": SCHEDULES}
 # A file can name only these classes.
 _TYPES: dict[str, type] = {
     each.__name__: each for each in (UniPC, RungeKutta, Shifted, Karras, LogSNR)
@@ -31,12 +36,14 @@ _TYPES: dict[str, type] = {
 
 def make_config(old: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
     """Every old key is kept: pipelines read them, and so does the old scheduler on the way back."""
-    if old.get("flowsolve_version", VERSION) != VERSION:
+    if old.get("flowsolve_version", VERSION) not in range(1, VERSION + 1):
         raise ValueError(
             f"this scheduler config has format version {old['flowsolve_version']!r}, and this "
-            f"release reads version {VERSION}; upgrade flowsolve"
+            f"release reads up to version {VERSION}; upgrade flowsolve"
         )
     _check_options(old, options)
+    if old.get("flowsolve_version") == 1:  # it ran ordinary models only, and ignored an old eta
+        old = {key: value for key, value in old.items() if key not in _OPTIONAL_KEYS}
 
     config: dict[str, Any] = {"num_train_timesteps": 1000, **dict.fromkeys(_OWN_KEYS), **old}
     if "solver" in options:  # what went with the old solver does not bind a new one
@@ -45,8 +52,8 @@ def make_config(old: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str,
             config["grid"] = None
     config.update(options, flowsolve_version=VERSION)
     config = {key: _plain(value) for key, value in config.items()}
-    for key, registry in _REGISTRIES.items():
-        config[key] = _describe(config[key], registry)
+    for key in _REGISTRIES.keys() & config.keys():
+        config[key] = _describe(config[key], _REGISTRIES[key])
     if is_flow(config):
         config.setdefault("prediction_type", "flow_prediction")
         shift = read_shift(options) or read_shift(config)
@@ -54,7 +61,10 @@ def make_config(old: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str,
     config.pop("_class_name", None)
     # diffusers leaves the keys in this list behind when it builds another scheduler.
     defaulted = {*old.get("_use_default_values", ())} - {*options, *SHIFT_KEYS}
-    config["_use_default_values"] = sorted({*defaulted, *_OWN_KEYS, "flowsolve_version"})
+    ours = {*_OWN_KEYS, "model_kind", *_OPTIONAL_KEYS}
+    if config.get("model_kind") == "ancestral-flow":  # its stock scheduler has an eta too
+        ours.remove("eta")
+    config["_use_default_values"] = sorted({*defaulted, *ours, "flowsolve_version"})
     return config
 
 
@@ -62,7 +72,7 @@ def _check_options(old: Mapping[str, Any], options: Mapping[str, Any]) -> None:
     """An option is never ignored, and never turns a VP model into a flow in passing."""
     for name in options:
         if name not in UNSUPPORTED:
-            one_of("scheduler option", name, _OWN_KEYS + _MODEL_KEYS)
+            one_of("scheduler option", name, _OWN_KEYS + _OPTIONAL_KEYS + _MODEL_KEYS)
     unshifted = {**old, **{key: each for key, each in options.items() if key not in SHIFT_KEYS}}
     is_vp = "beta_schedule" in unshifted and not is_flow(unshifted)
     if is_vp and options.keys() & SHIFT_KEYS:
@@ -87,12 +97,11 @@ def restore(config: Mapping[str, Any], key: str) -> Any:
 
 
 def check_can_save(config: Mapping[str, Any]) -> None:
-    for key in _REGISTRIES:
-        if not isinstance(config[key], str | Mapping | None):
-            raise ValueError(
-                f"the {key} {config[key]!r} holds code, so it cannot be saved; give it a name "
-                f"with fs.register_{key} and pass that, or pass a plan from fs.make_plan"
-            )
+    for key in (*_REGISTRIES, "eta", "project"):
+        if not isinstance(config.get(key), str | float | int | Mapping | None):
+            fix = f"give it a name with fs.register_{key} and pass that, or pass a plan from "
+            fix = f"{fix}fs.make_plan" if key in _REGISTRIES else "leave it out until you load"
+            raise ValueError(f"the {key} {config[key]!r} holds code, so it cannot be saved; {fix}")
 
 
 def _describe(entry: Any, registry: Registry[Any]) -> Any:

@@ -1,7 +1,7 @@
 """The calls of a run as a pipeline sees them, and runs that begin late, as in image-to-image."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -10,25 +10,37 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from flowsolve.arrays.aliases import Array
 from flowsolve.equations.flow import FlowODE
-from flowsolve.equations.frames import DATA
-from flowsolve.equations.schedules import RF
 from flowsolve.plans.plan import Plan
 from flowsolve.plans.solver import Solver
-from flowsolve.plans.tape import STATE, Row
 from flowsolve.solving import make_plan
-from flowsolve_torch.models.outputs import OutputFormat
-from flowsolve_torch.scheduling.nodes import LEAST_ALPHA
-from flowsolve_torch.scheduling.stepping import BoundPlan
-
-_WAIT = Row(DATA, ((STATE, 1.0),), ())
-_LEAST_SIGMA = 1e-3
+from flowsolve_torch.models.clock import Dial
+from flowsolve_torch.models.thresholding import threshold_of
+from flowsolve_torch.scheduling.families.base import Family
+from flowsolve_torch.scheduling.stepping import WAIT, BoundPlan
 
 
 def calls_a_step(ode: FlowODE, solver: Solver) -> int:
     plan = make_plan(ode, solver=solver, steps=solver.fixed_steps or 1)
     return plan.calls // plan.steps
+
+
+class Setting(NamedTuple):
+    """What a run's timetables share."""
+
+    family: Family
+    ode: FlowODE
+    clock: Dial
+    is_whole: bool
+    """Whether the timesteps are integers."""
+    lists_end: bool
+    handover: float | None
+    """The timestep below which a refiner takes over."""
+
+    def bind(self, plan: Plan) -> BoundPlan:
+        config = self.family.config
+        project = config.get("project") or threshold_of(config)
+        return BoundPlan(plan, self.ode, self.family.output, project)
 
 
 class _Move(NamedTuple):
@@ -42,35 +54,36 @@ class Timetable:
     """A plan's calls, and the first that is made. It never changes."""
 
     def __init__(
-        self,
-        ode: FlowODE,
-        solver: Solver,
-        plan: Plan,
-        clock: Callable[[Array], Array],
-        output: OutputFormat,
-        stock: Sequence[float] | None,
+        self, setting: Setting, solver: Solver, plan: Plan, stock: Sequence[float] | None
     ) -> None:
         """`stock` are the stock scheduler's nodes, if the solver laid its own in their place."""
-        self._ode, self._solver, self._clock, self._output = ode, solver, clock, output
-        self._plan, self.stages = plan, calls_a_step(ode, solver)
+        self._setting, self._ode, self._clock = setting, setting.ode, setting.clock
+        self._solver, self._plan, self.stages = solver, plan, calls_a_step(setting.ode, solver)
         self._stock = stock if plan.calls == plan.steps * self.stages else None
-        self.bound = self._whole = BoundPlan(plan, ode, output)
-        self.first = 0
+        self.bound = self._whole = setting.bind(plan)
+        self.first, self.calls = 0, plan.calls
         self._moved: _Move | None = None
         self.state_times = plan.times[:-1] if plan.calls == plan.steps else plan.query_times
         """Where the state is at each call. The model may receive another time."""
 
-        queries = self.bound.program.query_times
-        self.timesteps = torch.tensor(clock(np.array(queries)), dtype=torch.float32, device="cpu")
-        self._readings: list[float] = self.timesteps.tolist()
         # Some pipelines give the model sigmas[i], so these follow the query times too.
-        scales = [ode.schedule.scales(t) for t in (*queries, plan.times[-1])]
-        is_flow = isinstance(ode.schedule, RF)
-        sigmas = [sigma if is_flow else sigma / (alpha or LEAST_ALPHA) for alpha, sigma in scales]
-        if is_flow:  # some pipelines divide by a call's sigma, which is 0 at a last stage
-            least = min([_LEAST_SIGMA, *filter(None, sigmas)])
-            sigmas[:-1] = [sigma or least for sigma in sigmas[:-1]]
-        self.sigmas = torch.tensor(sigmas, dtype=torch.float32, device="cpu")
+        times = [*self.bound.program.query_times, plan.times[-1]]
+        self.sigmas = torch.tensor(setting.family.sigmas(times), dtype=torch.float32, device="cpu")
+        readings = self._clock(np.array(times if setting.lists_end else times[:-1]))
+        self.timesteps = torch.tensor(readings, dtype=torch.float32, device="cpu")
+        if setting.is_whole:
+            self.timesteps = self.timesteps.round().long()
+        self._readings: list[float] = self.timesteps.tolist()[: plan.calls]
+
+    def solved_by(self, solver: Solver) -> "Timetable":
+        """The same nodes with other weights."""
+        twin = copy.copy(self)
+        twin._solver, twin.first = solver, 0
+        twin._plan = twin._plan_with(times=self._plan.times)
+        # The pipeline has the timesteps already, so the model's times must stay.
+        twin._plan = replace(twin._plan, query_times=tuple(self._whole.program.query_times))
+        twin.bound = twin._whole = self._setting.bind(twin._plan)
+        return twin.starting_at(self.first)
 
     def call_at(self, reading: float, start: int) -> int | None:
         """The call with just this timestep, if any. Of several, the first from `start` on."""
@@ -121,7 +134,7 @@ class Timetable:
         twin.first = first
         twin.bound = self._whole
         if first:
-            twin.bound = BoundPlan(self._remainder(first), self._ode, self._output)
+            twin.bound = self._setting.bind(self._remainder(first))
         return twin
 
     def _remainder(self, first: int) -> Plan:
@@ -136,7 +149,7 @@ class Timetable:
         # Calls left over from a step already begun reach the next node by DDIM, or wait there.
         lead_in = [*self.state_times[first : node * self.stages], whole.times[node]]
         rows = [
-            _WAIT if s == t else make_plan(self._ode, solver="ddim", times=(s, t)).rows[0]
+            WAIT if s == t else make_plan(self._ode, solver="ddim", times=(s, t)).rows[0]
             for s, t in pairwise(lead_in)
         ]
         if node < whole.steps:
@@ -162,10 +175,22 @@ class Timetable:
         ):
             return self
         rest = self._plan_with(steps=steps - node, span=(self._stock[node], 1.0)).times
-        plan = self._plan_with(times=[*self._stock[:node], *rest])
-        moved = Timetable(self._ode, self._solver, plan, self._clock, self._output, stock=None)
+        plan = self._plan_with(times=self._with_handover([*self._stock[:node], *rest], node))
+        moved = Timetable(self._setting, self._solver, plan, stock=None)
         moved._moved = _Move(call, self)
         return moved.starting_at(self.first)
+
+    def _with_handover(self, nodes: list[float], start: int) -> list[float]:
+        """A refiner begins on the unmoved grid, so the last node before it must be that grid's."""
+        if (cutoff := self._setting.handover) is None:
+            return nodes
+        unmoved = self._plan.times
+        ours, theirs = (
+            int((self._clock(np.array(each)) >= cutoff).sum()) for each in (nodes, unmoved)
+        )
+        if not start < ours < len(nodes) - 1 or theirs >= len(unmoved) - 1:
+            return nodes
+        return [*nodes[:ours], *np.linspace(unmoved[theirs], 1, len(nodes) - ours)]
 
     def check_stock_level(self, call: int) -> None:
         """Refuse a late start more than a step from the stock level, which strength rounds to."""

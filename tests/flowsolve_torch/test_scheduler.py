@@ -291,8 +291,8 @@ def test_misuse_is_named():
     with pytest.raises(ValueError, match="call set_timesteps first"):
         Scheduler.from_config(FLOW).step(x, 1000, x)
     scheduler = planned(2, solver="euler")
-    with pytest.raises(ValueError, match="eta=0"):
-        scheduler.step(x, 1000, x, eta=0.5)
+    with pytest.raises(ValueError, match="cannot add noise"):
+        planned(2, solver="heun").step(x, 1000, x, eta=0.5)
     with pytest.raises(ValueError, match=r"not one of scheduler\.timesteps"):
         scheduler.step(x, 0, x)
     with pytest.raises(ValueError, match=r"shape \(1,\) for a state of shape \(2,\)"):

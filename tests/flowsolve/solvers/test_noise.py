@@ -138,3 +138,8 @@ def test_a_noisy_plan_is_stored_in_version_2(tmp_path):
 def test_misuse_is_named(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         fs.solve(FLOW, np.ones(2), **{"steps": 4, "eta": 1.0, **options})
+
+
+def test_a_break_restarts_the_method_and_keeps_the_noise():
+    x = fs.solve(FLOW, np.ones(20_000), steps=30, eta=1.0, breaks=[0.5], rng=0).x
+    assert x.std() == pytest.approx(0.5, rel=0.04)

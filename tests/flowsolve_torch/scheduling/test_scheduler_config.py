@@ -208,17 +208,16 @@ def test_a_plan_refuses_another_run():
 @pytest.mark.parametrize(
     ("config", "options", "message"),
     [
-        ({**SD_BETAS, "thresholding": True}, {}, "thresholding"),
-        ({**SD_BETAS, "timestep_type": "continuous"}, {}, "timestep_type"),
-        ({**FLOW, "invert_sigmas": True}, {}, "invert_sigmas"),
+        (FLOW, {"inverse": True, "eta": 1.0}, "cannot be inverted"),
+        (FLOW, {"solver": "heun", "eta": 1.0}, "cannot add noise"),
+        ({**SD_BETAS, "original_inference_steps": 50}, {"eta": 1.0}, "leave eta= out"),
         ({**WAN_FLOW, "prediction_type": "v_prediction"}, {}, "unknown prediction_type"),
-        ({**FLOW, "stochastic_sampling": True}, {}, "stochastic_sampling"),
+        ({**FLOW, "stochastic_sampling": True}, {"solver": "unipc"}, "stochastic_sampling"),
         ({"_class_name": "MiniMaxH3Scheduler", "shift": 12.0}, {}, "MiniMaxH3Scheduler"),
-        ({"_class_name": "FlowMapEulerDiscreteScheduler", **FLOW}, {}, "FlowMapEuler"),
         ({"_class_name": "FutureScheduler", **SD_BETAS}, {}, "FutureScheduler"),
         ({}, {}, "neither a VP model nor a flow"),
         ({"shift": -1}, {}, "shift must be positive"),
-        ({**FLOW, "flowsolve_version": 2}, {}, "upgrade flowsolve"),
+        ({**FLOW, "flowsolve_version": 3}, {}, "upgrade flowsolve"),
         ({**FLOW, "solver": {"type": "Path"}}, {}, "unknown solver type"),
         (SD_BETAS, {"shift": 3}, "this config is VP"),
         (FLOW, {"prediction_type": "epsilon"}, "this config is a flow"),
@@ -259,10 +258,7 @@ def test_bad_grids_are_refused_by_name(config, steps, arguments, message):
 
 @pytest.mark.parametrize(
     "name",
-    [
-        *("DDIMInverse", "DPMSolverMultistepInverse", "FlowMatchLCM", "RePaint", "UnCLIP"),
-        *("LTXEulerAncestralRF", "MiniMaxH3", "IPNDM", "TCD", "Helios"),
-    ],
+    ["RePaint", "CMStochasticIterative", "ScoreSdeVe", "MiniMaxH3", "Helios"],
 )
 def test_a_class_that_means_something_else_is_refused_saved_or_not(name, tmp_path):
     stock = getattr(diffusers, f"{name}Scheduler").from_config(FLOW)

@@ -1,0 +1,28 @@
+"""Imagen's dynamic thresholding, as a projection of the predicted data."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from flowsolve.checks import positive_number
+from flowsolve_torch.models.configs import Config
+
+
+@dataclass(frozen=True)
+class Threshold:
+    """Clips each sample at a quantile of its sizes, held to [1, `highest`], and scales it to 1."""
+
+    quantile: float
+    highest: float
+
+    def __call__(self, data: Tensor, t: float) -> Tensor:
+        limit = data.reshape(len(data), -1).abs().quantile(self.quantile, dim=1)
+        limit = limit.clamp(1, self.highest).reshape(-1, *[1] * (data.ndim - 1))
+        return data.clamp(-limit, limit) / limit
+
+
+def threshold_of(config: Config) -> Threshold | None:
+    if not config.get("thresholding"):
+        return None
+    defaults = {"dynamic_thresholding_ratio": 0.995, "sample_max_value": 1.0}
+    return Threshold(*(positive_number(key, config.get(key, defaults[key])) for key in defaults))
