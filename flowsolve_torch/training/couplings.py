@@ -10,6 +10,8 @@ from torch import Tensor
 from flowsolve.arrays import trees
 from flowsolve_torch.training.inputs import Conditions
 
+_BLUR, _SINKHORN_ROUNDS = 0.04, 30  # they bear on the time alone
+
 
 def transported(noise: Tensor, data: Tensor, conditions: Conditions) -> Tensor:
     """The noise in the order that brings it nearest to the data, in summed squared distance.
@@ -18,17 +20,28 @@ def transported(noise: Tensor, data: Tensor, conditions: Conditions) -> Tensor:
     its own corner of the noise, and be sampled from all of it.
     """
     ends, starts = (x.detach().reshape(len(x), -1).float() for x in (data, noise))
-    products = (ends @ starts.T).nan_to_num().cpu().double().numpy()
+    products = (starts @ ends.T).nan_to_num().cpu().double().numpy()
     order = np.arange(len(data))
     for rows in _alike(conditions, len(data)):
-        order[rows] = rows[_assignment(-products[np.ix_(rows, rows)])]
+        costs = products if len(rows) == len(data) else products[np.ix_(rows, rows)]
+        order[rows[_assignment(-costs)]] = rows
     return noise[torch.from_numpy(order)]
 
 
 def _assignment(costs: np.ndarray) -> np.ndarray:
-    """A constant in a row or column changes no assignment, but these ones shorten the search."""
+    """Each row's column, exactly.
+
+    A constant in a row or column changes no assignment. Sinkhorn's potentials are constants that
+    leave the exact solver little to search, which halves its time in few dimensions.
+    """
     costs = costs - costs.min(axis=1, keepdims=True)
-    return linear_sum_assignment(costs - costs.min(axis=0))[1]
+    costs -= costs.min(axis=0)
+    blur = _BLUR * costs.mean() or 1.0
+    kernel = np.exp(np.maximum(costs / -blur, -30).astype(np.float32))
+    scales = np.ones(len(costs), np.float32)
+    for _ in range(_SINKHORN_ROUNDS):
+        scales = 1 / ((1 / (kernel @ scales)) @ kernel)
+    return linear_sum_assignment(costs - blur * np.log(scales))[1]
 
 
 def _alike(conditions: Conditions, count: int) -> list[np.ndarray]:

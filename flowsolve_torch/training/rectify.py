@@ -4,9 +4,10 @@ import math
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import psutil
@@ -19,7 +20,7 @@ from flowsolve_torch.training import models, storage
 from flowsolve_torch.training.datasets import BUILT_IN, Units, read_samples
 from flowsolve_torch.training.fingerprints import digest
 from flowsolve_torch.training.images import read_images
-from flowsolve_torch.training.pairs import MAX_PAIRS, SOLVER_STEPS, PairMaker
+from flowsolve_torch.training.pairs import MAX_PAIRS, SOLVER_STEPS, PairMaker, make_pairs
 from flowsolve_torch.training.processes import processes
 from flowsolve_torch.training.randomness import derive, seeded
 from flowsolve_torch.training.recipe import MAX_STEPS
@@ -37,29 +38,34 @@ class _Setup:
 
     build: Callable[[tuple[int, ...]], nn.Module]
     """The network for a sample's shape."""
-    steps: int
-    pairs: int
-    batch_size: int
-    solver_steps: tuple[int, int]
-    """For the pairs of the first flow, and for those of a straightened one."""
-    measured: tuple[int, int]
+    steps: int = 6000
+    shares: tuple[float, float] = (2 / 3, 1 / 3)
+    """The steps of a reflow and of distillation, over those of the first flow."""
+    batch_size: int = 256
+    pairs: int = 100_000
+    solver_steps: int = SOLVER_STEPS
+    reuses_pairs: bool = True
+    """Whether the student learns the last reflow's pairs, and so not that reflow's errors."""
+    measured: tuple[int, int] = (4000, 50)
     """The samples and steps behind the table."""
 
 
-class _Lesson(NamedTuple):
-    name: str
-    teach: Callable[..., nn.Module]
-    steps: int
-    seed: int
-
-
-def _mlp(shape: tuple[int, ...]) -> nn.Module:
+def _mlp(shape: tuple[int, ...], small: tuple[int, int] = (64, 8)) -> nn.Module:
+    """Few dimensions need little width, but depth to part clusters sharply."""
     dim = math.prod(shape)
-    return MLP(dim, width=128, depth=3) if dim <= 8 else MLP(dim)
+    return MLP(dim, *small) if dim <= 8 else MLP(dim)
 
 
-_ARRAYS = _Setup(_mlp, 6000, 50_000, 256, (SOLVER_STEPS, SOLVER_STEPS), (4000, 50))
-_IMAGES = _Setup(lambda shape: UNet(shape[0]), 6000, 30_000, 32, (10, 4), (200, 20))
+_ARRAYS = _Setup(_mlp)
+_IMAGES = _Setup(
+    lambda shape: UNet(shape[0]),
+    shares=(1 / 2, 1),
+    batch_size=32,
+    pairs=60_000,
+    solver_steps=10,
+    measured=(200, 20),
+)
+_VERSION_1 = _Setup(partial(_mlp, small=(128, 3)), pairs=50_000, reuses_pairs=False)
 
 
 def rectify(
@@ -72,12 +78,14 @@ def rectify(
     size: int | None = None,
     seed: int = 0,
 ) -> None:
-    """Train for `steps`, reflow for 2/3 as many in each round, and distil for 1/3 as many.
+    """Train for `steps`, reflow for `rounds`, and distil.
 
     The networks, a table and pictures go to `out`. Repeating the call resumes.
     """
     is_images = data not in BUILT_IN and Path(data).is_dir()
     setup = _IMAGES if is_images else _ARRAYS
+    if is_rectified(out) and read_settings(out, "rectify")["version"] == 1:
+        setup = _VERSION_1  # so that its checkpoints and pairs still serve
     rounds, seed = whole_number("rounds", rounds, 0, MAX_ROUNDS), whole_number("seed", seed, 0)
     steps = whole_number("steps", setup.steps if steps is None else steps, 1, MAX_STEPS)
     pairs = whole_number("pairs", setup.pairs if pairs is None else pairs, 1, MAX_PAIRS)
@@ -106,31 +114,49 @@ def _run_stages(
     shape = tuple(samples.shape[1:])
     with seeded(derive(seed, "weights")):
         net = setup.build(shape)
-    lessons = [
-        _Lesson(_flow_name(number), reflow, math.ceil(setup.steps * 2 / 3), seed + number)
-        for number in range(1, rounds + 1)
-    ]
-    lessons.append(_Lesson(_STUDENT, distill, math.ceil(setup.steps / 3), seed))
-    solver_steps = [setup.solver_steps[0], *[setup.solver_steps[1]] * rounds]
+    reflow_steps, distill_steps = (math.ceil(setup.steps * share) for share in setup.shares)
     if not models.is_finished(out / _STUDENT):
-        steps = setup.steps + sum(lesson.steps for lesson in lessons)
+        steps = setup.steps + rounds * reflow_steps + distill_steps
         batch = samples[torch.arange(setup.batch_size) % len(samples)]
-        seconds = estimate_seconds(net, batch, steps, setup.pairs * sum(solver_steps))
+        calls = max(1, rounds) * setup.pairs * setup.solver_steps
+        seconds = estimate_seconds(net, batch, steps, calls)
         processes().print(describe_cost(seconds, steps, 2 * setup.pairs * samples[0].nbytes))
 
     report, first = Report(samples, units, out, *setup.measured), _flow_name(0)
-    shared: dict[str, Any] = {"batch_size": setup.batch_size}
-    train(net, samples, check_scale=False, steps=setup.steps, seed=seed, out=out / first, **shared)
+    sizes: dict[str, Any] = {"steps": setup.steps, "batch_size": setup.batch_size}
+    train(net, samples, check_scale=False, seed=seed, out=out / first, **sizes)
     report.add(first, net)
-    shared |= {"shape": shape, "pairs": setup.pairs}
-    for lesson, calls in zip(lessons, solver_steps, strict=True):
-        folder = out / lesson.name
-        net = lesson.teach(
-            net, steps=lesson.steps, solver_steps=calls, seed=lesson.seed, out=folder, **shared
-        )
-        if processes().is_main and (folder / "round-1").exists():
-            shutil.rmtree(folder / "round-1")  # the pairs
-        report.add(lesson.name, net)
+    flows = [net]
+
+    def teach(
+        stage: Callable[..., nn.Module], name: str, steps: int, own_seed: int, of: int
+    ) -> None:
+        """Add a student of the last flow, which learns the pairs of flow number `of`."""
+        request: dict[str, Any] = {"shape": shape, "pairs": setup.pairs}
+        request["solver_steps"] = setup.solver_steps
+        if models.is_finished(out / name):
+            flows.append(models.load(out / name))
+        else:
+            if setup.reuses_pairs:
+                stored = out / f"pairs-{of}"
+                request = {"pairs": make_pairs(flows[of], seed=seed + of, out=stored, **request)}
+            options = sizes | request | {"steps": steps, "seed": own_seed}
+            flows.append(stage(flows[-1], out=out / name, **options))
+        report.add(name, flows[-1])
+
+    for number in range(1, rounds + 1):
+        teach(reflow, _flow_name(number), reflow_steps, seed + number, of=number - 1)
+        if number < rounds:
+            _remove(out / f"pairs-{number - 1}")
+        _remove(out / _flow_name(number) / "round-1")
+    teach(distill, _STUDENT, distill_steps, seed, of=(last := max(0, rounds - 1)))
+    _remove(out / f"pairs-{last}", out / _STUDENT / "round-1")
+
+
+def _remove(*pairs: Path) -> None:
+    for folder in pairs:
+        if processes().is_main and folder.exists():
+            shutil.rmtree(folder)
 
 
 def _flow_name(rounds: int) -> str:

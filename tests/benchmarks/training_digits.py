@@ -1,5 +1,7 @@
 """Train, reflow and distil on scikit-learn's digits, with the library's defaults.
 
+As in `flowsolve rectify`, both later stages learn one set of the first flow's pairs.
+
 python -m tests.benchmarks.training_digits [--seed N] [--out FOLDER] [--picture FILE]
 """
 
@@ -49,29 +51,30 @@ def main():
         return fs.solve(ft.wrap(model), noise, steps=steps, solver=solver).x
 
     def report(name, model, seconds):
-        measured = ft.straightness(model, noise)
-        default, euler, single = (
-            sliced_wasserstein(sample(model, *how), data)
-            for how in [(100,), (100, "euler"), (1, "euler")]
+        measured = ft.straightness(model, noise[:2000], steps=50)
+        default, single = (
+            sliced_wasserstein(sample(model, *how), data) for how in [(50,), (1, "euler")]
         )
         print(
             f"{name:9} straightness {measured.value:.3f} +- {measured.stderr:.3f}  "
-            f"cost {measured.transport_cost:.1f}  SW at 100 steps {default:.4f} "
-            f"(Euler {euler:.4f}), at 1 step {single:.4f}  {seconds:.0f} s",
+            f"cost {measured.transport_cost:.1f}  SW at 50 steps {default:.4f}, "
+            f"at 1 step {single:.4f}  {seconds:.0f} s",
             flush=True,
         )
-        return measured.value, default, euler
+        return measured.value, default
 
     _, seconds = stage("trained", ft.train, net, data)
-    bent, default, euler = report("trained", net, seconds)
-    straight, seconds = stage("reflowed", ft.reflow, net, shape=(64,))
+    bent, default = report("trained", net, seconds)
+    pairs, seconds = stage("pairs", ft.make_pairs, net, shape=(64,), pairs=100_000)
+    print(f"pairs     {seconds:.0f} s")
+    straight, seconds = stage("reflowed", ft.reflow, net, pairs=pairs)
     remaining, *_ = report("reflowed", straight, seconds)
-    student, seconds = stage("distilled", ft.distill, straight, shape=(64,))
+    student, seconds = stage("distilled", ft.distill, straight, pairs=pairs)
     samples = sample(student, 1)
     single = sliced_wasserstein(samples, data)
     print(f"distilled SW at 1 step {single:.4f}  {seconds:.0f} s")
     print(f"one reflow cuts straightness {bent / remaining:.1f}x")
-    print(f"one step over 100 steps: {single / default:.2f}x (over Euler's {single / euler:.2f}x)")
+    print(f"one step over the first flow's 50: {single / default:.2f}x")
     if options.picture:
         images = np.asarray(samples).reshape(-1, 8, 8)
         options.picture.write_bytes(plot_samples(images, "distilled, one step"))

@@ -93,8 +93,8 @@ def test_a_folder_of_images_becomes_a_unet_whose_pairs_are_removed(tmp_path, cap
     for index in range(3):
         Image.fromarray(stripes).save(tmp_path / f"{index}.png")
     out = tmp_path / "run"
-    rectify(str(tmp_path), out, rounds=0, steps=45, pairs=64)
-    assert capsys.readouterr().out.splitlines()[1].startswith("60 steps and their pairs will take")
+    rectify(str(tmp_path), out, rounds=0, steps=25, pairs=32)
+    assert capsys.readouterr().out.splitlines()[1].startswith("50 steps and their pairs will take")
     assert isinstance(ft.load(out / "distilled"), ft.UNet)
     assert not list(out.rglob("shard-*"))
     samples = sample_rectified(out, 20, steps=None, seed=0)

@@ -1,5 +1,6 @@
 import io
 import runpy
+import shutil
 import sys
 from pathlib import Path
 
@@ -7,6 +8,8 @@ import numpy as np
 import pytest
 from matplotlib.image import imread
 
+import flowsolve_torch as ft
+from flowsolve_torch.training import rectify as rectifying
 from flowsolve_torch.training.datasets import BUILT_IN, Units, read_samples
 from flowsolve_torch.training.plots import plot_samples
 from flowsolve_torch.training.rectify import is_rectified, rectify, sample_rectified
@@ -42,6 +45,22 @@ def test_samples_come_back_in_the_datas_units(tmp_path, capsys):
     assert all(imread(out / name).std() > 0 for name in ("samples.png", "paths.png"))
     with pytest.raises(ValueError, match="differs in its data"):
         rectify(saved(tmp_path, 2 * table), out, steps=240, pairs=2000)
+
+
+def test_later_rounds_remove_their_pairs_and_a_finished_run_needs_none(tmp_path, monkeypatch):
+    monkeypatch.setattr(rectifying.Report, "add", lambda *_: None)
+    for _ in range(2):
+        rectify("ring", tmp_path, rounds=2, steps=3, pairs=9)
+        assert not list(tmp_path.rglob("shard-*"))
+        monkeypatch.setattr(rectifying, "make_pairs", None)
+
+
+def test_a_run_that_version_1_began_is_finished_with_its_network(tmp_path, monkeypatch):
+    monkeypatch.setattr(rectifying.Report, "add", lambda *_: None)
+    shutil.copytree(Path(__file__).with_name("version_1") / "rectifying", out := tmp_path / "out")
+    rectify(saved(tmp_path, np.arange(9.0)), out, steps=3, pairs=9)
+    assert ft.load(out / "distilled").width == 128
+    assert not list(out.rglob("shard-*"))
 
 
 def test_a_flat_file_holds_single_numbers(tmp_path):
