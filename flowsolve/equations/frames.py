@@ -89,8 +89,7 @@ class PlainFrame(Frame):
         super().__init__(ConstantGreen(0.0), "velocity")
 
     def integrals(self, s: float, t: float, count: int) -> Integrals:
-        h = t - s
-        return 1.0, [h / k for k in range(1, count + 1)]
+        return 1.0, [*map(float(t - s).__truediv__, range(1, count + 1))]  # h / k, and quickly
 
 
 class DeferredFrame(Frame):

@@ -55,6 +55,10 @@ class Case:
         options = {"solver": solver, "steps": steps, "grid": self.grid, "span": (0, self.end)}
         return fs.solve(ode, self.x, **options).x
 
+    def adaptive(self, tolerance):
+        ode = fs.LinearODE(self.A, self.b)
+        return fs.solve(ode, self.x, span=(0, self.end), rtol=tolerance, atol=tolerance).x
+
     def linear_part(self, x):
         return self.A * x if self.A.ndim == 1 else x @ self.A.T
 
@@ -152,12 +156,12 @@ def seconds(run):
     return time.process_time() - start
 
 
-def best_times(runs):
+def best_times(runs, rounds=3, at_least=1):
     """Runs take turns, so that a busy spell of the machine falls on all alike."""
     times = {name: [] for name in runs}
     for _ in range(100):
         for name, run in runs.items():
-            if len(times[name]) < 3 or sum(times[name]) < 1:
+            if len(times[name]) < rounds or sum(times[name]) < at_least:
                 times[name].append(seconds(run))
     return {name: min(each) for name, each in times.items()}
 
@@ -169,6 +173,7 @@ def measure(name, case):
         return np.abs(case.observe(x) - reference).max() <= TARGET
 
     runs = {label: partial(case.ours, solver) for label, solver in SOLVERS.items()}
+    runs |= {"adams": case.adaptive}
     runs |= {label: partial(case.scipy, options) for label, options in case.peers.items()}
     settings = {
         label: cheapest(run, STEPS if label in SOLVERS else TOLERANCES, meets_target)

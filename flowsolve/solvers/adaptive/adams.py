@@ -31,8 +31,9 @@ from flowsolve.solvers.multistep import newton_weights
 
 MAX_ORDER = 9
 """Beyond it the method is stable only for uselessly short steps."""
-_AIM = 0.3
-"""The share of the tolerance that a step aims at, so that few are rejected."""
+_AIM, _LIMIT = 0.3, 3.0
+"""In tolerances, the predictor's error that a step aims at, and that which rejects it. The gap
+keeps rejections rare, and the corrected state is several times better than the predicted one."""
 _MAX_GROWTH = 4.0
 _ERROR_CONSTANTS = newton_weights(
     range(0, -MAX_ORDER - 2, -1), [1 / (k + 1) for k in range(MAX_ORDER + 2)]
@@ -73,7 +74,7 @@ class Adams(Adaptive):
             yield (call := caller.ask(table.predict(G, predictor), following))
             slope = caller.read(call, frame.form)
             error, sizes = table.correct(slope, rescaling, corrector, order)
-            if error <= 1:
+            if error <= _LIMIT:
                 control.accept(h, error, sizes)
                 past = [reached, *past[: control.order]]
                 x, step = table.accept(len(past))
@@ -97,14 +98,12 @@ def _weights(
         factor *= gap / -node
         nodes.append(node)
         rescaling.append(factor)
-    weights, product = newton_weights(nodes, moments), 1.0
-    corrector = weights.pop()
-    for j in range(1, len(weights)):
-        product *= -nodes[j]
-        weights[j] = weights[j] / product
-    for node in nodes[: len(weights)]:
-        corrector = corrector / (1.0 - node)
-    return nodes, weights, corrector, rescaling
+    weights, before, after = newton_weights(nodes, moments), 1.0, 1.0
+    for j in range(1, len(weights) - 1):
+        before *= -nodes[j]
+        after *= 1.0 - nodes[j]
+        weights[j] = weights[j] / before
+    return nodes, weights, weights.pop() / after, rescaling
 
 
 def _state_at(
@@ -141,7 +140,7 @@ class _Control:
             if 0 < speed < math.inf:
                 duration = min(abs(length), size / speed) if size > 1 else abs(length)
                 step = min(step, math.sqrt(duration / speed))
-            self._step = math.copysign(max(step, 16 * math.ulp(start)), length)
+            self._step = math.copysign(max(step / 2, 16 * math.ulp(start)), length)
         elif first < abs(span[1] - span[0]):
             self._step = self._frame.coordinate(span[0] + math.copysign(first, length)) - start
         else:
@@ -180,10 +179,9 @@ class _Control:
         elif self._is_starting:  # no difference tells of the next order yet, so it is tried
             self._is_starting = best == order < MAX_ORDER
             best += self._is_starting
-        if growth > 1:  # an error that passes through zero would tempt a step too far
-            growth = min(growth, _MAX_GROWTH) ** (1 if self._is_starting else 0.5)
-        self.order, self._step = best, h * (min(growth, 1.0) if self._rejections else growth)
-        self._rejections = 0
+        limit = 1.0 if self._rejections else _MAX_GROWTH if self._is_starting else _MAX_GROWTH / 2
+        self.order, self._rejections = best, 0
+        self._step = h * (growth if growth < limit else limit)
 
     def reject(self, h: float, error: float, sizes: list[float]) -> None:
         order = self.order

@@ -6,6 +6,7 @@ saved states, dense output and gradients.
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from typing import ClassVar
 
 from flowsolve.arrays.aliases import Span, State
@@ -50,8 +51,9 @@ class Adaptive(Solver):
     def run(self, ivp: IVP) -> tuple[State, Sequence[float]]:
         course = Course(self, ivp, Settings.read(ivp))
         save_times = ivp.recorder.save_times if ivp.recorder else ()
-        with course.caller.prepared() as answer:
-            for call in course.run(save_times):
+        # If the model raises, the course must still leave the adjoint's `no_grad`.
+        with course.caller.prepared() as answer, closing(course.run(save_times)) as calls:
+            for call in calls:
                 answer(call)
         if ivp.recorder and save_times:
             ivp.recorder.states = course.saved_states()

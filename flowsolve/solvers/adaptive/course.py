@@ -58,7 +58,7 @@ class Course:
         for index in self._shifts:
             self._refuse_singular(self.span[index])
 
-    def run(self, save_times: Sequence[float]) -> Iterator[Call]:
+    def run(self, save_times: Sequence[float]) -> Generator[Call, None, None]:
         """Solve, and yield each call that is to be answered."""
         (start, end), backend = self.span, self.backend
         ahead = {t for t in save_times if self._sign * (t - start) > 0}

@@ -4,15 +4,17 @@ Where no gradient is recorded, the courses run on NumPy copies: a sample's few s
 cost far less there, and a device is waited for once a round.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from flowsolve.arrays import trees
-from flowsolve.arrays.aliases import Array, Model, State
+from flowsolve.arrays.aliases import Array, Model, State, Time
 from flowsolve.arrays.backends import Backend
 from flowsolve.arrays.conditions import is_column
 from flowsolve.arrays.dispatch import backend_for
@@ -59,13 +61,14 @@ class _Batch:
         self._columns = _columns(ivp.kwargs, ivp.options["per_sample"], count)
         spans = _spans(ivp.layout.span, count)
         backend, atols = ivp.backend, given_atols(settings.atol, ivp.backend)
+        event = settings.event and partial(_one_value, settings.event)
         self._courses = []
         for index, x in enumerate(self._samples(backend.start, backend)):
             own = backend_for(x)
             shares = zip(atols, backend.leaves, strict=True)
             atol = backend.whole(backend.join([_share(a, leaf.shape, index) for a, leaf in shares]))
             sample = IVP(ivp.ode, own, ivp.layout._replace(span=spans[index]))
-            self._courses.append(Course(solver, sample, replace(settings, atol=atol)))
+            self._courses.append(Course(solver, sample, replace(settings, atol=atol, event=event)))
 
     def solve(self) -> tuple[State, Array]:
         ivp, courses, recorder = self._ivp, self._courses, self._ivp.recorder
@@ -163,7 +166,7 @@ class _Batch:
         return self._backend.xp.stack([t if c.end_time is None else c.end_time for c, t in each])
 
 
-def _next_calls(runs: dict[int, Iterator[Call]]) -> dict[int, Call]:
+def _next_calls(runs: dict[int, Generator[Call, None, None]]) -> dict[int, Call]:
     """Run each course up to its next call, and drop those that finish."""
     calls = {}
     for index, run in list(runs.items()):
@@ -175,6 +178,17 @@ def _next_calls(runs: dict[int, Iterator[Call]]) -> dict[int, Call]:
             cause = f"in sample {index}, {error.args[0]}"
             raise SolveError(cause, error.t, error.step, error.calls) from None
     return calls
+
+
+def _one_value(event: Model, x: State, t: Time) -> Array:
+    """An event that held a value for each sample of the batch would broadcast unseen."""
+    value = event(x, t)
+    if math.prod(getattr(value, "shape", ())) != 1:
+        raise ValueError(
+            f"with per_sample, event receives one sample at a time and must return one value, not "
+            f"the shape {tuple(value.shape)}; keep a sample's own threshold in its state"
+        )
+    return value
 
 
 def _as_numpy(array: Array, leaf: Backend) -> Array:

@@ -209,3 +209,10 @@ def test_bad_options(options, error, message):
 def test_at_needs_dense():
     with pytest.raises(ValueError, match="dense=True"):
         fs.solve(lambda x, t: -x, 1.0, steps=2).at(0.5)
+
+
+def test_a_failed_adjoint_solve_leaves_autograd_on():
+    with pytest.raises(ZeroDivisionError) as caught:
+        fs.solve(lambda x, t: 1 / 0, torch.ones(1), adjoint=[])
+    assert caught.tb
+    assert torch.is_grad_enabled()

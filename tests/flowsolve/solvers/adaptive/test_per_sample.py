@@ -93,5 +93,7 @@ def test_errors_name_the_sample_or_the_fix():
         fs.solve(lambda x, t: -RATES * x, np.ones(3), per_sample=True)
     with pytest.raises(ValueError, match="one time, or 3"):
         fs.solve(lambda x, t: -x, np.ones(3), per_sample=True, span=(0, [1, 2]))
+    with pytest.raises(ValueError, match="one value"):
+        fs.solve(lambda x, t: -x, np.ones(3), per_sample=True, event=lambda x, t: x - RATES)
     with pytest.raises(ValueError, match="first axis"):
         fs.solve(lambda x, t: -x, 1.0, per_sample=True)
