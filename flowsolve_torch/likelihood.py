@@ -116,7 +116,8 @@ class _StraightFlow:
         sizes = [math.prod(leaf.shape[1:]) for leaf in backend.leaves]
         parts = zip(backend.leaves, rows.split(sizes, 1), strict=True)
         x = backend.join([part.reshape(leaf.shape).to(leaf.working) for leaf, part in parts])
-        return self._flat(evaluate(ode.model, backend, x, t, self._kwargs))
+        output, project = evaluate(ode.model, backend, x, t, self._kwargs), ode.projector(backend)
+        return self._flat(project(x, t, output) if project else output)
 
     def _flat(self, x: State) -> Tensor:
         return torch.cat([array.reshape(len(array), -1) for array in self.backend.split(x)], 1)

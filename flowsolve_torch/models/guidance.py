@@ -45,9 +45,18 @@ class Guidance:
         self.uncond, self.interval = uncond or {}, interval
         self.shared = (shared,) if isinstance(shared, str) else tuple(shared)
 
+    @property
+    def _reads_time(self) -> bool:
+        return bool(self.interval or self.mixing.rule or callable(self.mixing.weight))
+
     def __call__(
         self, predict: Predict, x: State, t: Time, times: Tensor, given: Conditions
     ) -> State:
+        if isinstance(t, Tensor) and t.numel() > 1 and self._reads_time:
+            raise ValueError(
+                "this guidance depends on the time, so all samples need the same; leave out "
+                "per_sample=, or guide by a number without interval= and rule="
+            )
         is_inside = self.interval is None or self.interval[0] <= t <= self.interval[1]
         mix = self.mixing.at(t) if is_inside else None
         if mix is None:

@@ -78,9 +78,8 @@ class Adams(Adaptive):
                 control.accept(h, error, sizes)
                 past = [reached, *past[: control.order]]
                 x, step = table.accept(len(past))
-                yield Piece(
-                    following, x, partial(_state_at, frame, table, step, t, h, nodes, order)
-                )
+                at = partial(_state_at, frame, table, step, t, h, nodes, order)
+                yield Piece(following, x, at)
                 t, u = following, reached
             else:
                 control.reject(h, error, sizes)
@@ -170,7 +169,8 @@ class _Control:
         can_rise = len(sizes) > 2 and order < MAX_ORDER and (order == 1 or sizes[2] < sizes[0])
         other = order + 1 if can_rise else order - 1
         if other and (size := sizes[other - order + 1]):
-            allowed = (_AIM / (unit * size * _ERROR_CONSTANTS[other])) ** (1 / (other + 1))
+            expected = unit * size * _ERROR_CONSTANTS[other] + 1e-300
+            allowed = (_AIM / expected) ** (1 / (other + 1))
             if allowed > growth:
                 best, growth = other, allowed
         if growth > _MAX_GROWTH and order >= 3:

@@ -27,6 +27,7 @@ class Caller:
         self._ivp, self._backend, self._budget, self._nodes = ivp, ivp.backend, budget, nodes
         self._model = ivp.ode.model_on(ivp.backend)
         self._takes_float = takes_float_time(self._model)
+        self._project = ivp.ode.projector(ivp.backend)
         self._wants_data = bool(ivp.recorder and ivp.recorder.wants_data)
         self.window = (-float("inf"), float("inf"))
         """The times that the model may receive."""
@@ -66,6 +67,8 @@ class Caller:
         """An output in the working dtype and in `form`. It may be the model's own buffer."""
         ode, backend = self._ivp.ode, self._backend
         output = backend.accept(call.output)
+        if self._project:
+            output = self._project(call.x, call.t, output)
         if self._wants_data and (weights := ode.data_weights(call.t)):
             self._ivp.data = backend.combine(tuple(enumerate(weights)), (call.x, output))
         conversion = ode.conversion(form, call.t)

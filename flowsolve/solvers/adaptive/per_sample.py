@@ -45,7 +45,8 @@ def solve_each(solver: "Adaptive", ivp: IVP) -> tuple[State, Array]:
             'with per_sample no nodes are shared; leave out adjoint=, callback= and save_at="nodes"'
         )
     inputs = trees.leaves([list(backend.split(backend.start)), ivp.layout.span])
-    has_other_code = settings.event or ivp.ode.linear_term(backend)  # which expects this backend
+    # The user's other functions and arrays expect this backend.
+    has_other_code = settings.event or ivp.ode.linear_term(backend) or ivp.ode.projector(backend)
     needs_backend = has_other_code or any(map(wants_gradient, inputs))
     try:
         return _Batch(solver, ivp, settings, on_host=not needs_backend).solve()

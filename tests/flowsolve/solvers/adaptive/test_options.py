@@ -216,3 +216,10 @@ def test_a_failed_adjoint_solve_leaves_autograd_on():
         fs.solve(lambda x, t: 1 / 0, torch.ones(1), adjoint=[])
     assert caught.tb
     assert torch.is_grad_enabled()
+
+
+@pytest.mark.parametrize("options", [{"rtol": 1e-5}, {"solver": "dopri5"}, {"per_sample": True}])
+def test_the_predicted_data_is_projected(options):
+    ode = fs.FlowODE(lambda x, t: 0 * x + 3, prediction="data", project=lambda x, t: x.clamp(max=1))
+    end = fs.solve(ode, torch.zeros(2, 1), span=(0, 0.5), **options).x
+    assert end.flatten().tolist() == pytest.approx([0.5, 0.5], abs=1e-4)

@@ -75,6 +75,9 @@ def test_a_guided_network():
     x, options = torch.randn(3, 2), {"kwargs": {"label": torch.arange(3)}, "span": (0, 0.9)}
     each, shared = (fs.solve(ode, x, rtol=1e-5, per_sample=how, **options) for how in (True, False))
     torch.testing.assert_close(each.x, shared.x, rtol=0, atol=1e-3)
+    timed = ft.wrap(net, guidance=2, uncond={"label": 3}, interval=(0.2, 0.6))
+    with pytest.raises(ValueError, match="depends on the time"):
+        fs.solve(timed, x, per_sample=True, **options)
 
 
 def test_named_conditions_leave_a_table_whole():
