@@ -34,7 +34,8 @@ LADDERS = {  # of digits in rtol = atol
     "adaptive_heun": np.arange(1, 3.1, 0.5),
     "fehlberg2": np.arange(3, 5.1, 0.5),
 }
-IMAGE_LADDERS = {
+CIFAR_LADDERS = {OURS: [1.5, 2.25, 3, 3.75, 4.5], "dopri5": [3, 4, 5], "bosh3": [3, 4]}
+MNIST_LADDERS = {
     OURS: [1.5, 2, 2.5, 3, 4, 5, 6],
     "dopri5": [2, 3, 4, 5, 6],
     "bosh3": [2, 3, 4],
@@ -47,7 +48,7 @@ def flow_curves(name):
     """The small networks run in float64, as float32 cannot show an error of 1e-6."""
     case = models.CASES[name]()
     is_image = len(case.shape) > 1
-    x, kwargs = case.inputs(2 if is_image else 32, seed=11)
+    x, kwargs = case.inputs((1 if name == "cifar" else 2) if is_image else 32, seed=11)
     if not is_image:
         x, _ = x.double(), case.ode.model.net.double()
     span = case.reference.get("span", (0, 1))
@@ -71,7 +72,8 @@ def flow_curves(name):
 
     truth = run("dopri5", 7 if is_image else 10)["x"]
     curves = {}
-    for method, ladder in (IMAGE_LADDERS if is_image else LADDERS).items():
+    ladders = {"mnist": MNIST_LADDERS, "cifar": CIFAR_LADDERS}.get(name, LADDERS)
+    for method, ladder in ladders.items():
         runs = [run(method, float(digits)) for digits in ladder]
         curves[method] = [(int(each["calls"]), distance(each["x"], truth)) for each in runs]
     return curves
