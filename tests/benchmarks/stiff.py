@@ -55,10 +55,6 @@ class Case:
         options = {"solver": solver, "steps": steps, "grid": self.grid, "span": (0, self.end)}
         return fs.solve(ode, self.x, **options).x
 
-    def adaptive(self, tolerance):
-        ode = fs.LinearODE(self.A, self.b)
-        return fs.solve(ode, self.x, span=(0, self.end), rtol=tolerance, atol=tolerance).x
-
     def linear_part(self, x):
         return self.A * x if self.A.ndim == 1 else x @ self.A.T
 
@@ -173,7 +169,6 @@ def measure(name, case):
         return np.abs(case.observe(x) - reference).max() <= TARGET
 
     runs = {label: partial(case.ours, solver) for label, solver in SOLVERS.items()}
-    runs |= {"adams": case.adaptive}
     runs |= {label: partial(case.scipy, options) for label, options in case.peers.items()}
     settings = {
         label: cheapest(run, STEPS if label in SOLVERS else TOLERANCES, meets_target)
