@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import cache, partial
 from importlib import import_module
-from itertools import count
 from typing import Any
 
 from flowsolve.arrays.aliases import Array, Model, State, Time
@@ -56,7 +55,7 @@ class JaxBackend(Backend):
             raise TypeError(f"a JAX state needs rng=, as a seed or a key, not {rng!r}")
         random = sys.modules["jax"].random
         key = random.key(rng) if isinstance(rng, int) else rng
-        return map(partial(random.fold_in, key), count())
+        return map(partial(random.fold_in, key), range(2**31))
 
     def normal(self, generator: Any, shape: tuple[int, ...]) -> Array:
         return sys.modules["jax"].random.normal(next(generator), shape, self.working)

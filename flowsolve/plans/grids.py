@@ -92,7 +92,7 @@ class LogSNR(Karras):
 class Beta:
     """Quantiles of Beta(a, b), which crowd at both ends, as diffusers' `use_beta_sigmas`.
 
-    They are in sigma / alpha; or in 1 - t, if that is infinite at the schedule's start.
+    They are in sigma / alpha; or in 1 - t, if that starts infinite and the schedule is no table.
     """
 
     a: float = 0.6
@@ -107,10 +107,10 @@ class Beta:
             last = 1 - (1 - span[0]) / max(1000, 10 * steps)
         ends = span[0], last if ends_at_zero else span[1]
         shares = betaincinv(self.a, self.b, np.linspace(1, 0, steps + (not ends_at_zero)))[1:steps]
-        if schedule.scales(0.0)[0] == 0:
+        if schedule.scales(0.0)[0] == 0 and schedule.last_time == 1:
             return [span[0], *(ends[1] + (ends[0] - ends[1]) * shares), span[1]]
         high, low = (math.exp(-schedule.log_snr(t)) for t in ends)
-        ratios = low + (high - low) * shares
+        ratios = low + (min(high, 2.0**12) - low) * shares  # diffusers' bound at zero terminal SNR
         return [span[0], *(schedule.time_at(-math.log(r)) for r in ratios), span[1]]
 
 

@@ -132,7 +132,8 @@ def kind_of(config: Config) -> str | None:
         return str(kind)
     if config.get("timestep_type") == "continuous":
         return "edm-continuous" if config.get("prediction_type") == "v_prediction" else None
-    if is_flow(config) and not config.get("use_flow_sigmas") and config.get("sigma_data"):
+    is_exploding = config.get("sigma_data") and config.get("use_karras_sigmas")
+    if is_flow(config) and is_exploding and not config.get("use_flow_sigmas"):
         return "edm-cosmos2"
     if is_flow(config):
         return "renoised-flow" if config.get("stochastic_sampling") else None

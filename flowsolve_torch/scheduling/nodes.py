@@ -10,7 +10,7 @@ import numpy as np
 from flowsolve.arrays.aliases import Array
 from flowsolve.checks import finite_numbers
 from flowsolve.equations.schedules import RF, Schedule
-from flowsolve.plans.grids import Karras, LogSNR, grid_nodes, shift_levels
+from flowsolve.plans.grids import Beta, Karras, LogSNR, grid_nodes, shift_levels
 from flowsolve_torch.models.clock import Dial
 from flowsolve_torch.models.configs import read_shift, shift_for
 
@@ -72,12 +72,7 @@ def stock_nodes(
     if config.get("use_exponential_sigmas") or config.get("use_lu_lambdas"):
         return grid_nodes(LogSNR(), steps, (0.0, 1.0), schedule)
     if config.get("use_beta_sigmas"):
-        from scipy.special import betaincinv
-
-        high, low = (math.exp(-schedule.log_snr(t)) for t in (0.0, schedule.last_time))
-        shares = betaincinv(0.6, 0.6, np.linspace(1, 0, steps))
-        ratios = low + (min(high, 1 / LEAST_ALPHA) - low) * shares
-        return [*(schedule.time_at(-math.log(ratio)) for ratio in ratios), 1.0]
+        return grid_nodes(Beta(), steps, (0.0, 1.0), schedule)
     count = steps + ("solver_order" in config)  # the multistep ones lay one more, and drop it
     if config.get("timestep_spacing") == "leading":
         stride = (clock.noise + 1) // count

@@ -31,8 +31,11 @@ def normal(*shape, seed):
 
 def mixture(*flow):
     law = GaussianMixture.random(6, 3, seed=11)
-    draws = law.sample(160_000, np.random.default_rng(0))
-    return law.ode(*flow), {}, torch.tensor(draws).float(), 1.0
+
+    def draw(count, seed):
+        return torch.tensor(law.sample(count, np.random.default_rng(seed))).float()
+
+    return law.ode(*flow), draw, 40_000, None
 
 
 def spectrum(schedule, prediction):
@@ -45,15 +48,18 @@ def spectrum(schedule, prediction):
         return sigma * pull if prediction == "noise" else (alpha * stds**2 - sigma) * pull
 
     ode = fs.FlowODE(model, schedule, prediction, shift=3)
-    return ode, {}, stds * normal(160_000, 8, seed=0), stds
+    return ode, lambda count, seed: stds * normal(count, 8, seed=seed), 40_000, stds
 
 
 def network(name):
     """Its law is that of 100 steps, by the peers' own method."""
     case = CASES[name]()
-    noise, kwargs = case.inputs(4 * 4000, seed=0)
-    law = fs.solve(case.ode, noise, solver="dpmpp", steps=100, eta=1.0, rng=0, kwargs=kwargs).x
-    return case.ode, {key: value[:4000] for key, value in kwargs.items()}, law, 1.0
+
+    def draw(count, seed):
+        noise = case.inputs(count, seed)[0]
+        return fs.solve(case.ode, noise, solver="dpmpp", steps=100, eta=1.0, rng=seed).x
+
+    return case.ode, draw, 4000, None
 
 
 LAWS = {
@@ -68,32 +74,30 @@ LAWS = {
 
 def distance_to(law, unit):
     """The root mean square of the 2-Wasserstein distances along the law's principal axes."""
-    axes = (
-        torch.linalg.eigh(law.T.cov()).eigenvectors
-        if isinstance(unit, float)
-        else unit.diag().inverse()
-    )
+    axes = torch.linalg.eigh(law.T.cov()).eigenvectors if unit is None else (1 / unit).diag()
     quantiles = (law @ axes).sort(0).values.reshape(len(law) // 4, 4, -1).mean(1)
     return lambda x: ((x @ axes).sort(0).values - quantiles).square().mean().sqrt().item()
 
 
 @torch.no_grad()
 def measure(name):
-    ode, kwargs, law, unit = LAWS[name]()
-    distance, x = distance_to(law, unit), normal(len(law) // 4, law.shape[1], seed=1)
+    ode, draw, count, unit = LAWS[name]()
+    law = draw(4 * count, 0)
+    distance, x = distance_to(law, unit), normal(count, law.shape[1], seed=1)
+    floor = distance(draw(count, 3))
     spacings = peers.FLOW_SPACINGS if ode.schedule == fs.RF() else peers.VP_SPACINGS
     for calls in CALLS:
         theirs = {}
         for method, make in PEERS.items():
             for spacing, options in spacings.items():
                 torch.manual_seed(2)
-                error = distance(peers.run_scheduler(make(**options), ode, x, calls, kwargs))
+                error = distance(peers.run_scheduler(make(**options), ode, x, calls, {}))
                 theirs[method + spacing] = error if np.isfinite(error) else np.inf
         torch.manual_seed(2)
-        ours = distance(fs.solve(ode, x, steps=calls, eta=1.0, kwargs=kwargs).x)
+        ours = distance(fs.solve(ode, x, steps=calls, eta=1.0).x)
         best = min(theirs, key=theirs.get)
         cells = f"{ours:.4f} | {theirs[best]:.4f} | {best} | {theirs[best] / ours:.1f}x"
-        print(f"| {name} | {calls} | {cells} | {distance(law[: len(x)]):.4f} |", flush=True)
+        print(f"| {name} | {calls} | {cells} | {floor:.4f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -20,15 +20,16 @@ from flowsolve.plans.grids import Grid
 from flowsolve.plans.plan import Plan, PlannedSolver
 from flowsolve.plans.solver import Eta
 from flowsolve.plans.tape import STATE, Row, output_lags
+from flowsolve.solvers.default.flows import query_times
 from flowsolve.solvers.stochastic import fresh_noise, kept_shares
 
-# Chosen on three Gaussian mixtures, none of which is in the benchmark.
+# Chosen on three Gaussian mixtures that are not in the benchmark, and on power-law spectra.
 _CAUTION = 0.03
 """The price of a correction's own variance: real data is not Gaussian, and punishes large ones."""
 _WIDEST = 3.0
 """The largest scale that is matched, over the data's."""
-_CROWDING = 1.5
-"""How the nodes crowd towards the data."""
+_CROWDING = (1.5, 2.25)
+"""How the nodes crowd towards data of the scale 1, and of 3, whose detail spans more octaves."""
 _MANY_STEPS = 15
 """From here on a third change is used."""
 
@@ -58,7 +59,7 @@ class VarianceMatched(PlannedSolver):
                 weights, noise = laws.step(G, weights[0], noise, alpha_t, sigma_t, changes)
             terms = ((STATE, G), *zip(output_lags(len(weights)), weights, strict=True))
             rows.append(Row(DATA, terms, noise=noise))
-        return self._assemble(ode, times, times[:-1], rows)
+        return self._assemble(ode, times, query_times(ode, times), rows)
 
 
 @dataclass(frozen=True)
@@ -69,8 +70,9 @@ class _Crowded:
 
     def __call__(self, steps: int, span: Span, schedule: Schedule) -> Array:
         frame = StraightFrame(schedule, self.scale)
-        first, last = ((1 - frame.coordinate(t)) ** (1 / _CROWDING) for t in span)
-        inner = 1 - np.linspace(first, last, steps + 1)[1:-1] ** _CROWDING
+        power = np.interp(np.log(self.scale), (0, np.log(3)), _CROWDING)
+        first, last = ((1 - frame.coordinate(t)) ** (1 / power) for t in span)
+        inner = 1 - np.linspace(first, last, steps + 1)[1:-1] ** power
         return [span[0], *map(frame.time_at, inner.tolist()), span[1]]
 
 
