@@ -119,6 +119,11 @@ class FlowRule(PlannedSolver):
 
     def plan(self, ode: ODE, times: Sequence[float]) -> Plan:
         tuning = self.tuning(ode.scale)
+        if times[0] > times[-1]:
+            # An inversion begins in the fine detail, and has no call at pure noise to distrust.
+            tuning = tuning._replace(
+                frame=self.small.frame, second_stretch=1.0, last_stretch=1.0, first_discount=0.0
+            )
         alpha, sigma = np.array([ode.schedule.scales(t) for t in times]).T
         signal = ode.scale * alpha
         scales = sigma + tuning.frame * signal
@@ -126,12 +131,17 @@ class FlowRule(PlannedSolver):
         settled = np.log((sigma + tuning.finest * signal) / (sigma + signal))
         trust = _trust(tuning, abs(np.diff(settled) / math.log(tuning.finest)))
         trust.corrector[0, 0] -= tuning.first_discount * min(u[:2]) / max(u[:2])
-        rows = adams_rows(u, scales, self.frame(ode).form, trust)
-        queries = list(times[:-1])
-        if times[0] < times[1] and ode.magnifies_errors(times[0]):
-            # The step multiplies the model's error by r at the query over r at the step's end.
-            queries[0] += (times[1] - times[0]) / 3
-        return self._assemble(ode, times, queries, rows)
+        form = StraightFrame(ode.schedule, tuning.frame * ode.scale).form
+        rows = adams_rows(u, scales, form, trust)
+        return self._assemble(ode, times, query_times(ode, times), rows)
+
+
+def query_times(ode: ODE, times: Sequence[float]) -> list[float]:
+    queries = list(times[:-1])
+    if times[0] < times[1] and ode.magnifies_errors(times[0]):
+        # The step multiplies the model's error by r at the query over r at the step's end.
+        queries[0] += (times[1] - times[0]) / 3
+    return queries
 
 
 def _nodes(tuning: Tuning, scale: float, steps: int, span: Span, schedule: Schedule) -> list[float]:
