@@ -143,3 +143,13 @@ def test_misuse_is_named(options, message):
 def test_a_break_restarts_the_method_and_keeps_the_noise():
     x = fs.solve(FLOW, np.ones(20_000), steps=30, eta=1.0, breaks=[0.5], rng=0).x
     assert x.std() == pytest.approx(0.5, rel=0.04)
+
+
+def test_a_noisy_solve_compiles_under_jax():
+    jax = pytest.importorskip("jax")
+
+    def sample(key):
+        return fs.solve(gaussian.velocity, jax.numpy.ones(3), steps=4, eta=1.0, rng=key).x
+
+    key = jax.random.key(0)
+    np.testing.assert_allclose(jax.jit(sample)(key), sample(key), atol=1e-5)
