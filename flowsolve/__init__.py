@@ -23,9 +23,11 @@ from flowsolve.solving import make_plan, solve
 
 if TYPE_CHECKING:
     from flowsolve.calibration.calibrating import calibrate
+    from flowsolve.calibration.profile import Profile
 else:  # calibration loads on first use, to keep the import short
     __getattr__ = lazy_loader.attach(
-        __name__, submod_attrs={"calibration.calibrating": ["calibrate"]}
+        __name__,
+        submod_attrs={"calibration.calibrating": ["calibrate"], "calibration.profile": ["Profile"]},
     )[0]
 
 register_solver, get_solver, solver_names = _SOLVERS.register, _SOLVERS.resolve, _SOLVERS.names
@@ -42,6 +44,7 @@ __all__ = [
     "LogSNR",
     "Multistep",
     "Plan",
+    "Profile",
     "RungeKutta",
     "Schedule",
     "Shifted",

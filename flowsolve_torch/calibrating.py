@@ -7,32 +7,42 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from flowsolve.calibration.calibrating import HELD_OUT, fit_plans, read_budgets
-from flowsolve.calibration.running import Batch, Show
+from flowsolve.calibration.learning import Calibration
+from flowsolve.calibration.profile import Profile
+from flowsolve.calibration.recipes import PROBE_CALLS, afford, held_out_of, read_budgets
+from flowsolve.calibration.running import Batch, Folder, Show
 from flowsolve.checks import whole_number
+from flowsolve.equations.settings import Setting
 from flowsolve.plans.plan import Plan
 from flowsolve.results import SolveError
+from flowsolve.solving import make_plan
 from flowsolve_torch.models.configs import config_of
 from flowsolve_torch.scheduler import Scheduler
+from flowsolve_torch.scheduling.habits import pipeline_setting
+
+_ANY_MU = [-1e9, 1e9]
 
 
 def calibrate_pipeline(
     pipe: Any,
-    calls: int,
+    calls: int | None = None,
     runs: int | Sequence[Mapping[str, Any]] = 16,
     *,
     seed: int = 0,
     history: int = 8,
+    max_cost: int | None = None,
+    resume: Folder | None = None,
     progress: bool = True,
     **arguments: Any,
 ) -> Scheduler:
-    """A scheduler whose plan of `calls` calls is fitted to this pipeline, which is left unchanged.
+    """A scheduler with this pipeline's profile, or with a plan refined for `calls` calls.
 
     `runs` holds the arguments that differ between runs, such as `[{"prompt": p} for p in prompts]`,
     or is their number. Each run has its own noise, and the last quarter is held out. `arguments`
-    go to every run.
+    go to every run. The other options are those of `fs.calibrate`. The pipeline is left unchanged.
     """
-    (calls,) = read_budgets([calls])
+    budgets = read_budgets(None if calls is None else [calls])
+    history = whole_number("history", history)
     if not isinstance(runs, Sequence):
         runs = [{}] * whole_number("runs", runs)
     if len(runs) < 2 or not all(isinstance(run, Mapping) for run in runs):
@@ -63,32 +73,36 @@ def calibrate_pipeline(
         return spy.end
 
     def batch(index: int) -> Batch:
-        def run(plan: Plan, show: Show) -> Tensor:
-            spy = _Spy(config, solver=plan, plan_mu=probe.mu)
+        def run(plan: Plan, show: Show) -> tuple[Tensor, Setting]:
+            spy = _Spy(config, solver=plan, plan_mu=None if probe.mu is None else _ANY_MU)
             spy.show = show
-            return run_with(spy, index, plan.steps)
+            end = run_with(spy, index, plan.steps)
+            mus.add(spy.mu)
+            return end, spy.setting
 
-        return run
+        return Batch(each, run)
 
-    probe = _Spy(config, solver="default", grid=None)  # learns the pipeline's grid and mu
+    def default(steps: int) -> Plan:
+        return cast(Plan, probe.plan) if calls else make_plan(probe.ode, steps=steps)
+
+    probe = _Spy(config, solver="default", grid=None)  # learns the pipeline's grid, mu and batch
     try:
         pipe.set_progress_bar_config(disable=True)
-        run_with(probe, 0, calls)
-        batches = [batch(index) for index in range(len(runs))]
-        split = len(runs) - max(1, round(len(runs) * HELD_OUT))
-        (plan,) = fit_plans(
-            probe.ode,
-            batches[:split],
-            batches[split:],
-            [cast(Plan, probe.plan)],
-            history,
-            progress,
-            type(pipe).__name__,
-        )
+        each, mus = len(run_with(probe, 0, calls or PROBE_CALLS)), {probe.mu}
+        spent = each * (calls or PROBE_CALLS)
+        recipe, used = afford(budgets, len(runs), max_cost, 2, each, resume is not None, spent)
+        batches, held_out = list(map(batch, range(len(runs)))), held_out_of(used)
+        name, ode = type(pipe).__name__, probe.ode
+        calibration = Calibration(ode, ode.scale, name, recipe, history, default, spent, max_cost)
+        result = calibration.run(batches[: used - held_out], batches[-held_out:], progress, resume)
     finally:
         pipe.scheduler = stock
         pipe.set_progress_bar_config(**bar_config)
-    return Scheduler(config, solver=plan, plan_mu=probe.mu)
+    if isinstance(result, Profile):
+        return Scheduler(config, solver=result, grid=None)
+    seen = sorted(mu for mu in mus if mu is not None)
+    plan_mu = [seen[0], seen[-1]] if len(seen) > 1 else probe.mu
+    return Scheduler(config, solver=result[budgets[0]], plan_mu=plan_mu)
 
 
 class _Spy(Scheduler):
@@ -96,6 +110,7 @@ class _Spy(Scheduler):
 
     show: Show | None = None
     end: Tensor | None = None
+    setting = Setting()
 
     def step(
         self, model_output: Tensor, timestep: Any, sample: Tensor, *args: Any, **kwargs: Any
@@ -107,4 +122,5 @@ class _Spy(Scheduler):
             )
         if self.step_index == len(self.timesteps):
             self.end = result.prev_sample.reshape(sample.shape).clone()
+            self.setting = pipeline_setting()
         return result

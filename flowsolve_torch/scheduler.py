@@ -15,7 +15,7 @@ from flowsolve.arrays.noise import Rng
 from flowsolve.checks import finite_numbers, positive_number, whole_number
 from flowsolve.equations.flow import FlowODE
 from flowsolve.plans.plan import Plan
-from flowsolve.plans.solver import choose_solver
+from flowsolve.plans.solver import Solver, choose_solver
 from flowsolve.solving import make_plan
 from flowsolve_torch.models.configs import Config, Configured, config_of
 from flowsolve_torch.scheduling.families import family_of
@@ -78,6 +78,11 @@ class Scheduler(StockAttributes, SchedulerMixin, ConfigMixin):  # type: ignore[m
             raise ValueError("noise in the steps cannot be inverted; pass eta=0 with inverse=True")
         self.order = calls_a_step(self.ode, self._solver)
         self._config_read = self.config, kind
+
+    @property
+    def solver(self) -> Solver:
+        """What makes the plans, such as the profile from `calibrate_pipeline`."""
+        return self._solver
 
     @property
     def plan(self) -> Plan | None:

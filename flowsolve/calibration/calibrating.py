@@ -1,186 +1,160 @@
-"""`calibrate`: record references, fit a plan to them, and check it on other samples."""
+"""`calibrate`: its arguments, and the batches in which a model's samples are run."""
 
+import copy
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, overload
 
 import numpy as np
 
 from flowsolve.arrays import trees
 from flowsolve.arrays.aliases import Array, Model, State
+from flowsolve.arrays.backends import Backend
 from flowsolve.arrays.conditions import check_lengths, take
 from flowsolve.arrays.dispatch import backend_for, is_one_array
-from flowsolve.calibration.fitting import ROUNDS, Candidate, fit_candidate
-from flowsolve.calibration.running import Batch, Runner, Show
-from flowsolve.calibration.surrogate import Path, Trace
+from flowsolve.calibration.learning import Calibration
+from flowsolve.calibration.profile import Profile
+from flowsolve.calibration.recipes import afford, held_out_of, read_budgets
+from flowsolve.calibration.running import Batch, Folder, Show
 from flowsolve.checks import whole_number
 from flowsolve.equations.base import ODE, as_ode
+from flowsolve.equations.flow import FlowODE
 from flowsolve.equations.records import record_of
+from flowsolve.equations.settings import Setting, setting_of
+from flowsolve.plans.layout import Layout
 from flowsolve.plans.plan import Plan
-from flowsolve.plans.report import Report
 from flowsolve.plans.stepper import Stepper
-from flowsolve.plans.tape import Row, by_lag, output_of, state_of
-from flowsolve.solvers.default.flows import FlowRule
 from flowsolve.solving import make_plan
 
-MAX_CALLS = 50
-HELD_OUT = 0.25
+Models = ODE | Model | Sequence[ODE | Model]
+_BATCH_VALUES = 2**16  # 21 of CIFAR's images, or one latent of SDXL
 
 
 @overload
-def calibrate(model: ODE | Model, noise: State, calls: int, **options: Any) -> Plan: ...
+def calibrate(model: Models, noise: State, calls: None = None, **options: Any) -> Profile: ...
 @overload
-def calibrate(
-    model: ODE | Model, noise: State, calls: Iterable[int], **options: Any
-) -> list[Plan]: ...
+def calibrate(model: Models, noise: State, calls: int, **options: Any) -> Plan: ...
+@overload
+def calibrate(model: Models, noise: State, calls: Iterable[int], **options: Any) -> list[Plan]: ...
 def calibrate(  # type: ignore[misc]
-    model: ODE | Model,
+    model: Models,
     noise: State,
-    calls: int | Iterable[int],
+    calls: int | Iterable[int] | None = None,
     *,
     conditions: Mapping[str, Any] | None = None,
     kwargs: Mapping[str, Any] | None = None,
     batch_size: int | None = None,
     history: int = 8,
+    max_cost: int | None = None,
+    resume: Folder | None = None,
     progress: bool = True,
-) -> Plan | list[Plan]:
-    """Fit the grid and the coefficients of a solver with `calls` calls to one model.
+) -> Profile | Plan | list[Plan]:
+    """Learn a model's `Profile`, which is a solver for any step count.
 
     Args:
-        noise: a batch of initial states. The last quarter is held out, for `plan.report`.
-        calls: a budget, or several, which share one set of references and give a list of plans.
+        model: or a list of its variants, such as guidance scales, which take turns at the samples.
+        noise: a batch of initial states. The last quarter is held out, for the report.
+        calls: a count to refine with real runs, which gives a `Plan`; several give a list.
         conditions: keyword arguments of the model with one entry a sample; `kwargs` go whole.
-        batch_size: the most samples in one model call.
-        history: the most past outputs that the plan holds.
+        batch_size: the most samples in one model call; by default 65,536 values' worth.
+        history: the most past outputs that a plan holds.
+        max_cost: the most single-sample calls to spend. Samples are left out to stay below it.
+        resume: a folder that keeps each finished run, for the same call after an interruption.
 
-    Returns the default solver's plan where the fit is no better on the held-out samples.
+    Where a fit is no better on the held-out samples, the plan is the default solver's.
     """
-    ode, conditions = as_ode(model), conditions or {}
-    if ode.kind == "linear":
-        raise TypeError("calibrate is for flows; for a LinearODE use a high-order fs.UniPC")
-    if "sample_steps" in record_of(ode.model):
-        raise ValueError("this model is distilled for its own plan, so there is nothing to fit")
+    odes = [_read_model(each) for each in (model if isinstance(model, Sequence) else [model])]
+    if len({(ode.schedule.fingerprint, ode.prediction) for ode in odes}) != 1:
+        raise ValueError("give one model, or a list of models with one schedule and prediction")
     noise = trees.map_leaves(
         lambda leaf: leaf if hasattr(leaf, "shape") else np.asarray(leaf),
         noise,
         is_leaf=is_one_array,
     )
-    whole = backend_for(noise)
-    whole.start = None
-    samples = whole.shape[0] if len(whole.shape) > (len(whole.leaves) > 1) else 0
-    if samples < 4 or whole.is_complex or not math.prod(whole.shape):
-        raise ValueError(
-            f"noise must be a real batch of 4 or more samples along its first axis, not "
-            f"{whole.dtype} of shape {whole.shape}; 16 images or 128 small samples do well"
-        )
-    check_lengths(conditions, samples)
-    ode = ode.for_shape(whole.shape)
-    size = samples if batch_size is None else whole_number("batch_size", batch_size)
-
-    def batch(index: slice) -> Batch:
-        def run(plan: Plan, show: Show) -> Array:
-            start = trees.map_leaves(lambda leaf: leaf[index], noise)
-            arguments = {**(kwargs or {}), **take(conditions, index, samples)}
-            backend, stepper = backend_for(start), Stepper(ode, start, solver=plan)
-            while not stepper.done:
-                x = stepper.state
-                output = backend.accept(backend.call(ode.model, x, stepper.t, arguments))
-                project = ode.projector(backend)
-                used = project(x, float(stepper.t), output) if project else output
-                show(backend.as_array(x), backend.as_array(used))
-                stepper.advance(output)
-            return backend.as_array(stepper.solution.x)
-
-        return run
-
-    split = samples - round(samples * HELD_OUT)
-    fit, held_out = (
-        [batch(slice(i, min(i + size, stop))) for i in range(start, stop, size)]
-        for start, stop in ((0, split), (split, samples))
-    )
+    samples, first = _read_noise(noise)
+    check_lengths(conditions or {}, samples)
+    least = max(4, 2 * len(odes))
+    if samples < least:
+        raise ValueError(f"{len(odes)} models need {least} or more samples, not {samples}")
+    odes = [ode.for_shape(first.shape) for ode in odes]
+    size = max(_BATCH_VALUES // math.prod(first.shape), 1) if batch_size is None else batch_size
+    stride = whole_number("batch_size", size) * len(odes)
     budgets = read_budgets(calls)
-    defaults = [make_plan(ode, steps=budget) for budget in budgets]
-    name = getattr(ode.model, "__name__", type(ode.model).__name__)
-    with whole.no_grad():
-        plans = fit_plans(ode, fit, held_out, defaults, history, progress, name)
+    recipe, used = afford(budgets, samples, max_cost, least, 1, resume is not None)
+
+    def batch(ode: ODE, index: slice) -> Batch:
+        ode = _for_samples(ode, index, samples)
+
+        def run(plan: Plan, show: Show) -> tuple[Array, Setting]:
+            start = trees.map_leaves(lambda leaf: leaf[index], noise)
+            arguments = {**(kwargs or {}), **take(conditions or {}, index, samples)}
+            return _run(ode, plan, start, arguments, show), setting_of(ode.model)
+
+        return Batch(len(range(samples)[index]), run)
+
+    fit, held_out = (
+        [
+            batch(ode, slice(i, min(i + stride, stop), len(odes)))
+            for turn, ode in enumerate(odes)
+            for i in range(start + turn, stop, stride)
+        ]
+        for start, stop in ((0, used - held_out_of(used)), (samples - held_out_of(used), samples))
+    )
+    ode = odes[0]
+    calibration = Calibration(
+        ode,
+        FlowODE(ode.model, shift=getattr(ode, "shift", None)).for_shape(first.shape).scale,
+        getattr(ode.model, "__name__", type(ode.model).__name__),
+        recipe,
+        whole_number("history", history),
+        lambda steps: make_plan(ode, steps=steps),
+    )
+    with first.no_grad():
+        result = calibration.run(fit, held_out, progress, resume)
+    if isinstance(result, Profile):
+        return result
+    plans = [result[budget] for budget in budgets]
     return plans if isinstance(calls, Iterable) else plans[0]
 
 
-def read_budgets(calls: int | Iterable[int]) -> list[int]:
-    budgets = list(calls) if isinstance(calls, Iterable) else [calls]
-    if not budgets:
-        raise ValueError("calls is empty; give at least one budget")
-    return [whole_number("calls", budget, 1, MAX_CALLS) for budget in budgets]
+def _read_model(model: ODE | Model) -> ODE:
+    ode = as_ode(model)
+    if ode.kind == "linear":
+        raise TypeError("calibrate is for flows; for a LinearODE use a high-order fs.UniPC")
+    if "sample_steps" in record_of(ode.model):
+        raise ValueError("this model is distilled for its own plan, so there is nothing to fit")
+    return ode
 
 
-def fit_plans(
-    ode: ODE,
-    fit: Sequence[Batch],
-    held_out: Sequence[Batch],
-    defaults: Sequence[Plan],
-    history: int,
-    progress: bool,
-    name: str,
-) -> list[Plan]:
-    """For each default plan, a fitted one with as many calls, or the default if that is better."""
-    from tqdm.auto import tqdm
-
-    history = min(whole_number("history", history), MAX_CALLS)
-    budgets = [plan.calls for plan in defaults]
-    steps = max(60, 6 * max(budgets))
-    reference = _reference_plan(ode, steps)
-    total = len(fit) * (steps + (ROUNDS + 1) * sum(budgets)) + len(held_out) * (
-        steps + 2 * sum(budgets)
+def _read_noise(noise: State) -> tuple[int, Backend]:
+    """The number of samples, and a backend for the first, as one for all would copy them."""
+    shapes = [tuple(leaf.shape) for leaf in trees.leaves(noise)]
+    counts = {shape[0] if shape else 0 for shape in shapes}
+    if len(counts) == 1 and min(counts) >= 4:
+        first = backend_for(trees.map_leaves(lambda leaf: leaf[:1], noise))
+        first.start = None
+        if not first.is_complex and math.prod(first.shape):
+            return min(counts), first
+    raise ValueError(
+        "noise must be a real batch of 4 or more samples along its first axis, and its shape is "
+        f"{', '.join(map(str, shapes))}; 8 images or 128 small samples do well"
     )
-    with tqdm(total=total, desc="calibrating", unit="call", disable=not progress) as bar:
-        runner = Runner(ode, FlowRule().frame(ode).form, bar.update)
-        truth = runner.ends(held_out, reference)
-        # A fixed random part of each sample gives the same inner products at a bounded cost.
-        count = min(max(8192 // len(truth), 256), 4096, truth.shape[1])
-        coordinates = np.sort(np.random.default_rng(0).choice(truth.shape[1], count, replace=False))
-
-        def trace(plan: Plan) -> Trace:
-            return runner.trace(fit, plan, coordinates)
-
-        def row(call: int, weights: list[float]) -> Row:
-            entries = state_of(call), *map(output_of, range(call, -1, -1))
-            return Row(runner.form, by_lag(dict(zip(entries, weights, strict=False)), call))
-
-        def as_plan(candidate: Candidate) -> Plan:
-            times = tuple(path.time(position) for position in candidate.positions)
-            rows = tuple(row(call, each.tolist()) for call, each in enumerate(candidate.weights))
-            return replace(reference, times=(0.0, *times[1:], 1.0), query_times=times, rows=rows)
-
-        path = Path(trace(reference), ode.schedule)
-        plans, shared_cost = [], runner.cost
-        for default in defaults:
-            runner.cost = shared_cost
-            candidate = fit_candidate(
-                path, trace(default), lambda each: trace(as_plan(each)), history
-            )
-            plan = default if candidate is None else as_plan(candidate)
-            error, default_error = (runner.error(held_out, each, truth) for each in (plan, default))
-            is_better = error < default_error
-            report = Report(
-                error=min(error, default_error),
-                default_error=default_error,
-                fitted=is_better,
-                model=name,
-                state_shape=runner.shape,
-                fit_samples=len(path.end),
-                validation_samples=len(truth),
-                cost=runner.cost,
-            )
-            plans.append(replace(plan if is_better else default, report=report))
-    return plans
 
 
-def _reference_plan(ode: ODE, steps: int) -> Plan:
-    last = ode.schedule.last_time
-    if last == 1:
-        return make_plan(ode, steps=steps)
-    # A table's model knows nothing past its first index, where its predicted data is the answer.
-    times = (*make_plan(ode, steps=steps - 1, span=(0, last)).times, 1.0)
-    plan, finish = make_plan(ode, times=times), make_plan(ode, solver="ddim", times=(last, 1))
-    return replace(plan, rows=plan.rows[:-1] + finish.rows)
+def _for_samples(ode: ODE, index: slice, samples: int) -> ODE:
+    """A wrapped network may hold a guidance scale for each sample."""
+    ode = copy.copy(ode)
+    if hasattr(ode.model, "for_samples"):
+        ode.model = ode.model.for_samples(index, samples)
+    return ode
+
+
+def _run(ode: ODE, plan: Plan, start: State, arguments: Mapping[str, Any], show: Show) -> Array:
+    backend, stepper = backend_for(start), Stepper(ode, start, solver=plan)
+    backend.start, project = None, ode.projector(backend)
+    for t in plan.program_for(ode, Layout()).query_times:
+        x = stepper.state
+        output = backend.accept(backend.call(ode.model, x, stepper.t, arguments))
+        show(backend.as_array(x), backend.as_array(project(x, t, output) if project else output))
+        stepper.advance(output)
+    return backend.as_array(stepper.solution.x)

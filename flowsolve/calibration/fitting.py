@@ -1,193 +1,193 @@
-"""Fitting all rows and query times at once, to the error at the end.
+"""Fitting all rows and query times at once, on the surrogate, to the error at the end."""
 
-Each round takes Gauss-Newton steps on the surrogate, which cost no calls, then runs the result on
-the model. The run is kept if it is better, and teaches the surrogate either way.
-"""
-
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from flowsolve.arrays.aliases import Array
-from flowsolve.calibration.surrogate import Deviation, Path, Surrogate, Trace
-from flowsolve.results import SolveError
+from flowsolve.calibration.surrogate import Secants, Surrogate
+from flowsolve.equations.frames import Form
+from flowsolve.plans.plan import Plan
+from flowsolve.plans.tape import Row, by_lag, output_of, state_of
 
-ROUNDS = 12
-_TIME_CAUTION = 0.01  # the cost of moving a call by one step, relative to that of moving a state
 _RIDGE = 1e-10  # keeps the weights small enough for float32
+_STIFF = 1e9
 
 
 @dataclass(frozen=True)
-class Candidate:
-    """x_(k+1) = weights[k] . (x_k, N_k, N_(k-1), ...), with N_k called at positions[k]."""
+class Task:
+    """What to fit. Beside the error, it costs to stray from `anchor`, where the truth is known."""
 
-    positions: Array
-    weights: Sequence[Array]
+    model: Surrogate
+    history: int
+    start: Array
+    anchor: Secants
+    pinned: int = 0
+    """How many of the first calls must stay at their times."""
+    caution: float = 0.01
+    """The price of a squared stray, where the squared error at the end costs 1."""
+    doubt: float = 0.3
+    """The same for the part of a stray that no secant explains."""
+    inertia: float = 0.003
+    """The share by which the cost grows when a call moves by one step."""
+
+    @classmethod
+    def near_path(cls, model: Surrogate, history: int, times: Sequence[float]) -> "Task":
+        """From the noise, with calls near these times."""
+        positions = np.array([model.path.position(t) for t in times])
+        zeros = np.zeros((len(times), len(model.path.end)))
+        return cls(model, history, model.path.states[0], Secants(positions, zeros, zeros))
+
+    def near_run(self, run: Secants, caution: float) -> "Task":
+        return replace(self, anchor=run, caution=caution, doubt=6 * caution, inertia=caution / 100)
+
+    def fit(self, steps: int) -> "Draft":
+        """Up to this many Gauss-Newton steps."""
+        model, anchor = self.model, self.anchor
+        misses = [seen - model.respond(p, offset) for p, offset, seen in zip(*anchor, strict=True)]
+        positions, offsets = anchor.positions, anchor.offsets
+        for step in range(steps):
+            if step % 4 == 0:
+                prices = self.doubt * np.array([model.ignorance(p) for p in positions])
+                prices += self.caution * np.eye(len(self.start))
+                draft = Draft(self, misses, prices, positions, offsets)
+            before, draft = draft.cost, draft.improved()
+            positions, offsets = draft.positions, draft.offsets
+            if draft.cost > 0.997 * before:
+                break
+        return draft
+
+    def error_of(self, plan: Plan) -> float:
+        """What the surrogate expects of any plan whose rows take its form."""
+        path, tape, x = self.model.path, [], self.start
+        for row, t in zip(plan.rows, plan.query_times, strict=True):
+            position = path.position(t)
+            state, output, sigma = path.at(position)
+            tape += [x, output + self.model.respond(position, x - state) / sigma]
+            x = sum(weight * tape[~lag] for lag, weight in row.next)
+        return float(np.linalg.norm(x - path.end))
 
 
-def distances(a: Array, b: Array) -> Array:
-    """The RMS distance of each sample."""
-    return np.sqrt(np.mean(np.square(a - b, dtype=float), axis=-1))
-
-
-def fit_candidate(
-    path: Path, baseline: Trace, run: Callable[[Candidate], Trace], history: int
-) -> Candidate | None:
-    """Start from the baseline's times, and make ROUNDS real runs. None if none stays finite.
-
-    `caution` is the price of straying from the best run, where the surrogate is known to be right.
-    """
-    seen = [Deviation.of(baseline, path)]
-    anchor = seen[0].on_path()
-    seen.append(anchor)
-    best: Candidate | None = None
-    lowest, caution = np.inf, 0.15
-    for _ in range(ROUNDS):
-        model = Surrogate(path, anchor, [other for other in seen if other is not anchor])
-        draft = _Draft(model, history, caution, anchor.positions, anchor.offsets)
-        for _ in range(1 if best else 5):
-            draft = draft.improved()
-        candidate = Candidate(draft.positions, draft.weights)
-        try:
-            trace = run(candidate)
-        except SolveError:
-            caution *= 10
-            continue
-        # The last row meets no model, so it can be fitted to what this run really saw.
-        basis = _basis(trace.states[-1], list(trace.outputs), history)
-        last, end = _nearest_on_average(basis, path.end)
-        error = distances(end, path.end).mean()
-        seen.append(Deviation.of(trace, path))
-        if error < lowest:
-            best, lowest = replace(candidate, weights=[*candidate.weights[:-1], last]), error
-            anchor, caution = seen[-1], caution / 1.7
-        else:
-            caution *= 2.5
-    return best
-
-
-class _Draft:
-    """A candidate and its run on the surrogate.
+class Draft:
+    """x_(k+1) = weights[k] . (x_k, N_k, N_(k-1), ...), with N_k called at positions[k].
 
     Rows are fitted one by one to put the states at given offsets from the path, so a step of
-    the search stays stable however the earlier rows changed.
+    the search stays stable however the earlier rows changed. `misses` are the surrogate's at the
+    anchor, and `prices` the quadratic forms of straying from it.
     """
 
     def __init__(
-        self, model: Surrogate, history: int, caution: float, positions: Array, offsets: Array
+        self, task: Task, misses: Sequence[Array], prices: Array, positions: Array, offsets: Array
     ) -> None:
-        self.model, self.history, self.caution, self.positions = model, history, caution, positions
-        path, x = model.path, model.path.start
+        self.task, self.misses, self.prices, self.positions = task, misses, prices, positions
+        path, x = task.model.path, task.start
+        states = np.array([path.at(position)[0] for position in positions])
         self.weights: list[Array] = []
-        self.bases, self.offsets, outputs = [], [], []
-        for call, position in enumerate(positions):
-            self.offsets.append(x - path.at(position)[0])
-            outputs.append(model.output(call, x, position))
-            self.bases.append(_basis(x, outputs, history))
-            if call == len(positions) - 1:
-                weights, x = _nearest_on_average(self.bases[-1], path.end)
-            else:
-                target = path.at(positions[call + 1])[0] + offsets[call + 1]
-                weights, x = _least_squares(self.bases[-1], target)
-            self.weights.append(weights)
-        self.end = x
-        strays = np.array(self.offsets) - model.anchor.offsets
-        moves = positions - model.anchor.positions
-        squares = distances(x, path.end) ** 2 + caution * np.mean(strays**2, axis=2).sum(0)
-        self.costs = (
-            np.sqrt(squares * (1 + caution * _TIME_CAUTION * np.sum((moves * len(moves)) ** 2)))
-            + 1e-12
-        )
+        self.bases, outputs = [], []
+        for call, target in enumerate([*(states + offsets)[1:], path.end]):
+            outputs.append(self._output(call, positions[call], x - states[call]))
+            self.bases.append(row_basis(x, outputs, task.history))
+            self.weights.append(least_squares(self.bases[-1], target))
+            x = self.weights[-1] @ self.bases[-1]
+        self.offsets = np.array([basis[0] for basis in self.bases]) - states
+        self._residual, self._strays = x - path.end, self.offsets - task.anchor.offsets
+        self._moves = positions - task.anchor.positions
+        strayed = np.sum((self._strays[:, None] @ prices)[:, 0] * self._strays)
+        self._squares = self._residual @ self._residual + max(strayed, 0)
+        moved = task.inertia * np.sum((self._moves * len(positions)) ** 2)
+        self.cost = float(np.sqrt(self._squares * (1 + moved)))
+        self.error = float(np.linalg.norm(self._residual))
 
-    def improved(self) -> "_Draft":
-        """One Gauss-Newton step on the mean cost, shortened until it helps."""
+    def plan(self, seed: Plan, *, keep_times: bool = False) -> Plan:
+        """The seed's span, schedule and form, with these weights and times."""
+        rows = tuple(_row(seed.rows[0].form, *each) for each in enumerate(self.weights))
+        if keep_times:
+            return replace(seed, rows=rows)
+        queries = [self.task.model.path.time(position) for position in self.positions]
+        queries[: self.task.pinned] = seed.query_times[: self.task.pinned]
+        times = (seed.times[0], *queries[1:], 1.0)
+        return replace(seed, times=times, query_times=tuple(queries), rows=rows)
+
+    def improved(self) -> "Draft":
+        """One Gauss-Newton step, shortened until it helps."""
         moves, changes = self._step()
-        gaps = np.diff([*self.positions, 1 + 0.1 / len(moves)])
-        closing = -np.diff([*moves, 0])
-        size = min(1.0, 0.7 / max(np.max(closing / gaps), 1e-9))
+        gaps = np.diff([*self.positions, 1 + 0.1 / len(moves)]) + 1e-12
+        size = min(1.0, 0.7 / max(np.max(-np.diff([*moves, 0]) / gaps), 1e-9))
         for _ in range(4):
             positions = np.clip(self.positions + size * moves, 0, 1)
-            offsets = np.array(self.offsets) + size * changes
-            draft = _Draft(self.model, self.history, self.caution, positions, offsets)
-            if draft.costs.mean() < self.costs.mean() and (np.diff(positions) > 0).all():
+            offsets = self.offsets + size * changes
+            draft = Draft(self.task, self.misses, self.prices, positions, offsets)
+            if draft.cost < self.cost and (np.diff(positions) > 0).all():
                 return draft
             size /= 3
         return self
 
+    def _output(self, call: int, position: float, offset: Array) -> Array:
+        _, output, sigma = self.task.model.path.at(position)
+        return output + (self.task.model.respond(position, offset) + self.misses[call]) / sigma
+
     def _step(self) -> tuple[Array, Array]:
         """How the positions and the offsets should change, by forward-mode derivatives."""
-        model, path, calls = self.model, self.model.path, len(self.positions)
-        samples, size = path.start.shape
+        task, path, size = self.task, self.task.model.path, len(self.task.start)
         count = sum(1 + len(weights) for weights in self.weights)
         hessian, gradient = np.zeros((count, count)), np.zeros(count)
-        scale = (self.costs**-0.5 / np.sqrt(samples * size)).astype(np.float32)[:, None, None]
 
-        def add(tangents: Array, residual: Array, weight: float) -> None:
-            used = tangents.shape[1]
-            hessian[:used, :used] += weight * (tangents @ tangents.transpose(0, 2, 1)).sum(0)
-            scaled = residual.astype(np.float32)[..., None] * scale
-            gradient[:used] += weight * (tangents @ scaled).sum((0, 2))
-
-        # Tangents are (samples, parameters so far, coordinates); each call adds its own.
-        dx = np.zeros((samples, 0, size), np.float32)
+        # A tangent has a row for each parameter so far; each call adds its time and its weights.
+        dx = np.zeros((0, size))
         d_outputs: list[Array] = []
         d_offsets, time_index = [], []
-        for call, position in enumerate(self.positions):
+        for call, (position, offset) in enumerate(zip(self.positions, self.offsets, strict=True)):
             low, high = max(position - 1e-4, 0), min(position + 1e-4, 1)
-            (x_low, N_low, sigma), (x_high, N_high, _) = path.at(low), path.at(high)
-            time_index.append(dx.shape[1])
-            slide = scale * ((x_low - x_high) / (high - low))[:, None].astype(np.float32)
-            d_offsets.append(np.concatenate([dx, slide], 1))
-            add(d_offsets[-1], self.offsets[call] - model.anchor.offsets[call], self.caution)
-            d_output = model.respond(call, d_offsets[-1]) / np.float32(sigma)
-            d_output[:, -1] += scale[:, 0] * (N_high - N_low) / (high - low)
-            d_outputs = [d_output, *d_outputs][: self.history]
-            own = scale * _orthonormal(self.bases[call]).transpose(1, 0, 2).astype(np.float32)
-            following = np.concatenate([np.zeros_like(d_output), own], 1)
-            for weight, tangent in zip(self.weights[call].tolist(), [dx, *d_outputs], strict=True):
-                following[:, : tangent.shape[1]] += weight * tangent
+            time_index.append(len(dx))
+            d_offset = np.vstack([dx, (path.at(low)[0] - path.at(high)[0]) / (high - low)])
+            d_offsets.append(d_offset)
+            priced, used = d_offset @ self.prices[call], len(d_offset)
+            hessian[:used, :used] += priced @ d_offset.T
+            gradient[:used] += priced @ self._strays[call]
+            d_output = task.model.respond(position, d_offset) / path.at(position)[2]
+            change = self._output(call, high, offset) - self._output(call, low, offset)
+            d_output[-1] += change / (high - low)
+            d_outputs = [d_output, *d_outputs][: task.history]
+            following = np.vstack([np.zeros_like(d_output), _orthonormal(self.bases[call])])
+            for weight, tangent in zip(self.weights[call], [dx, *d_outputs], strict=True):
+                following[: len(tangent)] += weight * tangent
             dx = following
-        add(dx, self.end - path.end, 1.0)
+        hessian += dx @ dx.T
+        gradient += dx @ self._residual
 
-        pull = self.costs.mean() * self.caution * _TIME_CAUTION * calls**2
+        pull = self._squares * task.inertia * len(self.positions) ** 2
         hessian[time_index, time_index] += pull
-        gradient[time_index] += pull * (self.positions - model.anchor.positions)
-        hessian += 1e-6 * np.diag(np.diag(hessian)) + 1e-12 * np.eye(count)
+        gradient[time_index] += pull * self._moves
+        hessian += np.diag(1e-6 * np.diag(hessian) + 1e-12)
+        pinned = time_index[: task.pinned]
+        hessian[pinned, pinned] *= _STIFF
         step = -np.linalg.solve(hessian, gradient)
         if self.positions[0] + step[0] < 0:  # the first call cannot move before the start
-            hessian[0, 0] *= 1e9
+            hessian[0, 0] *= _STIFF
             step = -np.linalg.solve(hessian, gradient)
-        changes = [
-            step[: each.shape[1]].astype(np.float32) @ each / scale[:, 0] for each in d_offsets
-        ]
-        return step[time_index], np.array(changes)
+        step[pinned] = 0
+        return step[time_index], np.array([step[: len(each)] @ each for each in d_offsets])
 
 
-def _basis(x: Array, outputs: Sequence[Array], history: int) -> Array:
+def row_basis(x: Array, outputs: Sequence[Array], history: int) -> Array:
     return np.array([x, *outputs[::-1][:history]])
 
 
-def _gram(basis: Array, weighted: Array) -> Array:
-    gram = weighted.reshape(len(basis), -1) @ basis.reshape(len(basis), -1).T
+def least_squares(basis: Array, target: Array) -> Array:
+    """The weights that bring the basis nearest to the target."""
+    return np.linalg.solve(_gram(basis), basis @ target)
+
+
+def _row(form: Form, call: int, weights: Array) -> Row:
+    entries = state_of(call), *map(output_of, range(call, -1, -1))
+    return Row(form, by_lag(dict(zip(entries, weights.tolist(), strict=False)), call))
+
+
+def _gram(basis: Array) -> Array:
+    gram = basis @ basis.T
     return gram + (_RIDGE * np.trace(gram) / len(gram) + 1e-300) * np.eye(len(gram))
 
 
-def _least_squares(basis: Array, target: Array, emphasis: Array = None) -> tuple[Array, Array]:
-    """The weights that bring the basis nearest to the target, and the state they give."""
-    weighted = basis if emphasis is None else basis * emphasis[:, None]
-    weights = np.linalg.solve(
-        _gram(basis, weighted), weighted.reshape(len(basis), -1) @ target.ravel()
-    )
-    return weights, np.tensordot(weights, basis, 1)
-
-
-def _nearest_on_average(basis: Array, target: Array) -> tuple[Array, Array]:
-    """Reweighted towards the least mean distance, so that a few wild samples do not decide."""
-    _, x = _least_squares(basis, target)
-    return _least_squares(basis, target, 1 / (distances(x, target) + 1e-12))
-
-
 def _orthonormal(basis: Array) -> Array:
-    whitening = np.linalg.inv(np.linalg.cholesky(_gram(basis, basis) / basis[0].size))
-    return np.tensordot(whitening, basis, 1)
+    return np.linalg.solve(np.linalg.cholesky(_gram(basis)), basis)

@@ -1,74 +1,123 @@
-"""Running plans on the model, and keeping what they saw on the host."""
+"""Running plans on the model, and keeping a bounded part of what they saw on the host."""
 
+import hashlib
+import io
 import math
+import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from flowsolve.arrays.aliases import Array
 from flowsolve.arrays.host import to_host
-from flowsolve.calibration.fitting import distances
-from flowsolve.calibration.surrogate import Trace
+from flowsolve.calibration.evidence import Trace, distances
 from flowsolve.equations.base import ODE
 from flowsolve.equations.frames import Form
+from flowsolve.equations.settings import Setting
+from flowsolve.files import write_atomically
 from flowsolve.plans.plan import Plan
 from flowsolve.plans.program import Program
 from flowsolve.results import SolveError
 
 Show = Callable[[Array, Array], None]
-Batch = Callable[[Plan, Show], Array]
-"""Runs a plan from its own fixed noise, shows (state, output) of each call, and returns the end."""
+Folder = str | os.PathLike[str]
+_KEPT = 16_384  # values of each call, over all samples
+
+
+class Batch(NamedTuple):
+    samples: int
+    run: Callable[[Plan, Show], tuple[Array, Setting]]
+    """Runs a plan from its own noise, shows (state, output) of each call, and gives the end."""
 
 
 class Runner:
-    """Counts single-sample calls in `cost`. Traces hold the outputs in `form`."""
+    """Runs some batches. `spend` hears of each call's samples. Outputs are turned into `form`.
 
-    def __init__(self, ode: ODE, form: Form, on_call: Callable[[], Array]) -> None:
-        self.ode, self.form, self._on_call = ode, form, on_call
-        self.cost = 0
-        self.shape: tuple[int, ...] = ()
+    A fixed random part of each sample gives the same inner products, so no more leaves the device.
+    """
 
-    def ends(self, batches: Sequence[Batch], plan: Plan) -> Array:
-        ends = [to_host(batch(plan, self._count)) for batch in batches]
-        return np.concatenate([end.reshape(len(end), -1) for end in ends])
+    def __init__(
+        self, ode: ODE, form: Form, batches: Sequence[Batch], spend: Callable[[int], None]
+    ) -> None:
+        self.ode, self.form, self.batches, self._spend = ode, form, batches, spend
+        self.samples = sum(batch.samples for batch in batches)
+        self.coordinates: dict[tuple[int, ...], Array] = {}
+        """Those that are kept, for each shape of a sample that was met."""
+        self.settings: set[Setting] = set()
+        self._count = 0
 
-    def error(self, batches: Sequence[Batch], plan: Plan, truth: Array) -> float:
-        try:
-            return float(distances(self.ends(batches, plan), truth).mean())
-        except SolveError:
-            return math.inf
-
-    def trace(self, batches: Sequence[Batch], plan: Plan, coordinates: Array) -> Trace:
-        """Only `coordinates` of each sample leave the device."""
-
-        def picked(x: Array) -> Array:
-            return to_host(x.reshape(len(x), -1)[:, coordinates])
-
-        def record(batch: Batch) -> tuple[Array, Array, Array]:
-            seen = []
-
-            def show(x: Array, output: Array) -> None:
-                self._count(x, output)
-                seen.append((picked(x), picked(output)))
-
-            end = picked(batch(plan, show))
-            states, outputs = map(np.array, zip(*seen, strict=True))
-            return states, outputs, end
-
-        states, outputs, end = (
-            np.concatenate(part, -2) for part in zip(*map(record, batches), strict=True)
-        )
+    def trace(self, plan: Plan) -> Trace:
+        records = [self._record(index, plan) for index in range(len(self.batches))]
+        record = np.concatenate(records, axis=1)
+        del records
+        states, outputs = record[:-1:2], record[1::2]
         times = Program(plan, self.ode).query_times
         for call, t in enumerate(times):
             _, c, d = self.ode.query(self.form, t, 1e-3)
             outputs[call] = c * states[call] + d * outputs[call]
-        return Trace(np.array(times), states, outputs, end)
+        return Trace(np.array(times), states, outputs, record[-1].copy())
 
-    def _count(self, x: Array, output: Array) -> None:
-        if self.shape and self.shape != tuple(x.shape[1:]):
-            raise ValueError(
-                f"the samples must be of one shape, not {self.shape} and {tuple(x.shape[1:])}; "
-                "calibrate each size on its own"
-            )
-        self.cost, self.shape = self.cost + len(x), tuple(x.shape[1:])
-        self._on_call()
+    def error(self, plan: Plan, truth: Array) -> float:
+        try:
+            return float(distances(self.trace(plan).end, truth).mean())
+        except SolveError:
+            return math.inf
+
+    def _record(self, index: int, plan: Plan) -> Array:
+        """The state and the output of each call in turn, and then the end."""
+        seen: list[Array] = []
+
+        def show(x: Array, output: Array) -> None:
+            self._spend(len(x))
+            seen.extend(map(self._picked, (x, output)))
+
+        end, setting = self.batches[index].run(plan, show)
+        self.settings.add(setting)
+        return np.array([*seen, self._picked(end)])
+
+    def _picked(self, x: Array) -> Array:
+        shape = tuple(x.shape[1:])
+        if shape not in self.coordinates:
+            size = math.prod(shape)
+            count = self._count = self._count or min(size, max(_KEPT // self.samples, 1))
+            chosen = np.random.default_rng(0).choice(size, min(count, size), replace=False)
+            self.coordinates[shape] = np.resize(np.sort(chosen), count)
+        return to_host(x.reshape(len(x), -1)[:, self.coordinates[shape]])
+
+
+class ResumingRunner(Runner):
+    """Keeps each run of each batch in a folder, and reads it back in place of running it again."""
+
+    def keep_in(self, folder: Path, probe: Plan) -> None:
+        """A model cannot be compared with last time's, but a short run of each batch can."""
+        folder.mkdir(parents=True, exist_ok=True)
+        self._folder = folder
+        for index in range(len(self.batches)):
+            now, path = super()._record(index, probe), folder / f"{index}.npy"
+            before = _stored(path, lambda now=now: now)  # type: ignore[misc]
+            if before.shape != now.shape or np.linalg.norm(before - now) > 0.01 * np.linalg.norm(
+                now
+            ):
+                raise ValueError(
+                    f"{folder.parent} holds the runs of another model, or of other noise, "
+                    "conditions or batches; name another folder in resume="
+                )
+
+    def _record(self, index: int, plan: Plan) -> Array:
+        key = hashlib.sha256(repr((plan.query_times, plan.rows)).encode()).hexdigest()[:16]
+        path, record = self._folder / f"{index}-{key}.npy", super()._record
+        if path.exists():
+            self._spend(self.batches[index].samples * plan.calls)
+        return _stored(path, lambda: record(index, plan))
+
+
+def _stored(path: Path, make: Callable[[], Array]) -> Array:
+    if not path.exists():
+        np.save(content := io.BytesIO(), make())
+        write_atomically(path, content.getvalue())
+    try:
+        return np.load(path, allow_pickle=False)
+    except (ValueError, EOFError):
+        raise ValueError(f"{path} is damaged; delete it, and that run is made again") from None

@@ -1,46 +1,40 @@
-"""A stand-in for the model near each sample's reference path, learnt from real runs.
+"""A stand-in for the model near its reference path, learnt from real runs of any length.
 
-A call's place is a position in [0, 1] along the reference's calls. With x_ref and N_ref the
-reference's state and output there, the model is taken to be linear in the offset from that path:
+All samples share a plan's weights, so they are treated as one long vector. A call's place is a
+position p in [0, 1] along the reference's calls. With x_ref and N_ref the reference's state and
+output there, the model is taken to be linear in the offset from that path:
 
-    sigma (N - N_ref) = g + J (x - x_ref - offset)
+    sigma (N - N_ref) = J(p) (x - x_ref)
 
-(offset, g) is what the best run so far saw at that call. J is a multiple of I, plus for each
-sample a low-rank part that reproduces the secants to the other runs.
+Every real call gives one secant of J. It is a multiple of I, plus a Gaussian process in p through
+those secants, whose variance tells in which directions J is still unknown.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from flowsolve.arrays.aliases import Array
-from flowsolve.equations.schedules import Schedule
 
-_DOUBT, _NEIGHBOUR_DOUBT = 0.02, 0.2  # the noise in a secant at this call, and at the one beside
-_MEMORY = 0.15  # the change of position over which J is forgotten
+_MEMORY = 0.3  # the change of position over which J is forgotten
+_SCALAR_MEMORY = 0.1  # the same for its multiple of I, which one secant settles
+_ROUGH = 0.3  # the share of a fourth difference that a cubic may miss at a kink
+_NOISE = 0.002  # the variance of a unit secant, as the model is not quite linear
 
 
 @dataclass(frozen=True)
-class Trace:
-    """What a run saw. Arrays are (calls, samples, coordinates), or (samples, coordinates)."""
+class Path:
+    """The reference run, at any position between its calls. Arrays have one row a call."""
 
     times: Array
+    sigmas: Array
     states: Array
     outputs: Array
     end: Array
 
-
-class Path:
-    """The reference run, at any position between its calls."""
-
-    def __init__(self, trace: Trace, schedule: Schedule) -> None:
-        self.trace, self.schedule = trace, schedule
-        self.start, self.end = trace.states[0], trace.end
-        self._positions = np.linspace(0, 1, len(trace.times))
-
     def time(self, position: float) -> float:
-        return float(self._cubic(self.trace.times, position))
+        return float(self._cubic(position, self.times)[0])
 
     def position(self, t: float) -> float:
         from scipy.optimize import brentq
@@ -48,71 +42,68 @@ class Path:
         t = min(max(t, self.time(0)), self.time(1))
         return float(brentq(lambda position: self.time(position) - t, 0, 1))
 
-    def at(self, position: float) -> tuple[Array, Array, float]:
+    def at(self, position: float) -> list[Array]:
         """The state, the output and sigma."""
-        state, output = (self._cubic(a, position) for a in (self.trace.states, self.trace.outputs))
-        return state, output, self.schedule.scales(self.time(position))[1]
+        return self._cubic(position, self.states, self.outputs, self.sigmas)
 
-    def _cubic(self, values: Array, position: float) -> Array:
-        place = position * (len(values) - 1)
-        first = min(max(int(place) - 1, 0), len(values) - 4)
+    def roughness(self, positions: Array) -> Array:
+        """How far sigma times the output may be off between the calls, by its fourth difference."""
+        fourth = np.linalg.norm(np.diff(self.outputs, 4, axis=0), axis=1) * self.sigmas[2:-2]
+        return _ROUGH * np.interp(positions * (len(self.times) - 1) - 2, range(len(fourth)), fourth)
+
+    def _cubic(self, position: float, *tables: Array) -> list[Array]:
+        place = position * (len(self.times) - 1)
+        first = min(max(int(place) - 1, 0), len(self.times) - 4)
         a, b, c, d = (place - first - i for i in range(4))
         weights = np.array([-b * c * d / 6, a * c * d / 2, -a * b * d / 2, a * b * c / 6])
-        return np.tensordot(weights, values[first : first + 4], 1)
+        return [weights @ table[first : first + 4] for table in tables]
 
 
-@dataclass(frozen=True)
-class Deviation:
-    """How a run strayed from the path, call by call: x - x_ref, and sigma (N - N_ref)."""
+class Secants(NamedTuple):
+    """How real calls strayed from the path: x - x_ref, and sigma (N - N_ref)."""
 
     positions: Array
     offsets: Array
     responses: Array
 
     @classmethod
-    def of(cls, trace: Trace, path: Path) -> "Deviation":
-        positions = np.array([path.position(t) for t in trace.times])
-        states, outputs, sigmas = map(np.array, zip(*map(path.at, positions), strict=True))
-        responses = sigmas[:, None, None] * (trace.outputs - outputs)
-        return cls(positions, trace.states - states, responses)
-
-    def on_path(self) -> "Deviation":
-        return Deviation(self.positions, 0 * self.offsets, 0 * self.responses)
+    def of(cls, path: Path, times: Array, states: Array, outputs: Array) -> "Secants":
+        positions = np.array([path.position(t) for t in times])
+        x, output, sigma = map(np.array, zip(*map(path.at, positions), strict=True))
+        strays = states - x, sigma[:, None] * (outputs - output)
+        return cls(positions, *(each.astype(np.float32) for each in strays))
 
 
 class Surrogate:
-    def __init__(self, path: Path, anchor: Deviation, others: Sequence[Deviation]) -> None:
-        self.path, self.anchor = path, anchor
-        self._slopes = [self._fit(call, others) for call in range(len(anchor.positions))]
+    def __init__(self, path: Path, secants: Secants) -> None:
+        self.path, self.secants = path, secants
+        positions, offsets, responses = (each.astype(float) for each in secants)
+        least = 1e-10 * np.sum(path.states[0] ** 2) + 1e-300  # shorter offsets are round-off
+        lengths = np.sqrt(np.sum(offsets**2, axis=1, keepdims=True) + least)
+        self._moves, answers = offsets / lengths, responses / lengths
+        self._products = np.sum([self._moves * answers, self._moves**2], axis=2)
+        noise = _NOISE + (path.roughness(positions) / lengths[:, 0]) ** 2
+        covariance = self._moves @ self._moves.T * self._correlation(positions)
+        self._precision = np.linalg.inv(covariance + np.diag(noise))
+        self._images = self._precision @ (answers - self._scalar(positions)[:, None] * self._moves)
 
-    def output(self, call: int, x: Array, position: float) -> Array:
-        state, output, sigma = self.path.at(position)
-        change = self.respond(call, (x - state - self.anchor.offsets[call])[:, None])[:, 0]
-        return output + (self.anchor.responses[call] + change) / sigma
+    def respond(self, position: float, offsets: Array) -> Array:
+        """J times an offset, or times each row of several."""
+        shares = offsets @ self._moves.T * self._correlation(position)
+        return self._scalar(position) * offsets + shares @ self._images
 
-    def respond(self, call: int, changes: Array) -> Array:
-        """J times changes of shape (samples, any, coordinates)."""
-        scalar, directions, images = self._slopes[call]
-        return scalar * changes + (changes @ directions) @ images
+    def ignorance(self, position: float) -> Array:
+        """The matrix Q for which offset Q offset is the variance of the response."""
+        seen = self._correlation(position)[:, None] * self._moves
+        return np.eye(seen.shape[1]) - seen.T @ self._precision @ seen
 
-    def _fit(self, call: int, others: Sequence[Deviation]) -> tuple[float, Array, Array]:
-        """Ridge regression on secants. Those taken further from this call's time count for less."""
-        anchor, secants = self.anchor, []
-        for near in range(max(call - 1, 0), min(call + 2, len(anchor.positions))):
-            for other in others:
-                move = other.offsets[near] - anchor.offsets[near]
-                drift = (other.positions[near] - anchor.positions[near]) / _MEMORY
-                doubt = (_DOUBT if near == call else _NEIGHBOUR_DOUBT) * _squares(move) + 1e-12
-                doubt += drift**2 * _squares(other.offsets[near])
-                secants.append((move, other.responses[near] - anchor.responses[near], doubt))
-        moves, answers, doubts = (np.stack(part, 1) for part in zip(*secants, strict=True))
-        trust = 1 / doubts[..., None]
-        scalar = float(((trust * moves * answers).sum() - 1e-3) / ((trust * moves**2).sum() + 1e-3))
-        directions = moves.transpose(0, 2, 1)
-        gram = moves @ directions + doubts[..., None] * np.eye(len(secants))
-        images = np.linalg.inv(gram) @ (answers - scalar * moves)
-        return scalar, directions.astype(np.float32), images.astype(np.float32)
+    def _correlation(self, positions: Array) -> Array:
+        """Matérn 3/2, with each secant."""
+        gaps = abs(np.subtract.outer(positions, self.secants.positions)) * (3**0.5 / _MEMORY)
+        return (1 + gaps) * np.exp(-gaps)
 
-
-def _squares(vectors: Array) -> Array:
-    return np.einsum("...i,...i", vectors, vectors)
+    def _scalar(self, positions: Array) -> Array:
+        """Where no secant says otherwise it is -1: an offset is taken for noise."""
+        gaps = np.subtract.outer(positions, self.secants.positions) / _SCALAR_MEMORY
+        answered, moved = self._products @ np.exp(-(gaps**2)).T
+        return (answered - 1e-3) / (moved + 1e-3)

@@ -10,10 +10,11 @@ from flowsolve.arrays.aliases import Array
 from flowsolve.arrays.dispatch import backend_for
 from flowsolve.arrays.host import to_host
 from flowsolve.calibration import calibrating
+from flowsolve.calibration.profile import fitted_from_dict
 from flowsolve.checks import one_of, whole_number
 from flowsolve.cli.models import from_torch_package, load_model
 from flowsolve.files import check_writable, write_atomically
-from flowsolve.plans.plan import Plan
+from flowsolve.plans import plan_format
 from flowsolve.plans.solver import choose_solver
 from flowsolve.solving import solve
 
@@ -52,7 +53,7 @@ def sample(arguments: Namespace) -> None:
 def _solve_in_batches(arguments: Namespace) -> tuple[Array, int]:
     if arguments.plan and arguments.solver:
         raise ValueError("a plan is a solver; give --plan or --solver, not both")
-    plan = Plan.load(arguments.plan) if arguments.plan else None
+    plan = plan_format.load(arguments.plan, fitted_from_dict) if arguments.plan else None
     size = whole_number("--batch-size", arguments.batch_size)
     ode, noise = load_model(arguments, 16 if arguments.samples is None else arguments.samples)
     solver, steps = choose_solver(ode, plan or arguments.solver), arguments.steps
@@ -71,15 +72,17 @@ def _solve_in_batches(arguments: Namespace) -> tuple[Array, int]:
 
 
 def calibrate(arguments: Namespace) -> None:
-    """Fit a plan to a model, for sample --plan."""
-    check_writable(arguments.out, overwrite=arguments.overwrite)
+    """Learn a model's profile, or with --calls a plan for that count, for sample --plan."""
+    calls: int | None = arguments.calls
+    out = arguments.out or Path("profile.json" if calls is None else "plan.json")
+    check_writable(out, overwrite=arguments.overwrite)
     ode, noise = load_model(arguments, arguments.samples)
-    calls: int = arguments.calls
-    plan = calibrating.calibrate(
-        ode, noise, calls, batch_size=arguments.batch_size, history=arguments.history
-    )
-    plan.save(arguments.out, overwrite=arguments.overwrite)
-    print(f"{plan.report}\nwrote {arguments.out}")
+    options = {
+        name: getattr(arguments, name) for name in ("batch_size", "history", "max_cost", "resume")
+    }
+    fitted = calibrating.calibrate(ode, noise, calls, **options)
+    fitted.save(out, overwrite=arguments.overwrite)
+    print(f"{fitted.report}\nwrote {out}")
 
 
 def rectify(arguments: Namespace) -> None:

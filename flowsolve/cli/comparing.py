@@ -10,7 +10,7 @@ from typing import Any
 from flowsolve.arrays.aliases import Array
 from flowsolve.arrays.dispatch import backend_for
 from flowsolve.arrays.host import to_host
-from flowsolve.calibration.fitting import distances
+from flowsolve.calibration.evidence import distances
 from flowsolve.checks import one_of, whole_number
 from flowsolve.cli.models import load_model
 from flowsolve.equations.base import ODE

@@ -96,6 +96,10 @@ class Plan(PlannedSolver):
         return self.steps
 
     @property
+    def is_fitted(self) -> bool:
+        return self.report is not None
+
+    @property
     def calls(self) -> int:
         return len(self.rows)
 
@@ -104,7 +108,7 @@ class Plan(PlannedSolver):
         return self.times[0], self.times[-1]
 
     def for_any_shape(self) -> "Plan":
-        """The same weights without the report, and so for samples of any shape."""
+        """The same weights without the report, and so for any shape, network and guidance."""
         return replace(self, report=None)
 
     def check_ode(self, ode: ODE) -> None:
@@ -113,13 +117,13 @@ class Plan(PlannedSolver):
             raise ValueError("this plan's weights hold another A; make a plan for this ODE")
         if self.rows:
             ode.check_form(self.rows[0].form)
-        if not all(
-            math.isclose(ours, theirs, rel_tol=1e-3, abs_tol=1e-7)
-            for ours, theirs in zip(self.fingerprint, ode.schedule.fingerprint, strict=True)
-        ):
+        check_schedule("plan", self.schedule, self.fingerprint, ode)
+
+    def _check_setting(self, ode: ODE) -> None:
+        if self.report and (mismatch := self.report.mismatch(ode)):
             raise ValueError(
-                f"this plan was made for the schedule {self.schedule!r}, and the model's "
-                f"({ode.schedule.name!r}) differs; make or calibrate a plan for this model"
+                f"this plan was fitted to {mismatch}, and may be far worse than the default solver "
+                "here; calibrate on runs that cover this one, or insist with plan.for_any_shape()"
             )
 
     def plan(self, ode: ODE, times: Sequence[float]) -> "Plan":
@@ -127,11 +131,13 @@ class Plan(PlannedSolver):
 
     def plan_for(self, ode: ODE, layout: Layout) -> "Plan":
         self._check_layout(layout)
+        self._check_setting(ode)
         self.check_ode(ode)
         return self
 
     def program_for(self, ode: ODE, layout: Layout) -> Program:
         self._check_layout(layout)
+        self._check_setting(ode)
         if self.green or ode.has_large_plans:  # A may have changed
             self.check_ode(ode)
         key = ode.kind if ode.has_large_plans else ode.cache_key()
@@ -166,14 +172,25 @@ class Plan(PlannedSolver):
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the plan as JSON. An existing file is kept unless `overwrite` is set."""
-        plan_format.save(self, path, overwrite)
+        plan_format.save(self.to_dict(), path, overwrite)
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Plan":
-        return plan_format.load(path, Plan)
+        return plan_format.load(path, Plan.from_dict)
 
     def __repr__(self) -> str:
         return f"<Plan of {self.calls} calls over {self.span} on {self.schedule}>"
+
+
+def check_schedule(noun: str, name: str, fingerprint: Sequence[float], ode: ODE) -> None:
+    if not all(
+        math.isclose(ours, theirs, rel_tol=1e-3, abs_tol=1e-7)
+        for ours, theirs in zip(fingerprint, ode.schedule.fingerprint, strict=True)
+    ):
+        raise ValueError(
+            f"this {noun} was made for the schedule {name!r}, and the model's "
+            f"({ode.schedule.name!r}) differs; make or calibrate a {noun} for this model"
+        )
 
 
 def _in_sequence(plans: Sequence[Plan], breaks: Breaks) -> Plan:

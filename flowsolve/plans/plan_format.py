@@ -5,10 +5,9 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from collections.abc import Mapping
-from dataclasses import asdict
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from flowsolve.checks import finite_numbers, whole_number
 from flowsolve.files import write_atomically
@@ -20,8 +19,9 @@ if TYPE_CHECKING:
     from flowsolve.plans.plan import Plan
 
 FORMAT, VERSION = "flowsolve-plan", 2
-"""Version 2 adds `noise`. A plan without any is written as version 1."""
+"""Version 2 adds `noise` and the report's `scope`. A plan with neither is written as version 1."""
 MAX_BYTES = 64 * 2**20
+T = TypeVar("T")
 
 
 def encode(plan: Plan) -> dict[str, Any]:
@@ -35,11 +35,17 @@ def encode(plan: Plan) -> dict[str, Any]:
         "times": plan.times,
         "query_times": plan.query_times,
         "convergence_order": plan.convergence_order,
-        "report": plan.report and asdict(plan.report),
+        "report": plan.report and plan.report.to_dict(),
         "rows": [{"form": row.form, "next": row.next, "reached": row.reached} for row in plan.rows],
     }
-    if any(row.noise for row in plan.rows):
+    if any(row.noise for row in plan.rows) or (plan.report and plan.report.scope):
         content.update(version=2, noise=[row.noise for row in plan.rows])
+    return sealed(content)
+
+
+def sealed(document: Mapping[str, Any]) -> dict[str, Any]:
+    """The document in plain JSON values, with the checksum of its content."""
+    content = {key: value for key, value in document.items() if key != "sha256"}
     text = json.dumps(content, sort_keys=True, allow_nan=False)
     # Numbers are hashed as floats, so an editor that writes 1.0 as 1 does no damage.
     canonical = json.dumps(json.loads(text, parse_float=_number, parse_int=_number))
@@ -50,23 +56,31 @@ def encode(plan: Plan) -> dict[str, Any]:
 
 
 def decode(document: object, kind: type[Plan]) -> Plan:
-    if not isinstance(document, Mapping) or document.get("format") != FORMAT:
-        raise ValueError("this is not a flowsolve plan; make one with fs.calibrate")
-    if document.get("version") not in range(1, VERSION + 1):
+    def read(fields: Mapping[str, Any]) -> Plan:
+        plan = _read(fields, kind)
+        if encode(plan)["sha256"] != fields["sha256"]:
+            raise ValueError("its checksum does not match")
+        return plan
+
+    return opened(document, "plan", VERSION, read)
+
+
+def opened(document: object, noun: str, version: int, read: Callable[[Mapping[str, Any]], T]) -> T:
+    """`read(document)`, with a clear error for another format, a later version or damage."""
+    if not isinstance(document, Mapping) or document.get("format") != f"flowsolve-{noun}":
+        raise ValueError(f"this is not a flowsolve {noun}; make one with fs.calibrate")
+    if document.get("version") not in range(1, version + 1):
         raise ValueError(
-            f"this plan has format version {document.get('version')!r}, and this release reads "
-            f"up to version {VERSION}; upgrade flowsolve"
+            f"this {noun} has format version {document.get('version')!r}, and this release reads "
+            f"up to version {version}; upgrade flowsolve"
         )
     try:
-        plan = _read(document, kind)
-        if encode(plan)["sha256"] != document["sha256"]:
-            raise ValueError("its checksum does not match")
+        return read(document)
     except (LookupError, TypeError, ValueError, OverflowError) as error:
         reason = f"{error} is missing" if isinstance(error, KeyError) else error
         raise ValueError(
-            f"this plan is damaged ({reason}); restore it or calibrate again"
+            f"this {noun} is damaged ({reason}); restore it or calibrate again"
         ) from None
-    return plan
 
 
 def _read(document: Mapping[str, Any], kind: type[Plan]) -> Plan:
@@ -90,15 +104,15 @@ def _read(document: Mapping[str, Any], kind: type[Plan]) -> Plan:
         whole_number("convergence_order", document["convergence_order"]),
         document["schedule"],
         finite_numbers("fingerprint", document["fingerprint"]),
-        report and Report(**{**report, "state_shape": tuple(report["state_shape"])}),
+        report and Report.from_dict(report),
     )
 
 
-def save(plan: Plan, path: str | os.PathLike[str], overwrite: bool) -> None:
-    write_atomically(path, json.dumps(encode(plan)).encode() + b"\n", overwrite=overwrite)
+def save(document: Mapping[str, Any], path: str | os.PathLike[str], overwrite: bool) -> None:
+    write_atomically(path, json.dumps(document).encode() + b"\n", overwrite=overwrite)
 
 
-def load(path: str | os.PathLike[str], kind: type[Plan]) -> Plan:
+def load(path: str | os.PathLike[str], read: Callable[[Any], T]) -> T:
     path = Path(path)
     if path.stat().st_size > MAX_BYTES:
         raise ValueError(f"{path} is over {MAX_BYTES >> 20} MiB, so it is not a plan")
@@ -107,7 +121,7 @@ def load(path: str | os.PathLike[str], kind: type[Plan]) -> Plan:
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is damaged or is not a plan: it is not JSON ({error})") from None
     try:
-        return decode(document, kind)
+        return read(document)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
 

@@ -1,6 +1,21 @@
 """What a calibrated plan says about itself."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+from flowsolve.equations.base import ODE
+from flowsolve.equations.settings import Setting, setting_of
+
+
+class Scope(NamedTuple):
+    """What a fit holds for, as far as is known."""
+
+    sizes: tuple[float, ...] = ()
+    """The fewest and the most values in a sample, if more than one shape will do."""
+    guidance: tuple[float, ...] = ()
+    network: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -19,6 +34,7 @@ class Report:
     validation_samples: int
     cost: int
     """Single-sample model calls spent, references included."""
+    scope: Scope | None = None
 
     @property
     def gain(self) -> float:
@@ -26,12 +42,28 @@ class Report:
 
     def check_shape(self, shape: tuple[int, ...]) -> None:
         """Refuse a sample, or a batch of samples, of another shape than the fit saw."""
-        if self.fitted and shape and self.state_shape not in (shape, shape[1:]):
+        low, high = (self.scope and self.scope.sizes) or (0, -1)
+        is_in_range = low <= math.prod(shape[1:] if len(shape) > 1 else shape) <= high
+        if self.fitted and shape and not (is_in_range or self.state_shape in (shape, shape[1:])):
             raise ValueError(
                 f"this plan was fitted to samples of shape {self.state_shape}, and on a state of "
                 f"shape {shape} it may be far worse than the default solver; calibrate at this "
-                "size, or insist with plan.for_any_shape()"
+                "size, or insist with the plan's or profile's for_any_shape()"
             )
+
+    def mismatch(self, ode: ODE) -> str | None:
+        """What the fit saw, in words, if this model tells of another network or guidance."""
+        if not (self.fitted and self.scope):
+            return None
+        return Setting(*self.scope[1:]).mismatch(setting_of(ode.model))
+
+    def to_dict(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if value is not None}
+
+    @staticmethod
+    def from_dict(fields: Mapping[str, Any]) -> "Report":
+        scope = Scope(*map(tuple, fields["scope"])) if "scope" in fields else None
+        return Report(**{**fields, "state_shape": tuple(fields["state_shape"]), "scope": scope})
 
     def __str__(self) -> str:
         outcome = f"{self.gain:.2f}x lower" if self.fitted else "no gain, so the default is kept"

@@ -45,6 +45,11 @@ class Solver(ABC):
         return None
 
     @property
+    def is_fitted(self) -> bool:
+        """Whether it has measured one model, and so asks which it is given."""
+        return False
+
+    @property
     def needs_steps(self) -> bool:
         """Whether the caller must give `steps` or `times`."""
         return not self.is_adaptive and self.fixed_steps is None

@@ -33,6 +33,23 @@ class Mixing:
         weight = _checked(self.weight(float(t))) if callable(self.weight) else self.weight
         return None if _is_one(weight) else partial(self._mix, weight, t)
 
+    def extremes(self) -> tuple[float, float]:
+        """The least and the greatest w, over samples and time."""
+        times = [i / 8 for i in range(9)]
+        weights = map(self.weight, times) if callable(self.weight) else [self.weight]
+        scales = [w for each in weights for w in torch.as_tensor(each).flatten().tolist()]
+        return min(scales), max(scales)
+
+    def for_samples(self, index: slice, samples: int) -> "Mixing":
+        def part(weight: Scale) -> Scale:
+            checked = _checked(weight)
+            is_each = isinstance(checked, Tensor) and checked.numel() == samples
+            return torch.as_tensor(checked)[index] if is_each else checked
+
+        whole = self.weight
+        weight = (lambda t: part(whole(t))) if callable(whole) else part(whole)
+        return Mixing(weight, self.rescale, self.rule)
+
     def _mix(
         self, weight: float | Tensor, t: Time, cond: Tensor, uncond: Tensor, x: Tensor
     ) -> Tensor:

@@ -1,8 +1,9 @@
 """The model that `wrap` builds."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, cast
 
 import torch
@@ -11,9 +12,11 @@ from torch import Tensor, nn
 from flowsolve.arrays import trees
 from flowsolve.arrays.aliases import Model, State, Time
 from flowsolve.equations.records import Record, first_buffer, layers_of, record_of
+from flowsolve.equations.settings import Setting
 from flowsolve_torch.models.clock import TimeMap
 from flowsolve_torch.models.dialects import takes_time_by_name, unwrapped
 from flowsolve_torch.models.guidance import Conditions, Guidance
+from flowsolve_torch.models.identity import can_read, landmarks_of, read_landmarks
 from flowsolve_torch.models.modes import NoGradient, evaluate_in_backward, evaluating
 from flowsolve_torch.models.outputs import OutputFormat
 from flowsolve_torch.models.placement import Locator, Placement, map_tensors
@@ -55,6 +58,24 @@ class WrappedNetwork:
         if (stored := first_buffer(self._layers)) is not self._stored:
             self._stored, self._record = stored, record_of(self.net)
         return self._record
+
+    @property
+    def flowsolve_setting(self) -> Setting:
+        """Only fitted solvers ask, once a solve."""
+        if not can_read():
+            return Setting()
+        return Setting(self.guidance.mixing.extremes(), read_landmarks(self._landmarks))
+
+    @cached_property
+    def _landmarks(self) -> list[Tensor]:
+        return landmarks_of(self.net)
+
+    def for_samples(self, index: slice, samples: int) -> "WrappedNetwork":
+        """The model for a part of a batch, which matters if each sample has its own guidance."""
+        twin = copy.copy(self)
+        twin.guidance = copy.copy(self.guidance)
+        twin.guidance.mixing = self.guidance.mixing.for_samples(index, samples)
+        return twin
 
     def parameters(self) -> Iterator[nn.Parameter]:
         if not self.grad:

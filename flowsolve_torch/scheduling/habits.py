@@ -8,6 +8,9 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from flowsolve.equations.settings import Setting
+from flowsolve_torch.models.identity import landmarks_of, read_landmarks
+
 Locals = Mapping[str, Any]
 _DEPTH = 8
 
@@ -104,6 +107,18 @@ class Caller:
 
     def __deepcopy__(self, memo: object) -> "Caller":
         return self  # copies of a scheduler, as for sound and picture, must not draw the same noise
+
+
+def pipeline_setting() -> Setting:
+    """The guidance scale and the network of the pipeline call that is in progress, if any."""
+    call = _pipeline_locals()
+    scale = call.get("guidance_scale")
+    nets = (getattr(call.get("self"), name, None) for name in ("transformer", "unet"))
+    net = next((each for each in nets if hasattr(each, "parameters")), None)
+    return Setting(
+        (float(scale),) * 2 if isinstance(scale, int | float) else (),
+        () if net is None else read_landmarks(landmarks_of(net)),
+    )
 
 
 def _pipeline_locals() -> Locals:

@@ -11,7 +11,7 @@ from flowsolve.plans.layout import MAX_STEPS, Layout
 from flowsolve.plans.solver import Solver
 from flowsolve_torch.models.clock import Dial
 from flowsolve_torch.scheduling.families.base import Family, Nodes, Request
-from flowsolve_torch.scheduling.habits import Caller
+from flowsolve_torch.scheduling.habits import Caller, pipeline_setting
 from flowsolve_torch.scheduling.nodes import DISTILLED_STEPS
 from flowsolve_torch.scheduling.timetable import Setting, Timetable
 
@@ -47,6 +47,8 @@ class Planner(NamedTuple):
             (config.get("whole_timesteps"), family.has_whole_timesteps, caller.has_whole_timesteps)
         )
         is_inverse, ode = bool(config.get("inverse")), family.ode(request)
+        if solver.is_fitted:
+            ode.model.flowsolve_setting = pipeline_setting()  # type: ignore[attr-defined]
         if is_inverse and family.init_noise_sigma != 1:
             raise ValueError("an EDM model's pipeline scales its latents, so it cannot be inverted")
         layout, stock = self._layout(request, is_whole or caller.keeps_stock_nodes)
@@ -79,7 +81,7 @@ class Planner(NamedTuple):
         stock = named or family.stock_nodes(steps)
         lays_own = named is None
         if solver.prefers_own_grid and request.timesteps is None:
-            if steps > DISTILLED_STEPS:
+            if steps > DISTILLED_STEPS or solver.is_fitted:
                 lays_own = lays_own or family.is_negotiable(request)
             else:  # no model is distilled for a grid that skips the start
                 lays_own = lays_own and stock[0] > 0
@@ -92,6 +94,8 @@ class Planner(NamedTuple):
         made_for = config["plan_mu"]
         if made_for is None and (mu is None or not config.get("use_dynamic_shifting")):
             return
+        if isinstance(made_for, list):  # the least and the greatest of several sizes
+            made_for = min(max(mu or 0, made_for[0]), made_for[1])
         if mu is None or made_for is None or not math.isclose(mu, made_for, rel_tol=1e-6):
             raise ValueError(
                 f"this plan was made for mu={made_for}, not mu={mu}, which follows the image size; "

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+from flowsolve.calibration.profile import Profile, fitted_from_dict
 from flowsolve.checks import one_of
 from flowsolve.equations.schedules import SCHEDULES
 from flowsolve.plans.grids import GRIDS, Karras, LogSNR, Shifted
@@ -90,7 +91,7 @@ def restore(config: Mapping[str, Any], key: str) -> Any:
     entry = config[key]
     if isinstance(entry, Mapping):
         if "type" not in entry:
-            return _REGISTRIES[key].resolve(Plan.from_dict(entry))
+            return _REGISTRIES[key].resolve(fitted_from_dict(entry))
         fields = dict(entry)
         entry = _TYPES[one_of(f"{key} type", fields.pop("type"), _TYPES)](**fields)
     return None if entry is None else _REGISTRIES[key].resolve(entry)
@@ -106,7 +107,7 @@ def check_can_save(config: Mapping[str, Any]) -> None:
 
 def _describe(entry: Any, registry: Registry[Any]) -> Any:
     """JSON values where that is possible, and else the object itself."""
-    if isinstance(entry, Plan):
+    if isinstance(entry, Plan | Profile):
         return entry.to_dict()
     if type(entry) in _TYPES.values():
         fields = {"order": getattr(entry, "convergence_order", None), **vars(entry)}

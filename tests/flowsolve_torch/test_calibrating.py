@@ -82,3 +82,25 @@ def test_a_calibrated_pipeline_gives_the_same_images_in_a_new_process(tmp_path):
     assert loaded_plan == pipe.scheduler.plan.to_dict()
     # The network's own kernels round differently on weights that were loaded from a file.
     torch.testing.assert_close(torch.tensor(loaded_images), torch.tensor(images), atol=1e-4, rtol=0)
+
+
+def test_a_profile_serves_other_counts_sizes_and_strengths_and_knows_its_guidance(tmp_path):
+    tiny = tiny_pipelines.flux("text")
+    runs = [{"height": 8, "guidance_scale": 2.0}, {"height": 16, "guidance_scale": 4.0}]
+    inputs = {**tiny.inputs, "num_images_per_prompt": 4}
+    scheduler = ft.calibrate_pipeline(tiny.pipe, runs=runs, progress=False, **inputs)
+    scheduler.save_pretrained(tmp_path)
+    loaded = ft.Scheduler.from_pretrained(tmp_path)
+    assert loaded.solver.report == scheduler.solver.report
+
+    def gain(tiny, steps, **arguments):
+        arguments.update(seed=99, guidance_scale=3.0, num_images_per_prompt=4)
+        truth = tiny(ft.Scheduler.from_config(tiny.config), 60, **arguments)
+        default = tiny(ft.Scheduler.from_config(tiny.config), steps, **arguments)
+        return (default - truth).norm() / (tiny(loaded, steps, **arguments) - truth).norm()
+
+    assert gain(tiny, 6, height=12) > 1.2
+    assert gain(tiny_pipelines.flux("img2img"), 10, height=8, width=8) > 1
+    with pytest.warns(UserWarning, match="guidance 2 to 4, not 9"):
+        tiny(loaded, 6, guidance_scale=9.0)
+    assert loaded.plan.report is None

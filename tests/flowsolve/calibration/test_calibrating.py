@@ -57,7 +57,7 @@ def test_several_budgets_share_their_references():
     spy = Spy()
     plans = calibrate(spy, NOISE[:8], calls=[1, 2, 4])
     assert [plan.calls for plan in plans] == [1, 2, 4]
-    assert len(spy.times) < 2 * 2 * 60 + 15 * 7
+    assert len(spy.times) < 2 * 48 + 17 * 7
 
 
 @pytest.mark.parametrize("history", [2, 3])

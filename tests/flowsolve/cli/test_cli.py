@@ -80,6 +80,14 @@ def test_calibrate_writes_the_plan_that_sample_uses(capsys):
     )
 
 
+def test_without_a_count_calibrate_writes_a_profile_for_any(capsys):
+    assert main(["calibrate", *GAUSSIAN, "--max-cost", "600"]) == 0
+    assert main(["sample", *GAUSSIAN, "--plan", "profile.json", "--steps", "4", "-o", "x.npy"]) == 0
+    assert "4 model calls" in capsys.readouterr().out
+    exact = np.random.default_rng(0).normal(size=(16, 2)) / 2
+    np.testing.assert_allclose(np.load("x.npy"), exact, atol=2e-3)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

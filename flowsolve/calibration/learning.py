@@ -1,0 +1,174 @@
+"""The one engine: plan on the surrogate, run the plan on the model, learn from it, and repeat."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+from flowsolve.arrays.aliases import Array
+from flowsolve.calibration.evidence import Evidence, distances, reduced
+from flowsolve.calibration.fitting import Task
+from flowsolve.calibration.profile import Check, Profile, ProfileReport, seed_plan
+from flowsolve.calibration.recipes import MAX_CALLS, PROBE_CALLS, Recipe
+from flowsolve.calibration.running import Batch, Folder, ResumingRunner, Runner
+from flowsolve.calibration.surrogate import Secants
+from flowsolve.equations.base import ODE
+from flowsolve.equations.settings import Setting
+from flowsolve.plans.layout import Layout
+from flowsolve.plans.plan import Plan
+from flowsolve.plans.report import Report, Scope
+from flowsolve.results import SolveError
+from flowsolve.solving import make_plan
+
+_SIZE_SLACK = 1.25
+_RAMP, _RAMP_DEPTH = 0.15, 0.8  # over this share of the reference, its steps are this much shorter
+
+
+@dataclass
+class _Best:
+    """The best real run with some number of calls."""
+
+    plan: Plan
+    run: Secants
+    error: float
+    caution: float
+    """The price of straying from it. It falls while the surrogate's proposals come true."""
+
+
+@dataclass
+class Calibration:
+    ode: ODE
+    scale: float
+    """The data's, for the flow rule that gives the reference and the first times."""
+    name: str
+    recipe: Recipe
+    history: int
+    default: Callable[[int], Plan]
+    cost: int = 0
+    max_cost: int | None = None
+    _best: dict[int, _Best] = field(default_factory=dict)
+
+    def run(
+        self, fit: Sequence[Batch], held_out: Sequence[Batch], progress: bool, resume: Folder | None
+    ) -> Profile | dict[int, Plan]:
+        """The profile, or the plans that the recipe refines."""
+        from tqdm.auto import tqdm
+
+        def spend(samples: int) -> None:
+            self.cost += samples
+            bar.update(samples)
+            if self.max_cost is not None and self.cost > self.max_cost:
+                raise ValueError("max_cost is spent: later runs have more samples than the first")
+
+        reference = self._reference()
+        kind = Runner if resume is None else ResumingRunner
+        self._fit, self._held_out = runners = [
+            kind(self.ode, reference.rows[0].form, batches, spend) for batches in (fit, held_out)
+        ]
+        samples = [runner.samples for runner in runners]
+        total = self.cost + self.recipe.cost(*samples)
+        total += 0 if resume is None else PROBE_CALLS * sum(samples)
+        title = f"calibrating with {total:,} single-sample calls"
+        with tqdm(desc=title, total=total, initial=self.cost, disable=not progress) as bar:
+            for runner, part in zip(runners, ("fit", "held-out"), strict=True):
+                if isinstance(runner, ResumingRunner):
+                    probe = make_plan(self.ode, solver="ddim", steps=PROBE_CALLS)
+                    runner.keep_in(Path(resume or "", part), probe)
+            truth = self._held_out.trace(reference).end
+            self._evidence = Evidence(self._fit.trace(reference), self.ode.schedule)
+            for calls in self.recipe.ladder:
+                self._learn(calls)
+            return self._refined(truth) if self.recipe.refines else self._profile(truth)
+
+    def _seed(self, layout: Layout) -> Plan:
+        return seed_plan(self.ode, self.scale, layout)
+
+    def _reference(self) -> Plan:
+        """On the flow rule's grid, but finer at the start, whose errors the flow magnifies."""
+        from scipy.interpolate import PchipInterpolator
+
+        last = self.ode.schedule.last_time
+        s = np.linspace(0, 1, self.recipe.reference + (last == 1))
+        shares = s - _RAMP_DEPTH * _RAMP * (1 - (1 - s) ** (1 / _RAMP))
+        fine = self._seed(Layout(len(s) - 1, span=(0, last))).times
+        times = PchipInterpolator(s, fine)(shares / shares[-1])[1:-1].tolist()
+        if last == 1:
+            return self._seed(Layout(times=(0.0, *times, 1.0)))
+        # A table's model knows nothing past its first index, whose predicted data is the answer.
+        plan = self._seed(Layout(times=(0.0, *times, last, 1.0)))
+        finish = make_plan(self.ode, solver="ddim", times=(last, 1))
+        return replace(plan, rows=plan.rows[:-1] + finish.rows)
+
+    def _learn(self, calls: int) -> None:
+        """Make one real run: the flow rule's at first, and then the best that can be planned."""
+        plan = seed = self._seed(Layout(calls))
+        best = self._best.get(calls) if self.recipe.refines else None
+        is_first = not self._best
+        if not is_first:
+            basis = self._evidence.basis()
+            task = Task.near_path(self._evidence.surrogate(basis), self.history, seed.query_times)
+            if best and best.error < math.inf:
+                task = task.near_run(reduced(best.run, basis), best.caution)
+            plan = task.fit(steps=5).plan(seed)
+        try:
+            trace = self._fit.trace(plan)
+        except SolveError:
+            if is_first:
+                raise
+            if best:
+                best.caution *= 10
+            return
+        run = self._evidence.add(trace)
+        # The seed's rows may hold more outputs than `history` allows, so it is never the result.
+        error = math.inf if is_first else distances(trace.end, self._evidence.truth).mean()
+        if best is None or error < best.error:
+            self._best[calls] = _Best(plan, run, error, best.caution / 1.7 if best else 0.05)
+        else:
+            best.caution *= 2.5
+
+    def _check(self, plan: Plan, truth: Array) -> Check:
+        errors = (self._held_out.error(each, truth) for each in (plan, self.default(plan.calls)))
+        return Check(plan.calls, *errors)
+
+    def _report(self, slack: float = 1.0) -> Report:
+        """All but the errors."""
+        fit, held_out = self._fit, self._held_out
+        shapes = [*fit.coordinates, *held_out.coordinates]
+        sizes = [math.prod(shape) for shape in shapes]
+        has_range = slack > 1 or len(set(shapes)) > 1
+        scope = Scope(
+            (min(sizes) / slack, max(sizes) * slack) if has_range else (),
+            *Setting.covering([*fit.settings, *held_out.settings]),
+        )
+        counts = fit.samples, held_out.samples, self.cost
+        return Report(0, 0, True, self.name, shapes[0], *counts, scope if any(scope) else None)
+
+    def _refined(self, truth: Array) -> dict[int, Plan]:
+        plans = {
+            calls: self._best[calls].plan if calls in self._best else self.default(calls)
+            for calls in self.recipe.checks
+        }
+        checks = [self._check(plan, truth) for plan in plans.values()]
+        return {
+            check.calls: replace(
+                plans[check.calls] if check.passed else self.default(check.calls),
+                report=check.fill(self._report()),
+            )
+            for check in checks
+        }
+
+    def _profile(self, truth: Array) -> Profile:
+        schedule = self.ode.schedule
+        unchecked = Profile(
+            self._evidence.surrogate(self._evidence.basis()),
+            *(self.scale, self.history, min(self.recipe.reference // 2, MAX_CALLS)),
+            *(schedule.name, schedule.fingerprint, ProfileReport.of(self._report(), ())),
+        )
+        plans = [unchecked.fitted_plan(self.ode, Layout(calls)) for calls in self.recipe.checks]
+        checks = [
+            self._check(plan or self.default(calls), truth)
+            for plan, calls in zip(plans, self.recipe.checks, strict=True)
+        ]
+        return replace(unchecked, report=ProfileReport.of(self._report(_SIZE_SLACK), checks))

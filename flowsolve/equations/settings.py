@@ -1,0 +1,45 @@
+"""What a model can tell about itself, so that a fitted solver can recognise it."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+_SLACK = 0.1
+
+
+class Setting(NamedTuple):
+    """An empty entry is unknown, and matches any."""
+
+    guidance: tuple[float, ...] = ()
+    """The least and the greatest scale."""
+    network: tuple[float, ...] = ()
+    """A few of the weights."""
+
+    @staticmethod
+    def covering(settings: "Sequence[Setting]") -> "Setting":
+        scales = [scale for each in settings for scale in each.guidance]
+        networks = {each.network for each in settings}
+        return Setting(
+            (min(scales), max(scales)) if scales else (),
+            networks.pop() if len(networks) == 1 else (),
+        )
+
+    def mismatch(self, other: "Setting") -> str | None:
+        """What this was fitted to, in words, if `other` lies outside it."""
+        ours, theirs = self.network, other.network
+        gap = math.dist(ours, theirs) if len(ours) == len(theirs) else math.inf
+        if ours and theirs and gap > _SLACK * math.hypot(*ours):
+            return "another network"
+        if self.guidance and other.guidance:
+            (low, high), (least, most) = self.guidance, other.guidance
+            if least < low - _SLACK * abs(low) or most > high + _SLACK * abs(high):
+                return f"guidance {_range(low, high)}, not {_range(least, most)}"
+        return None
+
+
+def setting_of(model: object) -> Setting:
+    return getattr(model, "flowsolve_setting", Setting())
+
+
+def _range(low: float, high: float) -> str:
+    return f"{low:g}" if low == high else f"{low:g} to {high:g}"

@@ -1,0 +1,182 @@
+import json
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+
+import flowsolve as fs
+import flowsolve_torch as ft
+from flowsolve.testing.problems import GaussianMixture
+from tests.gaussian import Spy, velocity
+
+MIXTURE = GaussianMixture.random(4, 8)
+FLOW = MIXTURE.ode()
+NOISE, FRESH = np.random.default_rng(0).normal(size=(2, 96, 8))
+
+
+def calibrate(*arguments, **options):
+    return fs.calibrate(*arguments, progress=False, **options)
+
+
+@pytest.fixture(scope="module")
+def profile():
+    return calibrate(FLOW, NOISE)
+
+
+def gain(profile, ode=FLOW, x=FRESH, start=0.0, kwargs=None, **layout):
+    truth = fs.solve(ode, x, solver="rk4", steps=100, span=(start, 1), kwargs=kwargs).x
+    ends = (fs.solve(ode, x, solver=each, kwargs=kwargs, **layout).x for each in (None, profile))
+    default, fitted = (float((((end - truth) ** 2).mean(1) ** 0.5).mean()) for end in ends)
+    return default / fitted
+
+
+@pytest.mark.parametrize("steps", [3, 7, 13, 20])
+def test_it_beats_the_default_at_any_count(profile, steps):
+    assert gain(profile, steps=steps) > 1.5
+
+
+def test_a_late_start(profile):
+    x = fs.solve(FLOW, FRESH, steps=50, span=(0, 0.4)).x
+    assert gain(profile, x=x, start=0.4, steps=5, span=(0.4, 1)) > 1.5
+    assert fs.make_plan(FLOW, solver=profile, steps=5, span=(0.4, 1)).query_times[0] == 0.4
+
+
+def test_the_callers_nodes_are_kept(profile):
+    times = (0, 0.1, 0.2, 0.4, 0.6, 0.8, 1)
+    plan = fs.make_plan(FLOW, solver=profile, times=times)
+    assert (plan.times, plan.query_times) == (times, times[:-1])
+    assert gain(profile, times=times) > 1.2
+    assert fs.make_plan(FLOW, solver=profile, steps=4, grid="uniform").times[1] == 0.25
+
+
+def test_a_plan_costs_no_call_and_is_cached(profile):
+    spy = Spy()
+    plan = fs.make_plan(fs.FlowODE(spy), solver=profile, steps=6)
+    assert plan is fs.make_plan(fs.FlowODE(spy), solver=profile, steps=6)
+    assert (plan.calls, plan.report.fitted, spy.times) == (6, True, [])
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [{"steps": 2}, {"steps": 80}, {"steps": 6, "span": (1, 0)}, {"steps": 6, "span": (0, 0.5)}],
+)
+def test_what_no_run_covers_is_left_to_the_default(profile, layout):
+    assert fs.make_plan(FLOW, solver=profile, **layout) == fs.make_plan(FLOW, **layout)
+
+
+def test_a_profile_that_fails_on_the_held_out_samples_is_the_default():
+    def model(x, t, other):
+        return np.where(other[:, None], 1.0, FLOW.model(x, t))
+
+    failed = calibrate(model, NOISE[:8], conditions={"other": np.arange(8) >= 6})
+    assert not failed.report.fitted
+    assert fs.make_plan(model, solver=failed, steps=7) == fs.make_plan(model, steps=7)
+
+
+def test_another_schedule_or_size_is_refused(profile):
+    with pytest.raises(ValueError, match="schedule"):
+        fs.solve(MIXTURE.ode("vp-cosine", "v"), FRESH, solver=profile, steps=5)
+    with pytest.raises(ValueError, match="for_any_shape"):
+        fs.solve(velocity, np.ones((2, 32)), solver=profile, steps=5)
+    assert fs.solve(velocity, np.ones((2, 32)), solver=profile.for_any_shape(), steps=5).calls == 5
+
+
+def test_the_file_gives_the_same_plans_and_damage_is_refused(profile, tmp_path):
+    profile.save(path := tmp_path / "profile.json")
+    loaded, document = fs.Profile.load(path), json.loads(path.read_text())
+    assert path.stat().st_size < 500_000
+    assert loaded.report == profile.report
+    assert fs.make_plan(FLOW, solver=loaded, steps=7) == fs.make_plan(FLOW, solver=profile, steps=7)
+    with pytest.raises(FileExistsError):
+        profile.save(path)
+    with pytest.raises(ValueError, match="damaged"):
+        fs.Profile.from_dict({**document, "scale": 2})
+    with pytest.raises(ValueError, match="upgrade"):
+        fs.Profile.from_dict({**document, "version": 2})
+
+
+class Counted:
+    def __init__(self, fails_after=np.inf):
+        self.sizes, self.fails_after = [], fails_after
+
+    def __call__(self, x, t):
+        if sum(self.sizes) > self.fails_after:
+            raise KeyboardInterrupt
+        self.sizes.append(len(x))
+        return FLOW.model(x, t)
+
+
+def test_the_cost_is_stated_and_capped(capsys):
+    with pytest.raises(ValueError, match=r"takes \d+ .* max_cost=100"):
+        calibrate(model := Counted(), NOISE, max_cost=100)
+    assert not model.sizes
+    report = fs.calibrate(model, NOISE, max_cost=1000).report
+    assert 800 < sum(model.sizes) == report.cost <= 1000
+    assert f"with {report.cost} single-sample calls:   0%" in capsys.readouterr().err
+
+
+def test_an_interrupted_calibration_resumes(tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        calibrate(Counted(fails_after=500), NOISE[:8], resume=tmp_path)
+    resumed = calibrate(model := Counted(), NOISE[:8], resume=tmp_path)
+    assert sum(model.sizes) < resumed.report.cost - 400
+    assert resumed.report.checks == calibrate(Counted(), NOISE[:8]).report.checks
+    for other in ((velocity, NOISE[:8]), (Counted(), FRESH[:8])):
+        with pytest.raises(ValueError, match="another folder"):
+            calibrate(*other, resume=tmp_path)
+
+
+def test_large_samples_go_one_at_a_time_and_little_of_them_is_kept():
+    def model(x, t):
+        assert len(x) == 1
+        return velocity(x, t)
+
+    noise = np.random.default_rng(0).standard_normal((4, 70_000), np.float32)
+    tracemalloc.start()
+    calibrate(model, noise, 1)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 70e6  # the references whole would take 215 MB
+
+
+class Guided(torch.nn.Module):
+    """The label 1 is a narrower mixture than the label 0."""
+
+    def __init__(self, seed=0):
+        super().__init__()
+        self.means = torch.nn.Parameter(torch.randn(3, 8, generator=torch.manual_seed(seed)) / 2)
+
+    def forward(self, x, t, label):
+        t = t[:, None, None]
+        offsets = x[:, None] - t * self.means
+        logits = -(offsets**2).sum(2, keepdim=True) / 2 / ((1 - t) ** 2 + t**2 / 4)
+        logits[:, 0, 0] += label
+        return (logits.softmax(1) * (velocity(offsets, t) + self.means)).sum(1)
+
+
+def guided(weight, net=None):
+    return ft.wrap(net or Guided(), guidance=weight, uncond={"label": 0})
+
+
+X, LABEL = torch.tensor(NOISE).float(), {"label": torch.ones(96)}
+
+
+def test_one_profile_holds_over_its_guidance_and_is_the_default_beyond():
+    profile = calibrate([guided(w) for w in (1, 4, 8)], X, conditions=LABEL)
+    fresh = torch.tensor(FRESH).float()
+    for weight in (1, 3, 8):
+        assert gain(profile, guided(weight), fresh, kwargs=LABEL, steps=7) > 1
+    for ode, cause in ((guided(12), "guidance 1 to 8, not 12"), (guided(3, Guided(1)), "network")):
+        with pytest.warns(UserWarning, match=cause):
+            assert fs.make_plan(ode, solver=profile, steps=7) == fs.make_plan(ode, steps=7)
+
+
+def test_a_plan_refuses_other_guidance_and_networks_also_when_loaded():
+    plan = calibrate(guided(torch.tensor([2.0, 3.0]).repeat(48)), X, 4, conditions=LABEL)
+    plan = fs.Plan.from_dict(plan.to_dict())
+    assert fs.make_plan(guided(2.5, Guided().bfloat16()), solver=plan) is plan
+    for ode, cause in ((guided(8), "guidance 2 to 3, not 8"), (guided(2, Guided(1)), "network")):
+        with pytest.raises(ValueError, match=cause):
+            fs.solve(ode, X, solver=plan, kwargs=LABEL)
+        assert fs.solve(ode, X, solver=plan.for_any_shape(), kwargs=LABEL).calls == 4
