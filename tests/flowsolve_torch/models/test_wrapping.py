@@ -151,14 +151,26 @@ def test_from_diffusers_reads_flow_configs(scheduler):
 @pytest.mark.parametrize(
     ("scheduler", "key"),
     [
-        (diffusers.DDPMScheduler(thresholding=True), "thresholding"),
-        (diffusers.EDMEulerScheduler(), "sigma_data"),
-        (diffusers.LCMScheduler(), "original_inference_steps"),
+        (diffusers.EDMEulerScheduler(), r"\(edm-euler\).*use ft\.Scheduler"),
+        (diffusers.LCMScheduler(), r"\(lcm\).*use ft\.Scheduler"),
     ],
 )
 def test_what_cannot_be_done_is_refused_by_name(scheduler, key):
     with pytest.raises(ValueError, match=key):
         ft.from_diffusers(Net(), scheduler)
+
+
+def test_from_diffusers_thresholds_as_the_stock_scheduler_does():
+    stock = diffusers.DDIMScheduler(
+        thresholding=True, sample_max_value=2.0, timestep_spacing="trailing"
+    )
+    stock.set_timesteps(10)
+    net, noise = Net(lambda x, t: x.sin()), torch.linspace(-2, 3, 16).reshape(2, 2, 4)
+    x = noise
+    for t in stock.timesteps:
+        x = stock.step(x.sin(), t, x, use_clipped_model_output=True).prev_sample
+    ours = fs.solve(ft.from_diffusers(net, stock), noise, solver="ddim", steps=10).x
+    torch.testing.assert_close(ours, x, atol=1e-4, rtol=0)
 
 
 def test_without_grad_a_gradient_is_refused_and_not_false():
