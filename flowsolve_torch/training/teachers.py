@@ -1,12 +1,14 @@
 """Running a given model's flow: for pairs, and for measurements."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from flowsolve.equations.base import ODE, as_ode
+from flowsolve.equations.flow import FlowODE
+from flowsolve.equations.records import record_of, schedule_of
 from flowsolve.plans.plan import Plan
 from flowsolve.plans.solver import Solver, choose_solver
 from flowsolve_torch.models.network import WrappedNetwork
@@ -21,9 +23,13 @@ SolverLike = str | Solver | Plan | None
 
 def as_flow(model: Teacher) -> ODE:
     """The model's ODE. A bare network is wrapped, so that it runs in eval mode."""
-    flow = as_ode(model)
     if isinstance(model, nn.Module):
         return wrap(model)
+    if "prediction" in (record := record_of(model)):  # a network behind `partial`, say
+        return FlowODE(
+            cast(Callable[..., Tensor], model), schedule_of(record), record["prediction"]
+        )
+    flow = as_ode(model)
     if isinstance(flow.model, nn.Module):
         project = getattr(flow, "project", None)
         return wrap(flow.model, schedule=flow.schedule, prediction=flow.prediction, project=project)

@@ -1,6 +1,7 @@
 """Schedules and prediction types, against Gaussian data's closed forms."""
 
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -93,3 +94,9 @@ def test_further_training_keeps_the_schedule_and_a_student_is_a_rectified_flow()
     assert (ft.wrap(net).schedule, ft.wrap(net).prediction) == (fs.VP(), "noise")
     flow = ft.wrap(ft.reflow(net, **TINY))
     assert (flow.schedule, flow.prediction) == (fs.RF(), "velocity")
+
+
+def test_a_teacher_behind_partial_keeps_its_schedule():
+    ft.train(net := small_mlp(), points(9), steps=2, schedule="vp-cosine", prediction="v")
+    pairs = ft.make_pairs(partial(net), shape=(2,), pairs=5, solver_steps=3)
+    torch.testing.assert_close(pairs.data, fs.solve(ft.wrap(net), pairs.noise, steps=3).x)
