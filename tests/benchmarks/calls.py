@@ -1,6 +1,6 @@
-"""Error against model calls, beside the peers: python -m tests.benchmarks.calls [CASE ...]
+"""The default's error against model calls, beside the peers: python -m tests.benchmarks.calls
 
-The small models take 10 minutes on one core, and the two CIFAR cases 35.
+The first run takes an hour on one core, for the networks, the references and the peers.
 """
 
 import argparse
@@ -12,103 +12,78 @@ import numpy as np
 import torch
 
 import flowsolve as fs
+import flowsolve_torch as ft
 from tests.benchmarks import peers, pictures
-from tests.benchmarks.models import CASES
+from tests.benchmarks.models import CASES, SMALL
+from tests.benchmarks.peers import distance
 
-FRESH_SEED, FIT_SEED = 2024, 7
-STOCK, BEST, DEFAULT, FITTED = (
-    "diffusers' UniPC",
-    "best peer",
-    "flowsolve default",
-    "flowsolve calibrated",
-)
+SEED = 2024
+STOCK, BEST, DEFAULT = "diffusers' UniPC", "best peer", "flowsolve default"
 
 
-def distance(x, truth):
-    error = float((x - truth).flatten(1).square().mean(1).sqrt().mean())
-    return error if math.isfinite(error) else math.inf
+def as_flux_drives_it(ode, x, calls, shift):
+    scheduler = ft.Scheduler.from_config({"shift": 3.0, "use_dynamic_shifting": True})
+    scheduler.set_timesteps(sigmas=np.linspace(1, 1 / calls, calls), mu=math.log(shift))
+    for timestep in scheduler.timesteps:
+        x = scheduler.step(-ode.model(x, 1 - timestep / 1000), timestep, x).prev_sample
+    return x
 
 
-def best_peer(setups, noise, kwargs, truth, calls):
-    """On images, every set-up runs on two samples and the best four on all."""
+def contestants(case, noise, kwargs):
+    """name -> a function from the calls to the samples."""
 
-    def run(names, count):
-        ends = {name: setups[name](noise[:count], calls, kwargs) for name in names}
-        return dict(sorted(ends.items(), key=lambda item: distance(item[1], truth[:count])))
+    def solved(ode):
+        return lambda calls: fs.solve(ode, noise, steps=calls, kwargs=kwargs).x
 
-    names = list(run(setups, 2))[:4] if noise.ndim == 4 else setups
-    ends = run({*names, peers.DEFAULT}, len(noise))
-    return *next(iter(ends.items())), ends[peers.DEFAULT]
+    found = {DEFAULT: solved(case.ode)}
+    if case.name == "CIFAR as RF":
+        found["shift=3"] = solved(fs.FlowODE(case.ode.model, shift=3))
+        found["as Flux drives it"] = lambda calls: as_flux_drives_it(case.ode, noise, calls, 3)
+    elif case.ode.schedule == fs.RF():
+        found["bare callable"] = solved(case.ode.model)
+    return found
 
 
 def measure(case):
-    """The samples of each contestant at each budget, and the truth."""
-    noise, kwargs = case.inputs(case.samples, FRESH_SEED)
-    truth, setups = case.truth(noise, kwargs), peers.setups(case.ode)
-    ends, winners = {STOCK: {}, BEST: {}, DEFAULT: {}, FITTED: {}}, {}
-    for calls in case.calls:
-        winners[calls], ends[BEST][calls], ends[STOCK][calls] = best_peer(
-            setups, noise, kwargs, truth, calls
-        )
-        ends[DEFAULT][calls] = fs.solve(case.ode, noise, steps=calls, kwargs=kwargs).x
-    if 50 not in case.calls:
-        ends[STOCK][50] = setups[peers.DEFAULT](noise, 50, kwargs)
-    fit_noise, conditions = case.inputs(case.fit_samples, FIT_SEED)
-    costs = {}
-    for budgets in case.fitted:
-        for plan in fs.calibrate(
-            case.ode, fit_noise, budgets, conditions=conditions, progress=False
-        ):
-            ends[FITTED][plan.calls] = fs.solve(case.ode, noise, solver=plan, kwargs=kwargs).x
-            costs[plan.calls] = plan.report.cost
+    """Each contestant's errors and samples at each budget, and the truth."""
+    noise, kwargs = case.inputs(case.samples, SEED)
+    truth = case.truth(noise, kwargs)
+    ranked = {n: peers.ranked(case, noise, kwargs, truth, n) for n in case.calls}
+    winners = {n: next(iter(ranked[n])) for n in case.calls}
+    ends = {
+        STOCK: {n: ranked[n][peers.DEFAULT] for n in case.calls},
+        BEST: {n: ranked[n][winners[n]] for n in case.calls},
+    }
+    for name, run in contestants(case, noise, kwargs).items():
+        ends[name] = {n: run(n) for n in case.calls}
     errors = {who: {n: distance(x, truth) for n, x in xs.items()} for who, xs in ends.items()}
 
-    print(f"\n## {case.name}\n")
-    print(
-        f"| calls | {STOCK} | {BEST} | default | lead | calibrated | lead | its cost |\n"
-        + "|---" * 8
-        + "|"
-    )
-    for n in case.calls:
-        best, fitted = errors[BEST][n], errors[FITTED].get(n)
-        last = f"{fitted:.2g} | {best / fitted:.2f} | {costs[n]:,}" if fitted else " | | "
-        ours = f"{errors[DEFAULT][n]:.2g} | {best / errors[DEFAULT][n]:.2f}"
-        print(f"| {n} | {errors[STOCK][n]:.2g} | {best:.2g} ({winners[n]}) | {ours} | {last} |")
-    print(
-        "\nlead over diffusers' UniPC:",
-        _row({n: errors[STOCK][n] / e for n, e in errors[DEFAULT].items()}),
-    )
-    if case.ode.schedule == fs.RF() and noise.ndim < 4:
-        for shift in (3, 5):
-            leads = {}
-            for n in case.calls:
-                theirs = setups[f"{peers.DEFAULT} shift {shift}"](noise, n, kwargs)
-                ours = fs.solve(case.ode, noise, steps=n, grid=fs.Shifted(shift), kwargs=kwargs).x
-                leads[n] = distance(theirs, truth) / distance(ours, truth)
-            print(f"  both on the grid of shift {shift}:", _row(leads))
-    for n in (20, 50):
-        needed = {who: _calls_to_reach(errors[who], errors[STOCK][n]) for who in (DEFAULT, FITTED)}
-        print(f"calls to equal diffusers' UniPC at {n} ({errors[STOCK][n]:.2g}):", needed)
+    print(f"\n## {case.name}")
+    _print("calls", case.calls)
+    _print("winning peer", winners.values())
+    for who, curve in errors.items():
+        _print(f"error, {who}", (f"{error:.2g}" for error in curve.values()))
+    for who in list(errors)[2:]:
+        _print(f"ratio, {who}", (f"{errors[BEST][n] / errors[who][n]:.2f}" for n in case.calls))
+    _print(f"over {STOCK}", (f"{errors[STOCK][n] / errors[DEFAULT][n]:.2f}" for n in case.calls))
     if noise.ndim == 4:
-        for who, xs in ends.items():
-            print(
-                f"perceptual, {who}:",
-                _row({n: pictures.perceptual_distance(x, truth) for n, x in xs.items()}, 3),
-            )
+        for who in (BEST, DEFAULT):
+            distances = (pictures.perceptual_distance(x, truth) for x in ends[who].values())
+            _print(f"perceptual, {who}", (f"{each:.3f}" for each in distances))
+    elif case.ode.schedule == fs.RF():
+        for shift in (1, 3, 5):
+            ratios = []
+            for n in case.calls:
+                ours = fs.solve(case.ode, noise, steps=n, grid=fs.Shifted(shift), kwargs=kwargs).x
+                ratios.append(
+                    distance(ranked[n][peers.unipc(shift)], truth) / distance(ours, truth)
+                )
+            _print(f"both on the grid of shift {shift}", (f"{ratio:.2f}" for ratio in ratios))
     return errors, ends, truth
 
 
-def _row(values, digits=2):
-    return ", ".join(f"{n}: {value:.{digits}f}" for n, value in values.items())
-
-
-def _calls_to_reach(curve, error):
-    """Interpolated in log-log between the budgets measured."""
-    calls, errors = np.log(sorted(curve.items())).T
-    errors = np.minimum.accumulate(errors)
-    if math.log(error) < errors[-1]:
-        return f"over {max(curve)}"
-    return f"{math.exp(np.interp(-math.log(error), -errors, calls)):.1f}"
+def _print(title, cells):
+    print("|", " | ".join(map(str, (title, *cells))), "|", flush=True)
 
 
 def main():
@@ -117,27 +92,32 @@ def main():
     parser.add_argument("--figures", type=Path, help="a folder for the plot and the contact sheet")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
-    results = {}
+    results, rows = {}, {}
     for name in arguments.cases:
         with torch.no_grad():
             results[name], ends, truth = measure(CASES[name]())
-        if name == "cifar" and arguments.figures:
-            rows = {
-                f"{who}, {n} calls": ends[who][n]
+        if title := {"cifar-rf": "CIFAR as RF", "mnist-guided": "MNIST"}.get(name):
+            rows |= {
+                f"{who}, {n} calls, {title}": ends[who][n]
                 for n in (5, 10)
-                for who in (BEST, DEFAULT, FITTED)
+                for who in (BEST, DEFAULT)
             }
-            pictures.contact_sheet(
-                {**rows, "converged": truth}, arguments.figures / "contact-sheet.png"
+            rows[f"converged, {title}"] = truth
+    for title, names in {"small models": SMALL, "unguided MLPs": list(SMALL)[:3]}.items():
+        if found := [results[name] for name in names if name in results]:
+            ratios = [each[BEST][n] / each[DEFAULT][n] for each in found for n in (5, 10, 20)]
+            print(
+                f"{title}, geometric mean at 5, 10, 20 calls: {np.exp(np.log(ratios).mean()):.2f}"
             )
-    if networks := [results[name] for name in ("digits", "diabetes", "patches") if name in results]:
-        for who in (DEFAULT, FITTED):
-            leads = [errors[BEST][n] / errors[who][n] for errors in networks for n in (5, 10, 20)]
-            print(f"{who}, RF networks at 5, 10, 20 calls: {np.exp(np.log(leads).mean()):.2f}")
-    titles = {"cifar": "CIFAR-10 DDPM", "digits": "rectified flow on digits"}
-    panels = {title: results[name] for name, title in titles.items() if name in results}
-    if panels and arguments.figures:
+    titles = {"cifar-rf": "CIFAR-10 as a flow", "cifar": "CIFAR-10 DDPM", "digits": "digits"}
+    panels = {
+        title: {who: results[name][who] for who in (STOCK, BEST, DEFAULT)}
+        for name, title in titles.items()
+        if name in results
+    }
+    if arguments.figures:
         pictures.error_plot(panels, arguments.figures / "error-against-calls.png")
+        pictures.contact_sheet(rows, arguments.figures / "contact-sheet.png")
 
 
 if __name__ == "__main__":

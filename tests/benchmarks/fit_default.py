@@ -10,7 +10,7 @@ import warnings
 
 import numpy as np
 import torch
-from scipy.optimize import least_squares
+from scipy.optimize import minimize
 from sklearn import datasets
 from torch.nn import functional
 
@@ -22,9 +22,12 @@ from tests.benchmarks import models, networks, peers
 from tests.benchmarks.models import Case
 
 SEED = 2024
-IMPOSED = ((1, 6), (3, 5), (3, 10), (3, 20), (5, 8))
+MEAN = {"small": 0.012, "images": 1}
+"""For each row, the weight of the mean log error beside that of the cells that lose."""
+IMPOSED = ((1, 4), (1, 5), (1, 6), (3, 5), (3, 10), (3, 20), (5, 8))
 """(shift, calls) of grids on which to beat diffusers' UniPC."""
 FOR_IMAGES = [name for name in Tuning._fields if getattr(IMAGES, name) != getattr(SMALL, name)]
+"""The trusts stay as fitted on the small models, as small image networks are too smooth."""
 
 
 def rescaled(flow, factor):
@@ -81,16 +84,16 @@ def image_cases():
 
 
 def cells(case):
-    """For each cell, a function from a solver to its log error over the peer's."""
+    """For each cell, a function from a solver to its samples' errors, over the peer's distance."""
     noise, kwargs = case.inputs(case.samples, SEED)
     truth = case.truth(noise, kwargs)
 
     def cell(theirs, calls, grid=None):
-        def measure(solver):
+        def errors(solver):
             x = fs.solve(case.ode, noise, solver=solver, steps=calls, grid=grid, kwargs=kwargs).x
-            return np.log(peers.distance(x, truth) / peers.distance(theirs, truth))
+            return (x - truth).flatten(1).double().numpy() / peers.distance(theirs, truth)
 
-        return measure
+        return errors
 
     ranked = {calls: peers.ranked(case, noise, kwargs, truth, calls) for calls in case.calls}
     found = [cell(next(iter(ranked[calls].values())), calls) for calls in case.calls]
@@ -99,33 +102,49 @@ def cells(case):
     return found
 
 
+def cost(squares, row):
+    """From each cell's mean squared error of each sample."""
+    logs = np.log([np.sqrt(each).mean() for each in squares])
+    return np.mean(MEAN[row] * logs + (np.logaddexp(0, 10 * logs) / 10) ** 2)
+
+
 def fit(row, names, cases, rounds):
-    """Gauss-Newton, with differences wide enough to see past a sample that changes its mode."""
-    measures = [measure for case in cases for measure in cells(case)]
-    start = getattr(FlowRule(), row)
-    units = np.array([max(abs(getattr(start, name)), 0.1) for name in names])
+    """Gauss-Newton on the samples' errors, which are close to linear in the values."""
+    measures = [errors for case in cases for errors in cells(case)]
+    tuning = getattr(FlowRule(), row)
+    units = np.array([max(abs(getattr(tuning, name)), 0.3) for name in names])
 
-    def tuning(moves):
-        values = np.array([getattr(start, name) for name in names]) + units * moves
-        return start._replace(**dict(zip(names, values.tolist(), strict=True)))
+    def moved(moves):
+        values = np.array([getattr(tuning, name) for name in names]) + units * moves
+        return tuning._replace(**dict(zip(names, values.tolist(), strict=True)))
 
-    def residuals(moves):
-        logs = np.array([measure(FlowRule(**{row: tuning(moves)})) for measure in measures])
-        return np.concatenate([np.logaddexp(0, 10 * logs) / 10, MEAN[row] * (logs + 5), moves / 20])
+    def errors_after(moves):
+        return [errors(FlowRule(**{row: moved(moves)})) for errors in measures]
 
-    def jacobian(moves):
-        here = residuals(moves)
-        return np.transpose(
-            [(residuals(moves + each) - here) / 0.04 for each in 0.04 * np.eye(len(moves))]
-        )
+    def true_cost(errors):
+        return cost([np.square(each).mean(1) for each in errors], row)
 
-    result = least_squares(residuals, 0 * units, jacobian, x_scale=0.3, max_nfev=rounds, verbose=2)
-    for name in names:
-        print(f"    {name}={getattr(tuning(result.x), name):.3g},")
+    def linear_cost(moves, grams, caution):
+        point = np.append(1, moves)
+        return cost([gram @ point @ point for gram in grams], row) + caution * moves @ moves
 
+    here, caution = errors_after(0 * units), MEAN[row] / 10
+    for _ in range(rounds):
+        grams = []
+        for base, *near in zip(here, *map(errors_after, 0.01 * np.eye(len(names))), strict=True):
+            columns = np.stack([base, *((each - base) / 0.01 for each in near)], 1)
+            grams.append(columns @ columns.transpose(0, 2, 1) / base.shape[1])
+        for _ in range(4):
+            moves = minimize(linear_cost, 0 * units, (grams, caution)).x
+            there = errors_after(moves)
+            if true_cost(there) < true_cost(here):
+                tuning, here, caution = moved(moves), there, caution / 3
+                break
+            caution *= 4
+        values = ", ".join(f"{name}={getattr(tuning, name):.3g}" for name in names)
+        print(f"{row}, cost {true_cost(here):.4f}: {values}", flush=True)
+    print("ratios:", *(f"{1 / np.sqrt(np.square(each).mean(1)).mean():.2f}" for each in here))
 
-MEAN = {"small": 0.06, "images": 0.3}
-"""The weight of the mean log error, beside that of losing cells."""
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -41,11 +41,13 @@ def perceptual_distance(images, truth):
     return float(sum((a - b).square().sum(1).mean((1, 2)).sqrt().mean() for a, b in pairs) / 4)
 
 
-def contact_sheet(rows, path, count=12):
-    figure = Figure(figsize=(9.5, 0.66 * len(rows)), layout="constrained")
+def contact_sheet(rows, path, count=8):
+    figure = Figure(figsize=(8, 0.66 * len(rows)), layout="constrained")
     for axes, (label, images) in zip(figure.subplots(len(rows)), rows.items(), strict=True):
         axes.imshow(
-            torch.cat(list(images[:count].clamp(-1, 1) / 2 + 0.5), 2).permute(1, 2, 0),
+            torch.cat(list(images[:count].clamp(-1, 1) / 2 + 0.5), 2)
+            .expand(3, -1, -1)
+            .permute(1, 2, 0),
             interpolation="nearest",
         )
         axes.set(xticks=[], yticks=[])
@@ -55,11 +57,13 @@ def contact_sheet(rows, path, count=12):
 
 def error_plot(panels, path):
     """panels: title -> label -> calls -> error."""
-    figure = Figure(figsize=(4.6 * len(panels), 3.6), layout="constrained")
+    figure = Figure(figsize=(3.8 * len(panels), 3.6), layout="constrained")
     for axes, (title, curves) in zip(
         figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True
     ):
-        for (label, curve), colour in zip(curves.items(), ("0.65", "0.2", "C0", "C3"), strict=True):
+        for (label, curve), colour in zip(
+            curves.items(), ("0.65", "0.2", "C0", "C3"), strict=False
+        ):
             axes.loglog(
                 *zip(*sorted(curve.items()), strict=True), "o-", color=colour, label=label, ms=4
             )

@@ -56,8 +56,10 @@ class Tuning(NamedTuple):
     """How much longer the second step counts, as its slope rests on the call at pure noise."""
     last_stretch: float
     """The same for the last step, which no corrector follows."""
+    first_bonus: float
+    """The share that an output at pure noise gains on its weight in the trapezoid rule."""
     first_discount: float
-    """How much of its weight the first output loses, in proportion to r_1 / r_0."""
+    """What it loses where a table ends short of pure noise, as a noise model is worst there."""
 
 
 SMALL = Tuning(
@@ -76,20 +78,22 @@ SMALL = Tuning(
     boost=2.3,
     second_stretch=1.0,
     last_stretch=1.14,
+    first_bonus=0.0,
     first_discount=0.0,
 )
 """For data of the scale 1 or less."""
 
 IMAGES = SMALL._replace(
-    noise_power=1.25,
-    data_power=2.12,
-    crowding=0.3,
-    coarse_lift=0.8,
-    frame=2.6,
-    finest=0.022,
-    second_stretch=1.65,
-    last_stretch=1.4,
-    first_discount=0.5,
+    noise_power=1.14,
+    data_power=2.86,
+    crowding=0.617,
+    coarse_lift=1.4,
+    frame=2.85,
+    finest=0.0302,
+    second_stretch=2.01,
+    last_stretch=3.72,
+    first_bonus=0.336,
+    first_discount=1.49,
 )
 """For the scale 3 or more. An image's detail spans more octaves."""
 
@@ -130,7 +134,10 @@ class FlowRule(PlannedSolver):
         u = tuning.frame * signal / scales
         settled = np.log((sigma + tuning.finest * signal) / (sigma + signal))
         trust = _trust(tuning, abs(np.diff(settled) / math.log(tuning.finest)))
-        trust.corrector[0, 0] -= tuning.first_discount * min(u[:2]) / max(u[:2])
+        begun = min(u[0] / u[1], 1) if u[1] else 1  # 0 from pure noise, and 1 for a short step
+        trust.corrector[0, 0] += (1 - begun) ** 2 * (
+            tuning.first_bonus - tuning.first_discount * begun**0.5
+        )
         form = StraightFrame(ode.schedule, tuning.frame * ode.scale).form
         rows = adams_rows(u, scales, form, trust)
         return self._assemble(ode, times, query_times(ode, times), rows)
