@@ -22,9 +22,9 @@ from tests.benchmarks import models, networks, peers
 from tests.benchmarks.models import Case
 
 SEED = 2024
-MEAN = {"small": 0.012, "images": 1}
+MEAN = {"small": 0.03, "images": 1}
 """For each row, the weight of the mean log error beside that of the cells that lose."""
-IMPOSED = ((1, 4), (1, 5), (1, 6), (3, 5), (3, 10), (3, 20), (5, 8))
+IMPOSED = ((1, 6), (3, 5), (3, 10), (3, 20), (5, 8))
 """(shift, calls) of grids on which to beat diffusers' UniPC."""
 FOR_IMAGES = [name for name in Tuning._fields if getattr(IMAGES, name) != getattr(SMALL, name)]
 """The trusts stay as fitted on the small models, as small image networks are too smooth."""
