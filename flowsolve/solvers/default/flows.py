@@ -125,9 +125,7 @@ class FlowRule(PlannedSolver):
         tuning = self.tuning(ode.scale)
         if times[0] > times[-1]:
             # An inversion begins in the fine detail, and has no call at pure noise to distrust.
-            tuning = tuning._replace(
-                frame=self.small.frame, second_stretch=1.0, last_stretch=1.0, first_discount=0.0
-            )
+            tuning = tuning._replace(frame=self.small.frame, second_stretch=1.0, last_stretch=1.0)
         alpha, sigma = np.array([ode.schedule.scales(t) for t in times]).T
         signal = ode.scale * alpha
         scales = sigma + tuning.frame * signal
