@@ -6,11 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from flowsolve.arrays.aliases import Array
-from flowsolve.calibration.surrogate import Path, Secants, Surrogate
+from flowsolve.calibration.surrogate import PROBES, Path, Secants, Surrogate
 from flowsolve.equations.schedules import Schedule
 
 _RANK = 64
 _MOST_SECANTS = 300
+_WILD = 10  # a run with this many times the median error has changed its mode, and tells no slope
 _BLOCK = 1024
 
 
@@ -37,22 +38,32 @@ class Evidence:
         self._log_errors: list[Array] = []
 
     def add(self, trace: Trace) -> Secants:
+        """The slopes of each sample are its own, so its part of a secant may be scaled."""
         run = Secants.of(self._path, trace.times, _joined(trace.states), _joined(trace.outputs))
+        errors = distances(trace.end, self.truth) + 1e-12
+        errors /= np.median(errors)
+        self._log_errors.append(np.log(errors))
+        tamed = np.repeat(np.minimum(_WILD / errors, 1), self.truth.shape[1]).astype(np.float32)
+        run = Secants(run.positions, run.offsets * tamed, run.responses * tamed)
         self._runs.append(run)
         while sum(len(each.positions) for each in self._runs) > _MOST_SECANTS:
             del self._runs[0]
-        errors = distances(trace.end, self.truth) + 1e-12
-        self._log_errors.append(np.log(errors / np.median(errors)))
         return run
 
     @property
     def emphasis(self) -> Array:
-        """A factor for each coordinate that turns least squares into the least mean distance."""
-        factors = np.exp(-np.mean(self._log_errors, axis=0) / 2)
+        """A factor for each coordinate, halfway from least squares to the least mean distance.
+
+        Going all the way hides the hard samples, which are the ones that a plan may blow up.
+        """
+        factors = np.exp(-np.mean(self._log_errors, axis=0) / 4)
         return np.repeat(factors / np.sqrt(np.mean(factors**2)), self.truth.shape[1])
 
     def basis(self) -> Array:
-        """The map to the principal directions of all that was seen."""
+        """The map to the principal directions of all that was seen, and the probes."""
+        return np.pad(self._directions(), ((0, 0), (0, PROBES)))
+
+    def _directions(self) -> Array:
         emphasis = self.emphasis
         if len(emphasis) <= _RANK:
             return np.diag(emphasis)

@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from flowsolve.arrays.aliases import Array
-from flowsolve.calibration.surrogate import Secants, Surrogate
+from flowsolve.calibration.surrogate import PROBES, Secants, Surrogate
 from flowsolve.equations.frames import Form
 from flowsolve.plans.plan import Plan
 from flowsolve.plans.tape import Row, by_lag, output_of, state_of
 
 _RIDGE = 1e-10  # keeps the weights small enough for float32
 _STIFF = 1e9
+_JOLT = 0.05  # what shakes the probes at each call, as a share of the cost
 
 
 @dataclass(frozen=True)
@@ -45,12 +46,18 @@ class Task:
     def fit(self, steps: int) -> "Draft":
         """Up to this many Gauss-Newton steps."""
         model, anchor = self.model, self.anchor
-        misses = [seen - model.respond(p, offset) for p, offset, seen in zip(*anchor, strict=True)]
+        expected = list(map(model.respond, anchor.positions, anchor.offsets))
+        misses = anchor.responses - expected
+        jolts = np.random.default_rng(0).normal(size=(len(misses), PROBES)) / PROBES**0.5
         positions, offsets = anchor.positions, anchor.offsets
+        draft: Draft
         for step in range(steps):
             if step % 4 == 0:
                 prices = self.doubt * np.array([model.ignorance(p) for p in positions])
                 prices += self.caution * np.eye(len(self.start))
+                if not step:
+                    draft = Draft(self, misses, prices, positions, offsets)
+                misses[:, -PROBES:] = _JOLT * draft.cost * jolts
                 draft = Draft(self, misses, prices, positions, offsets)
             before, draft = draft.cost, draft.improved()
             positions, offsets = draft.positions, draft.offsets
@@ -78,7 +85,7 @@ class Draft:
     """
 
     def __init__(
-        self, task: Task, misses: Sequence[Array], prices: Array, positions: Array, offsets: Array
+        self, task: Task, misses: Array, prices: Array, positions: Array, offsets: Array
     ) -> None:
         self.task, self.misses, self.prices, self.positions = task, misses, prices, positions
         path, x = task.model.path, task.start

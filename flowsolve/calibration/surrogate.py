@@ -8,6 +8,10 @@ output there, the model is taken to be linear in the offset from that path:
 
 Every real call gives one secant of J. It is a multiple of I, plus a Gaussian process in p through
 those secants, whose variance tells in which directions J is still unknown.
+
+A few samples may be far stiffer than the whole, as under strong guidance. So the last `PROBES`
+coordinates are test equations: their path is 0, and their J is as negative as the secants'
+scatter allows. A fit shakes them, and pays for what it magnifies.
 """
 
 from dataclasses import dataclass
@@ -17,6 +21,8 @@ import numpy as np
 
 from flowsolve.arrays.aliases import Array
 
+PROBES = 12
+_STIFFNESS = np.linspace(0.5, 1.5, PROBES)  # in standard deviations of J
 _MEMORY = 0.3  # the change of position over which J is forgotten
 _SCALAR_MEMORY = 0.1  # the same for its multiple of I, which one secant settles
 _ROUGH = 0.3  # the share of a fourth difference that a cubic may miss at a kink
@@ -86,11 +92,18 @@ class Surrogate:
         covariance = self._moves @ self._moves.T * self._correlation(positions)
         self._precision = np.linalg.inv(covariance + np.diag(noise))
         self._images = self._precision @ (answers - self._scalar(positions)[:, None] * self._moves)
+        self._surprises = np.sum(self._images**2, axis=1) / np.diag(
+            self._precision
+        )  # leave-one-out
 
     def respond(self, position: float, offsets: Array) -> Array:
         """J times an offset, or times each row of several."""
         shares = offsets @ self._moves.T * self._correlation(position)
-        return self._scalar(position) * offsets + shares @ self._images
+        responses = self._scalar(position) * offsets + shares @ self._images
+        nearness = self._nearness(position) + 1e-12
+        scatter = np.sqrt(nearness @ self._surprises / nearness.sum())
+        responses[..., -PROBES:] -= _STIFFNESS * scatter * offsets[..., -PROBES:]
+        return responses
 
     def ignorance(self, position: float) -> Array:
         """The matrix Q for which offset Q offset is the variance of the response."""
@@ -104,6 +117,9 @@ class Surrogate:
 
     def _scalar(self, positions: Array) -> Array:
         """Where no secant says otherwise it is -1: an offset is taken for noise."""
-        gaps = np.subtract.outer(positions, self.secants.positions) / _SCALAR_MEMORY
-        answered, moved = self._products @ np.exp(-(gaps**2)).T
+        answered, moved = self._products @ self._nearness(positions).T
         return (answered - 1e-3) / (moved + 1e-3)
+
+    def _nearness(self, positions: Array) -> Array:
+        gaps = np.subtract.outer(positions, self.secants.positions) / _SCALAR_MEMORY
+        return np.exp(-(gaps**2))
