@@ -30,7 +30,9 @@ def distances(a: Array, b: Array) -> Array:
 
 
 class Evidence:
-    def __init__(self, reference: Trace, schedule: Schedule) -> None:
+    def __init__(self, reference: Trace, schedule: Schedule, *, is_run: bool) -> None:
+        """`is_run` tells whether the final plan will have been run on these samples."""
+        self._power = 1 / 2 if is_run else 1 / 4
         times, states, outputs, self.truth = reference
         sigmas = np.array([schedule.scales(t)[1] for t in times])
         self._path = Path(times, sigmas, _joined(states), _joined(outputs), self.truth.ravel())
@@ -52,11 +54,11 @@ class Evidence:
 
     @property
     def emphasis(self) -> Array:
-        """A factor for each coordinate, halfway from least squares to the least mean distance.
+        """A factor for each coordinate that turns least squares into the least mean distance.
 
-        Going all the way hides the hard samples, which are the ones that a plan may blow up.
+        That hides the hard samples, which a plan may blow up. So untried plans go only halfway.
         """
-        factors = np.exp(-np.mean(self._log_errors, axis=0) / 4)
+        factors = np.exp(-self._power * np.mean(self._log_errors, axis=0))
         return np.repeat(factors / np.sqrt(np.mean(factors**2)), self.truth.shape[1])
 
     def basis(self) -> Array:

@@ -77,7 +77,9 @@ class Calibration:
                     probe = make_plan(self.ode, solver="ddim", steps=PROBE_CALLS)
                     runner.keep_in(Path(resume or "", part), probe)
             truth = self._held_out.trace(reference).end
-            self._evidence = Evidence(self._fit.trace(reference), self.ode.schedule)
+            self._evidence = Evidence(
+                self._fit.trace(reference), self.ode.schedule, is_run=self.recipe.refines
+            )
             for calls in self.recipe.ladder:
                 self._learn(calls)
             return self._refined(truth) if self.recipe.refines else self._profile(truth)
