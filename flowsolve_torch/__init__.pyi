@@ -1,10 +1,10 @@
 from .calibrating import calibrate_pipeline as calibrate_pipeline
 from .k_sampling import k_sampler as k_sampler
 from .likelihood import log_likelihood as log_likelihood
-from .models.wrapping import from_diffusers as from_diffusers
 from .models.wrapping import wrap as wrap
 from .networks import MLP as MLP
 from .scheduler import Scheduler as Scheduler
+from .scheduling.preconditioning import from_diffusers as from_diffusers
 from .training.history import History as History
 from .training.measures import Straightness as Straightness
 from .training.measures import straightness as straightness

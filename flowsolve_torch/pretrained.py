@@ -10,8 +10,7 @@ from diffusers.pipelines.pipeline_utils import DiffusionPipeline
 from diffusers.utils.pil_utils import numpy_to_pil
 
 from flowsolve.equations.flow import FlowODE
-from flowsolve_torch.models.wrapping import from_diffusers
-from flowsolve_torch.scheduler import Scheduler  # noqa: F401  # a saved pipeline may name it
+from flowsolve_torch.scheduling.preconditioning import from_diffusers
 
 
 def load_pretrained(name: str) -> tuple[FlowODE, tuple[int, ...]]:

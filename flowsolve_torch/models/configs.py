@@ -1,10 +1,7 @@
 """Reading what a diffusers scheduler config says about its model."""
 
-import gc
-import inspect
 import math
-from collections.abc import Mapping, Sequence
-from functools import cache
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,11 +11,15 @@ from flowsolve.checks import one_of, positive_number, whole_number
 from flowsolve.equations.schedules import RF, SCHEDULES, VP, Schedule
 from flowsolve_torch.models.clock import Clock
 from flowsolve_torch.models.dialects import diffusers_class
+from flowsolve_torch.models.stock import classes_with_keys, maker_among
 
 _VP_PREDICTIONS = {"epsilon": "noise", "sample": "data", "v_prediction": "v"}
 _VP_PREDICTIONS["original_sample"] = "data"
 _FLOW_PREDICTIONS = {"epsilon": "noise", "sample": "data", "flow_prediction": "velocity"}
 SHIFT_KEYS = ("shift", "flow_shift")
+OWN_KEYS = ("solver", "grid", "plan_mu")
+OPTIONAL_KEYS = ("eta", "inverse", "schedule", "project", "whole_timesteps")
+"""These and the above are the options of `Scheduler`, which its config holds."""
 UNSUPPORTED = {
     "snr": "it belongs to a variance-exploding model that predicts its score",
     "euler_update_form": "it belongs to a model with steps of its own",
@@ -36,7 +37,7 @@ _ORDINARY = (
     *("FlowMatchEulerDiscrete", "FlowMatchHeunDiscrete"),
     *("FlowDPMSolverMultistep", "FlowUniPCMultistep"),
 )
-# What each known class means beyond its keys. Of those with the same keys, the first is the guess.
+# What each known class means beyond its keys.
 _KNOWN: dict[str, dict[str, Any]] = {
     **{name: {} for name in _ORDINARY},
     **{name: {"inverse": True} for name in _INVERSES},
@@ -71,58 +72,36 @@ def config_of(source: Configured | Config) -> Config:
             "the config must be a mapping such as pipe.scheduler.config, not "
             f"{type(source).__name__}; load a saved one with from_pretrained"
         )
-    if "flowsolve_version" in config:
-        return config
     name = config.get("_class_name")
     if config is not source:
         name = diffusers_class(source) or name
         if isinstance(getattr(type(source), "shift", None), property):
             config = {**config, "shift": source.shift}  # type: ignore[union-attr]
-    names = [name] if name else _classes_with_keys(config)
-    short = [each.removeprefix("Flax").removesuffix("Scheduler") for each in names]
-    known = [each for each in _KNOWN if each in short]
-    if names and not known:
+    if "flowsolve_version" in config:
+        if not name or _short(name) not in _KNOWN:
+            return config
+        ours = {"flowsolve_version", *OWN_KEYS, *OPTIONAL_KEYS} - {"eta"}  # from a file of ours
+        config = {key: value for key, value in config.items() if key not in ours}
+    names = [name] if name else classes_with_keys(config)
+    if not names:
+        return config
+    if not (known := [each for each in names if _short(each) in _KNOWN]):
         refuse_unsupported(config)  # which names the cause more closely
         raise ValueError(
             f"{names[0]} is not supported: its steps are not known to solve the ODE of a VP model "
             "or a flow from noise to data, so keep that scheduler. If they do, set the config's "
             '"_class_name" to "DDIMScheduler" or "FlowMatchEulerDiscreteScheduler"'
         )
-    meaning = _KNOWN[_owner_among(known, config)] if known else {}
-    if known and meaning.get("model_kind") != "ancestral-flow":  # else it is another's leftover
+    meaning = _KNOWN[_short(known[0])]
+    if any(_KNOWN[_short(each)] != meaning for each in known):
+        meaning = _KNOWN[_short(maker_among(known, config))]
+    if meaning.get("model_kind") != "ancestral-flow":  # else it is another's leftover
         config = {key: value for key, value in config.items() if key != "eta"}
-    return {**config, "model_kind": None, **meaning} if known else config
+    return {**config, "model_kind": None, **meaning}
 
 
-def _owner_among(names: Sequence[str], config: Config) -> str:
-    """LCM's and TCD's keys are the same, so only the scheduler that holds a config can tell."""
-    if all(_KNOWN[name] == _KNOWN[names[0]] for name in names):
-        return names[0]
-    classes = {f"{name}Scheduler": name for name in names}
-    owners = (each for each in gc.get_objects() if type(each).__name__ in classes)
-    found = (classes[type(each).__name__] for each in owners if each.config is config)
-    return next(found, names[0])
-
-
-def _classes_with_keys(config: Config) -> Sequence[str]:
-    """A scheduler that was never saved has no class name, but its arguments lead its config."""
-    if "_use_default_values" not in config and not diffusers_class(config):
-        return ()
-    keys, classes = [key for key in config if not key.startswith("_")], _classes_by_arguments()
-    leads = (frozenset(keys[:count]) for count in range(len(keys), 0, -1))
-    return next((classes[lead] for lead in leads if lead in classes), ())
-
-
-@cache
-def _classes_by_arguments() -> dict[frozenset[str], list[str]]:
-    from diffusers import schedulers
-
-    classes: dict[frozenset[str], list[str]] = {}
-    for name in dir(schedulers):
-        if name.endswith("Scheduler") and not name.startswith("Flax"):
-            arguments = inspect.signature(getattr(schedulers, name).__init__).parameters
-            classes.setdefault(frozenset(arguments) - {"self", "kwargs"}, []).append(name)
-    return classes
+def _short(name: str) -> str:
+    return name.removeprefix("Flax").removesuffix("Scheduler")
 
 
 def kind_of(config: Config) -> str | None:
@@ -165,7 +144,7 @@ def read_config(config: Config) -> tuple[Schedule, str, Clock]:
     prediction = _VP_PREDICTIONS[one_of("prediction_type", named or "epsilon", _VP_PREDICTIONS)]
     if given:
         return given, prediction, Clock(count - 1, -1, floor=0)
-    betas = _betas(config, count)
+    betas = read_betas(config)
     return VP(betas=betas), prediction, Clock(len(betas) - 1, -1, floor=0)
 
 
@@ -204,7 +183,8 @@ def is_flow(config: Config) -> bool:
     )
 
 
-def _betas(config: Config, count: int) -> Array:
+def read_betas(config: Config) -> Array:
+    count = config.get("num_train_timesteps", 1000)
     start, end = config.get("beta_start", 1e-4), config.get("beta_end", 0.02)
     kinds = ("linear", "scaled_linear", "squaredcos_cap_v2", "sigmoid", "exp")
     if config.get("trained_betas") is not None:

@@ -25,4 +25,7 @@ def threshold_of(config: Config) -> Threshold | None:
     if not config.get("thresholding"):
         return None
     defaults = {"dynamic_thresholding_ratio": 0.995, "sample_max_value": 1.0}
-    return Threshold(*(positive_number(key, config.get(key, defaults[key])) for key in defaults))
+    ratio, highest = (positive_number(key, config.get(key, defaults[key])) for key in defaults)
+    if ratio > 1:
+        raise ValueError(f"dynamic_thresholding_ratio is a quantile, as in 0.995, not {ratio:g}")
+    return Threshold(ratio, highest)

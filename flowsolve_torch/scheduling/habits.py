@@ -1,18 +1,35 @@
 """What the calling pipeline does with a scheduler, where neither config nor arguments tell it.
 
-A pipeline is written for its stock scheduler, and some lean on more than the common interface. They
-are known by class, on the call stack of `set_timesteps`. Any other caller has no habits.
+A pipeline is written for its stock scheduler, and some lean on more than the common interface.
+diffusers tells a scheduler neither which pipeline drives it nor with what arguments, so both are
+read off this thread's stack, once a run and never in a step. Any other caller has no habits.
 """
 
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from flowsolve.equations.settings import Setting
+from flowsolve_torch.models.configs import Config
+from flowsolve_torch.models.dialects import diffusers_class
 from flowsolve_torch.models.identity import landmarks_of, read_landmarks
 
 Locals = Mapping[str, Any]
-_DEPTH = 8
+_BASES = {"DiffusionPipeline", "ModularPipeline"}
+
+STEP_SHARES = (
+    *("control_guidance_start", "control_guidance_end", "adapter_conditioning_factor"),
+    *("cfg_trunc_ratio", "cfg_interval_start", "cfg_interval_end"),
+    "gligen_scheduled_sampling_beta",
+)
+"""Arguments that turn something on or off after a share of the steps. At 0 and 1 they do not."""
+STEP_COUNTS = (
+    *("skip_guidance_layers", "guidance_schedule", "num_temporal_reasoning_steps", "start_step"),
+    *("max_iter_to_alter", "edit_warmup_steps", "edit_cooldown_steps", "sld_warmup_steps"),
+)
+"""Arguments that tie something to certain steps, if they are set."""
 
 
 class Habit(NamedTuple):
@@ -86,18 +103,46 @@ def habit_of(pipeline: type) -> Habit:
     return next((HABITS[name] for name in names if name in HABITS), Habit())
 
 
-class Caller:
-    """The call of a pipeline that is in progress, if any. It keeps none of its tensors."""
+def _picks_steps(call: Locals) -> bool:
+    """Whether the call means a noise level by a step's index, as `control_guidance_end=0.5` does.
 
-    def __init__(self) -> None:
+    So do diffusers' own callbacks, which all cut something off, and a guider with a start or stop.
+    """
+    guider = getattr(getattr(call.get("self"), "guider", None), "config", None) or {}
+    shares = [*map(call.get, STEP_SHARES), *map(guider.get, ("start", "stop"))]
+    counts = [*map(call.get, STEP_COUNTS), guider.get("adaptive_projected_guidance_start_step")]
+    return (
+        any(0 < share < 1 for each in shares if each is not None for share in np.ravel(each))
+        or any(each is not None and (not isinstance(each, int) or each) for each in counts)
+        or diffusers_class(call.get("callback_on_step_end")) is not None
+    )
+
+
+def _looks_up_timesteps(call: Locals) -> bool:
+    """Whether the pipeline's UNet has a learned embedding for each whole timestep."""
+    config = getattr(getattr(call.get("self"), "unet", None), "config", None)
+    return getattr(config, "time_embedding_type", None) == "learned"
+
+
+class Caller:
+    """What the pipeline needs of a scheduler with this config. It keeps none of its tensors.
+
+    A user's own loop needs nothing, even in the callback of a pipeline with another scheduler.
+    """
+
+    def __init__(self, config: Config) -> None:
         call = _pipeline_locals()
+        if call and not _has_scheduler(call["self"], config):
+            call = {}
         habit = habit_of(type(call.get("self")))
         if habit.refusal:
             raise ValueError(
                 f"{type(call['self']).__name__} is not supported, as {habit.refusal}; keep its "
                 "stock scheduler"
             )
-        self.keeps_stock_nodes, self.has_whole_timesteps, self.drops_last, self.reshapes = habit[:4]
+        self.keeps_stock_nodes = habit.keeps_stock_nodes or _picks_steps(call)
+        self.has_whole_timesteps = habit.has_whole_timesteps or _looks_up_timesteps(call)
+        self.drops_last, self.reshapes = habit.drops_last, habit.reshapes
         self.kind, self.mu = habit.kind(call), habit.mu(call)
         self.generator = call.get("generator")
         """Many flow pipelines do not pass it on to `step`."""
@@ -121,17 +166,27 @@ def pipeline_setting() -> Setting:
     )
 
 
+def _has_scheduler(pipeline: object, config: Config) -> bool:
+    """A scheduler is known by its config, which its copies and its wrappers share."""
+    parts = (part for name, part in vars(pipeline).items() if "scheduler" in name)
+    configs = (getattr(part, "config", None) for part in parts)
+    return any(isinstance(each, Mapping) and {**each} == {**config} for each in configs)
+
+
 def _pipeline_locals() -> Locals:
-    """Of the nearest pipeline's outermost method, which has the user's arguments."""
-    found: Locals = {}
+    """Those of the nearest pipeline's methods, out to its `__call__`. The nearest value wins."""
+    found: dict[str, Any] = {}
     frame = inspect.currentframe()
-    for _ in range(_DEPTH):
-        if not (frame := frame and frame.f_back):
-            break
+    while frame := frame and frame.f_back:
         if frame.f_code.co_varnames[:1] != ("self",):
             continue
         owner = frame.f_locals.get("self")
-        is_pipeline = any(kind.__name__ == "DiffusionPipeline" for kind in type(owner).__mro__)
-        if is_pipeline and found.get("self", owner) is owner:
-            found = {**found, **frame.f_locals}
-    return found
+        if owner is not found.get("self", owner):
+            continue
+        if _BASES.isdisjoint(kind.__name__ for kind in type(owner).__mro__):
+            continue
+        found = {**frame.f_locals, **found}
+        if frame.f_code.co_name == "__call__":
+            break
+    inputs = getattr(found.get("state"), "values", None)  # a modular pipeline's arguments
+    return {**inputs, **found} if isinstance(inputs, Mapping) else found

@@ -1,7 +1,7 @@
 """From what a pipeline passes to `set_timesteps`, and from a flow's config, to a grid's nodes."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -9,10 +9,10 @@ import numpy as np
 
 from flowsolve.arrays.aliases import Array
 from flowsolve.checks import finite_numbers
-from flowsolve.equations.schedules import RF, Schedule
-from flowsolve.plans.grids import Beta, Karras, LogSNR, grid_nodes, shift_levels
+from flowsolve.equations.schedules import RF, VP, Schedule
+from flowsolve.plans.grids import Karras, grid_nodes, shift_levels
 from flowsolve_torch.models.clock import Dial
-from flowsolve_torch.models.configs import read_shift, shift_for
+from flowsolve_torch.models.configs import read_betas, read_shift, shift_for
 
 LEAST_ALPHA = 2.0**-12  # diffusers' stand-in for zero terminal SNR, which keeps sigmas finite
 DISTILLED_STEPS = 8
@@ -67,12 +67,6 @@ def stock_nodes(
     uniform: list[float] = np.linspace(0, 1, steps + 1).tolist()
     if isinstance(schedule, RF) or not 1 < steps < clock.noise:
         return uniform
-    if config.get("use_karras_sigmas"):
-        return grid_nodes(Karras(), steps, (0.0, 1.0), schedule)
-    if config.get("use_exponential_sigmas") or config.get("use_lu_lambdas"):
-        return grid_nodes(LogSNR(), steps, (0.0, 1.0), schedule)
-    if config.get("use_beta_sigmas"):
-        return grid_nodes(Beta(), steps, (0.0, 1.0), schedule)
     count = steps + ("solver_order" in config)  # the multistep ones lay one more, and drop it
     if config.get("timestep_spacing") == "leading":
         stride = (clock.noise + 1) // count
@@ -80,8 +74,66 @@ def stock_nodes(
     elif config.get("timestep_spacing") == "linspace":
         readings = np.linspace(clock.noise, 0, count)
     else:
-        return uniform
-    return [*map(clock.time_at, readings[:steps].tolist()), 1.0]
+        readings = clock(np.array(uniform))
+    nodes = [*map(clock.time_at, readings[:steps].tolist()), 1.0]
+    # The multistep ones respace the whole table, and the others the range of these nodes.
+    ends = (0.0, schedule.last_time) if "solver_order" in config else (nodes[0], nodes[-2])
+    high, low = (_ratio(schedule, t) for t in ends)
+    ratios = _respaced(config, high, low or _ratio(schedule, nodes[-2]), steps)
+    if ratios is None:
+        return nodes
+    if ratios[0] > (highest := _ratio(schedule, 0.0)) / _ROUNDED:
+        ratios = _respaced({**config, "sigma_max": highest}, highest, ratios[-1], steps)
+        ratios[0] = math.inf  # the table's very start
+    return [*(schedule.time_at(-math.log(ratio)) for ratio in ratios), 1.0]
+
+
+def respaced_flow_nodes(
+    config: Mapping[str, Any], shifted: Sequence[float], is_count: bool, mu: float | None
+) -> Sequence[float] | None:
+    """The stock nodes under `use_karras_sigmas` and its like; None without them."""
+    steps = len(shifted) - 1
+    if not any(map(config.get, _SPACINGS)):
+        return None
+    if config.get("use_flow_sigmas"):  # in sigma / alpha, over a table that it has no other use for
+        table = VP(betas=read_betas({"beta_schedule": "linear", **config}))
+        ratios = _respaced(config, _ratio(table, 0.0), _ratio(table, table.last_time), steps)
+        return [*(1 / (1 + ratios)), 1.0]
+    low = 1 - shifted[-2]
+    if is_count and not config.get("shift_terminal"):  # it ends at the last timestep, shifted
+        shift = shift_for(config, mu) or (read_shift(config) or 1.0) ** 2
+        low = shift_levels(1 / config["num_train_timesteps"], shift)
+    return [*(1 - _respaced(config, 1 - shifted[0], low, steps)), 1.0]
+
+
+def _ratio(schedule: Schedule, t: float) -> float:
+    alpha, sigma = schedule.scales(t)
+    return sigma / (alpha or LEAST_ALPHA)
+
+
+def _respaced(config: Mapping[str, Any], high: float, low: float, count: int) -> Array:
+    """Levels from `high` to `low`, or between the config's own ends; None without a spacing."""
+    high, low = config.get("sigma_max") or high, config.get("sigma_min") or low
+    spacings = (spacing for key, spacing in _SPACINGS.items() if config.get(key))
+    return next((spacing(high, low, count) for spacing in spacings), None)
+
+
+def _karras_levels(high: float, low: float, count: int) -> Array:
+    return np.linspace(high ** (1 / 7), low ** (1 / 7), count) ** 7
+
+
+def _beta_levels(high: float, low: float, count: int) -> Array:
+    from scipy.special import betaincinv
+
+    return low + (high - low) * betaincinv(0.6, 0.6, np.linspace(1, 0, count))
+
+
+_SPACINGS: dict[str, Callable[[float, float, int], Array]] = {
+    "use_karras_sigmas": _karras_levels,
+    "use_exponential_sigmas": np.geomspace,
+    "use_lu_lambdas": np.geomspace,
+    "use_beta_sigmas": _beta_levels,
+}
 
 
 def karras_nodes(steps: int, r_min: float, r_max: float) -> Sequence[float]:

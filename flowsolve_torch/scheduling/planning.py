@@ -73,12 +73,12 @@ class Planner(NamedTuple):
         return Timetable(setting, solver, plan, stock)
 
     def _layout(self, request: Request, keeps_stock: bool) -> tuple[Layout, Nodes | None]:
-        """Where the nodes go; and the stock ones, if the solver lays its own in their place."""
+        """Where the nodes go; and the stock ones, if others are laid in their place."""
         family, solver, steps = self.family, self.solver, request.steps
         if self.grid is not None or not solver.needs_steps:
             return Layout(steps, grid=self.grid), None
         named = family.named_nodes(request, solver)
-        stock = named or family.stock_nodes(steps)
+        stock = family.respaced(request, named) if named else family.stock_nodes(steps)
         lays_own = named is None
         if solver.prefers_own_grid and request.timesteps is None:
             if steps > DISTILLED_STEPS or solver.is_fitted:
@@ -87,6 +87,8 @@ class Planner(NamedTuple):
                 lays_own = lays_own and stock[0] > 0
         if lays_own and not keeps_stock:
             return Layout(steps), stock
+        if named and stock is not named and not (keeps_stock or solver.prefers_own_grid):
+            return Layout(times=named), stock
         return Layout(times=stock), None
 
     def _check_mu(self, mu: float | None) -> None:

@@ -13,12 +13,17 @@ from flowsolve.registry import Registry
 from flowsolve.solvers import SOLVERS
 from flowsolve.solvers.runge_kutta import RungeKutta
 from flowsolve.solvers.unipc import UniPC
-from flowsolve_torch.models.configs import SHIFT_KEYS, UNSUPPORTED, is_flow, read_shift
+from flowsolve_torch.models.configs import (
+    OPTIONAL_KEYS,
+    OWN_KEYS,
+    SHIFT_KEYS,
+    UNSUPPORTED,
+    is_flow,
+    read_shift,
+)
 
 VERSION = 2
 """Version 2 adds `model_kind` and the optional keys."""
-_OWN_KEYS = ("solver", "grid", "plan_mu")
-_OPTIONAL_KEYS = ("eta", "inverse", "schedule", "project", "whole_timesteps")
 _MODEL_KEYS = (
     *("num_train_timesteps", "prediction_type", "beta_schedule", "beta_start", "beta_end"),
     *("trained_betas", "rescale_betas_zero_snr", "snr_shift_scale", "use_flow_sigmas"),
@@ -28,6 +33,7 @@ _MODEL_KEYS = (
     *("thresholding", "dynamic_thresholding_ratio", "sample_max_value"),
     *("sigma_data", "sigma_min", "sigma_max", "timestep_type"),
 )
+_FLOW_SWITCHES = ("stochastic_sampling", "invert_sigmas", "use_dynamic_shifting", "shift_terminal")
 _REGISTRIES: dict[str, Registry[Any]] = {"solver": SOLVERS, "grid": GRIDS, "schedule": SCHEDULES}
 # A file can name only these classes.
 _TYPES: dict[str, type] = {
@@ -44,9 +50,9 @@ def make_config(old: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str,
         )
     _check_options(old, options)
     if old.get("flowsolve_version") == 1:  # it ran ordinary models only, and ignored an old eta
-        old = {key: value for key, value in old.items() if key not in _OPTIONAL_KEYS}
+        old = {key: value for key, value in old.items() if key not in OPTIONAL_KEYS}
 
-    config: dict[str, Any] = {"num_train_timesteps": 1000, **dict.fromkeys(_OWN_KEYS), **old}
+    config: dict[str, Any] = {"num_train_timesteps": 1000, **dict.fromkeys(OWN_KEYS), **old}
     if "solver" in options:  # what went with the old solver does not bind a new one
         config["plan_mu"] = None
         if (solver := restore(options, "solver")) and solver.fixed_steps:
@@ -59,10 +65,10 @@ def make_config(old: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str,
         config.setdefault("prediction_type", "flow_prediction")
         shift = read_shift(options) or read_shift(config)
         config.update({key: shift for key in SHIFT_KEYS if key in config})
-    config.pop("_class_name", None)
+    config["_class_name"] = "Scheduler"  # a stock scheduler that is built from this puts its own
     # diffusers leaves the keys in this list behind when it builds another scheduler.
     defaulted = {*old.get("_use_default_values", ())} - {*options, *SHIFT_KEYS}
-    ours = {*_OWN_KEYS, "model_kind", *_OPTIONAL_KEYS}
+    ours = {*OWN_KEYS, "model_kind", *OPTIONAL_KEYS}
     if config.get("model_kind") == "ancestral-flow":  # its stock scheduler has an eta too
         ours.remove("eta")
     config["_use_default_values"] = sorted({*defaulted, *ours, "flowsolve_version"})
@@ -73,17 +79,37 @@ def _check_options(old: Mapping[str, Any], options: Mapping[str, Any]) -> None:
     """An option is never ignored, and never turns a VP model into a flow in passing."""
     for name in options:
         if name not in UNSUPPORTED:
-            one_of("scheduler option", name, _OWN_KEYS + _OPTIONAL_KEYS + _MODEL_KEYS)
+            one_of("scheduler option", name, OWN_KEYS + OPTIONAL_KEYS + _MODEL_KEYS)
     unshifted = {**old, **{key: each for key, each in options.items() if key not in SHIFT_KEYS}}
     is_vp = "beta_schedule" in unshifted and not is_flow(unshifted)
     if is_vp and options.keys() & SHIFT_KEYS:
         raise ValueError("a shift is for flows, and this config is VP; use grid=fs.Shifted(shift)")
+    if is_vp and (switched := [key for key in _FLOW_SWITCHES if options.get(key)]):
+        raise ValueError(f"{switched[0]} is for flows, and this config is VP; leave it out")
+    for key in ("inverse", "whole_timesteps"):
+        if options.get(key) not in (None, False, True):
+            raise TypeError(f"{key} must be True or False, not {options[key]!r}")
+    if not (options.get("project") is None or callable(options["project"])):
+        raise TypeError(f"project must be a function of (data, t), not {options['project']!r}")
     is_vp_type = options.get("prediction_type") in ("epsilon", "v_prediction")
     if is_vp_type and is_flow({**old, **options}) and not unshifted.get("use_flow_sigmas"):
         raise ValueError(
             "this config is a flow, which predicts its velocity; leave prediction_type= out, or "
             "add use_flow_sigmas=True for one that predicts the noise"
         )
+
+
+def edits_to(config: Mapping[str, Any], before: Mapping[str, Any]) -> dict[str, Any]:
+    """diffusers' configs take assignments, and its schedulers obey `config.shift = 5`."""
+    entries = (*config.items(), *getattr(config, "__dict__", {}).items())
+    edits = {
+        key: _plain(value)
+        for key, value in entries
+        if not key.startswith("_") and value is not before.get(key)
+        if _plain(value) != before.get(key)
+    }
+    shift = read_shift(edits)
+    return {**edits, **{key: shift for key in SHIFT_KEYS if shift and key in config}}
 
 
 def restore(config: Mapping[str, Any], key: str) -> Any:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from flowsolve.arrays.aliases import Array
+from flowsolve.equations.schedules import VP
 from flowsolve_torch.scheduling.families.base import Family
 
 
@@ -51,6 +52,11 @@ class StockAttributes:
 
     def get_velocity(self, sample: Tensor, noise: Tensor, timesteps: Array) -> Tensor:
         """alpha noise - sigma data, the target of v-prediction."""
+        if not isinstance(self._family.schedule, VP):
+            raise ValueError(
+                "get_velocity is for VP models, and this config is not one; a flow's target is "
+                "noise - sample"
+            )
         readings = torch.as_tensor(timesteps).flatten().tolist()
         alpha, sigma = self._scales([*map(self._family.clock.time_at, readings)], sample)
         return (alpha * noise - sigma * sample).to(sample.dtype)

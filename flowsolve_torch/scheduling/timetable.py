@@ -56,7 +56,7 @@ class Timetable:
     def __init__(
         self, setting: Setting, solver: Solver, plan: Plan, stock: Sequence[float] | None
     ) -> None:
-        """`stock` are the stock scheduler's nodes, if the solver laid its own in their place."""
+        """`stock` are the stock scheduler's nodes, if others were laid in their place."""
         self._setting, self._ode, self._clock = setting, setting.ode, setting.clock
         self._solver, self._plan, self.stages = solver, plan, calls_a_step(setting.ode, solver)
         self._stock = stock if plan.calls == plan.steps * self.stages else None
@@ -98,6 +98,21 @@ class Timetable:
     def rounds_to(self, call: int, reading: float) -> bool:
         """Whether the call's timestep is this, but for rounding to an integer or to bf16."""
         return abs(self._readings[call] - reading) <= 1 + abs(reading) / 256
+
+    def check_turn(self, call: int, timestep: object, timesteps: Tensor) -> None:
+        """Refuse a timestep that was skipped to or repeated, if that can be told on the host."""
+        if isinstance(timestep, Tensor):
+            if torch.compiler.is_compiling() or timestep.storage_offset() == call:
+                return
+            if timestep.untyped_storage() is not timesteps.untyped_storage():
+                return
+        elif not isinstance(timestep, int | float) or self.rounds_to(call, timestep):
+            return
+        raise ValueError(
+            f"the run is at timesteps[{call}], and was given another; step takes one call for each "
+            "of scheduler.timesteps, in order. To begin again call set_timesteps, and to try a "
+            "step out, take it on copy.deepcopy(scheduler)"
+        )
 
     def locate(self, timestep: float | Tensor, timesteps: Tensor) -> int:
         """The call that a run's first timestep stands for.

@@ -20,7 +20,7 @@ from pathlib import Path
 import diffusers
 
 import flowsolve_torch as ft
-from flowsolve_torch.scheduling.habits import HABITS
+from flowsolve_torch.scheduling.habits import HABITS, STEP_COUNTS, STEP_SHARES
 
 DISCRETE = re.compile("Amused|VQDiffusion|BlockRefinement")
 STAND_INS = {"KarrasDiffusionSchedulers": "DDIMScheduler", "SchedulerMixin": "DDIMScheduler"}
@@ -31,6 +31,8 @@ ORDINARY = {
     *("config", "set_timesteps", "timesteps", "step", "order", "init_noise_sigma"),
     *("scale_model_input", "add_noise", "scale_noise", "set_begin_index", "register_to_config"),
 }
+NOT_LEVELS = {"self", "timesteps", "num_inference_steps", "callback_steps", "images", "prompt"}
+"""Arguments that an index is compared with, but not to pick a noise level."""
 SUSPECT = {
     "class": r"(isinstance|type)\((self\.)?\w*scheduler\b|scheduler\.__class__\.__name__ not in",
     "drops last": r"timesteps\[:-1\]",
@@ -72,6 +74,17 @@ REVIEWED = {
     """,
     ("whole timestep", "its habit gives them"): "StableCascadeDecoder StableCascadePrior",
     ("own noising", "its habit keeps the stock nodes, whole"): "KandinskyImg2Img",
+    **{
+        (
+            f"step index by skip_layer_guidance_{end}",
+            "skip_guidance_layers keeps the stock nodes",
+        ): "StableDiffusion3"
+        for end in ("start", "stop")
+    },
+    (
+        "step index by thresholds",
+        "max_iter_to_alter keeps the stock nodes",
+    ): "StableDiffusionAttendAndExcite",
     ("_step_index=", "the step is taken back"): "CosmosTextToWorld CosmosVideoToWorld",
     ("_get_conditioning_c_in", "it is provided"): "CosmosVideoToWorld",
     **{
@@ -92,7 +105,8 @@ def pipeline_classes():
             continue
         body = ast.parse(text).body
         lines = text.splitlines()
-        for each in body:
+        methods = [each for top in body if isinstance(top, ast.ClassDef) for each in top.body]
+        for each in (*body, *methods):
             each.text = "\n".join(lines[each.lineno - 1 : each.end_lineno])
         helpers = [each for each in body if isinstance(each, ast.FunctionDef)]
         helpers = [each for each in helpers if each.name != "retrieve_timesteps"]
@@ -127,16 +141,33 @@ def stock_of(name, nodes):
 
 def uses(nodes):
     """The scheduler's attributes that the code reads, "method(argument)", and suspect patterns."""
-    found = set()
-    for node in (each for top in nodes if "scheduler" in top.text for each in ast.walk(top)):
+    found, arguments = set(), call_arguments(nodes) - NOT_LEVELS - {*STEP_COUNTS, *STEP_SHARES}
+    parts = (
+        each for top in nodes for each in (top.body if isinstance(top, ast.ClassDef) else [top])
+    )
+    for node in (each for part in parts if "scheduler" in part.text for each in ast.walk(part)):
         if isinstance(node, ast.Call) and is_on_scheduler(node.func):
             found |= {f"{node.func.attr}({each.arg})" for each in node.keywords if each.arg}
         elif isinstance(node, ast.Call) and getattr(node.func, "id", "") == "retrieve_timesteps":
             found |= {f"set_timesteps({each.arg})" for each in node.keywords if each.arg}
         elif is_on_scheduler(node):
             found.add(node.attr + "=" * isinstance(node.ctx, ast.Store))
+        elif isinstance(node, ast.Compare) and "i" in (names := names_in(node)):
+            found |= {f"step index by {name}" for name in names & arguments}
     code = "\n".join(node.text for node in nodes)
     return found | {name for name, pattern in SUSPECT.items() if re.search(pattern, code)}
+
+
+def call_arguments(nodes):
+    methods = (each for node in nodes if isinstance(node, ast.ClassDef) for each in node.body)
+    calls = (each for each in methods if getattr(each, "name", "") == "__call__")
+    return {argument.arg for call in calls for argument in call.args.args}
+
+
+def names_in(node):
+    """Those in its arithmetic and calls, but not in what it indexes."""
+    parts = () if isinstance(node, ast.Subscript) else ast.iter_child_nodes(node)
+    return {node.id} if isinstance(node, ast.Name) else set().union(*map(names_in, parts))
 
 
 def is_on_scheduler(node):

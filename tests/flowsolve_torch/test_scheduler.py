@@ -309,6 +309,24 @@ def test_misuse_is_named():
         scheduler.add_noise(x, x, np.array([1500]))
 
 
+@pytest.mark.parametrize("read", [lambda each: each, torch.Tensor.tolist])
+@pytest.mark.parametrize("order", [slice(None, None, 2), slice(None)])
+def test_a_timestep_that_is_skipped_to_or_repeated_is_refused(order, read):
+    with torch.inference_mode():
+        scheduler = planned(20, SD_BETAS)
+        timesteps = list(read(scheduler.timesteps))[order]
+        with pytest.raises(ValueError, match="in order"):
+            run(scheduler, timesteps=[*timesteps[:2], *timesteps[1:]])
+
+
+def test_what_step_would_misread_is_refused():
+    x = torch.ones(1)
+    with pytest.raises(TypeError, match="by name"):
+        planned(4).step(x, 1000, x, 0.5)
+    with pytest.raises(TypeError, match="the same noise"):
+        planned(4, eta=1.0).step(x, 1000, x, generator=0)
+
+
 @pytest.mark.parametrize(
     "solver", [fs.make_plan(gaussian.flow(), steps=6), fs.UniPC(5, start="full")]
 )

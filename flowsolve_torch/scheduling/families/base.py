@@ -8,7 +8,7 @@ from flowsolve.arrays.aliases import Array
 from flowsolve.equations.flow import FlowODE
 from flowsolve.equations.schedules import Schedule
 from flowsolve.plans.solver import Eta, Solver, choose_solver
-from flowsolve_torch.models.clock import Dial, falls
+from flowsolve_torch.models.clock import Clock, Dial, falls
 from flowsolve_torch.models.configs import Config, has_variance, read_config
 from flowsolve_torch.models.outputs import OutputFormat
 from flowsolve_torch.scheduling.nodes import LEAST_ALPHA, design_scale, passed_nodes, stock_nodes
@@ -58,6 +58,8 @@ class Family:
     @cached_property
     def signal_powers(self) -> list[float]:
         """alpha^2 at each whole timestep."""
+        if not isinstance(self.clock, Clock):
+            raise AttributeError("an EDM model has no table of alphas")
         count = min(self.config["num_train_timesteps"], abs(self.clock.noise - self.clock.data))
         return [self.schedule.scales(self.clock.time_at(i))[0] ** 2 for i in range(int(count))]
 
@@ -86,6 +88,10 @@ class Family:
     def named_nodes(self, request: Request, solver: Solver) -> Nodes | None:
         """The nodes that the pipeline or the config asks for, if any."""
         return request.passed
+
+    def respaced(self, request: Request, named: Nodes) -> Nodes:
+        """Where the stock scheduler would put the named nodes."""
+        return named
 
     def is_negotiable(self, request: Request) -> bool:
         """Whether the named nodes stand only for a count, so that a solver may lay better ones."""

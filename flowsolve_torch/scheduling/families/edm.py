@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 import numpy as np
+from array_api_compat import array_namespace
 
 from flowsolve.arrays.aliases import Array
 from flowsolve.checks import finite_numbers, one_of, positive_number
@@ -29,7 +30,7 @@ class EDM(Family):
         self.lowest, self.highest = (positive_number(*each) for each in self._range().items())
         self.data_std = positive_number("sigma_data", config.get("sigma_data", 1.0))
         self.schedule = VE(self.highest)
-        self.clock = SigmaClock(self.highest, self._reading_at, self._sigma_at)
+        self.clock = SigmaClock(self.highest, self.reading_at, self._sigma_at)
         self.init_noise_sigma = self._start()
 
     def _range(self) -> dict[str, object]:
@@ -38,13 +39,13 @@ class EDM(Family):
     def _start(self) -> float:
         return math.hypot(self.highest, 1)
 
-    def _reading_at(self, sigma: Array) -> Array:
-        return np.log(sigma) / 4
+    def reading_at(self, sigma: Array) -> Array:
+        return array_namespace(sigma).log(sigma) / 4
 
     def _sigma_at(self, reading: float) -> float:
         return math.exp(4 * reading)
 
-    def _data_weights(self, alpha: float, sigma: float) -> tuple[float, float]:
+    def data_weights(self, alpha: float, sigma: float) -> tuple[float, float]:
         signs = {"epsilon": 1, "v_prediction": -1}
         sign = signs[one_of("prediction_type", self.config.get("prediction_type"), signs)]
         share = self.data_std * self.input_scale(sigma)
@@ -54,7 +55,7 @@ class EDM(Family):
         return (sigma**2 + self.data_std**2) ** -0.5
 
     def ode(self, request: Request | None = None) -> FlowODE:
-        return Denoiser(NoModel(), self.schedule, self._data_weights, design_scale(self.schedule))
+        return Denoiser(NoModel(), self.schedule, self.data_weights, design_scale(self.schedule))
 
     def on_stock_nodes(self, solver: Solver) -> Solver:
         return (
@@ -95,8 +96,8 @@ class EDMEuler(EDM):
 class CosineEDM(EDM):
     """Stable Audio's time is the angle whose tangent is sigma, in right angles."""
 
-    def _reading_at(self, sigma: Array) -> Array:
-        return np.arctan(sigma) * 2 / math.pi
+    def reading_at(self, sigma: Array) -> Array:
+        return array_namespace(sigma).atan(sigma) * 2 / math.pi
 
     def _sigma_at(self, reading: float) -> float:
         return math.tan(reading * math.pi / 2)
@@ -127,7 +128,7 @@ class ContinuousEuler(EDM):
 class Upscaler(ContinuousEuler):
     """The latent upscaler's pipeline works out the data itself, from `sigmas`."""
 
-    def _data_weights(self, alpha: float, sigma: float) -> tuple[float, float]:
+    def data_weights(self, alpha: float, sigma: float) -> tuple[float, float]:
         return (1.0, -sigma) if self.config.get("prediction_type") == "epsilon" else (0.0, 1.0)
 
 
@@ -136,13 +137,13 @@ class Cosmos2(EDM):
 
     scales_input = False
 
-    def _reading_at(self, sigma: Array) -> Array:
+    def reading_at(self, sigma: Array) -> Array:
         return self.config["num_train_timesteps"] * sigma
 
     def _sigma_at(self, reading: float) -> float:
         return float(reading / self.config["num_train_timesteps"])
 
-    def _data_weights(self, alpha: float, sigma: float) -> tuple[float, float]:
+    def data_weights(self, alpha: float, sigma: float) -> tuple[float, float]:
         return 1.0, -sigma
 
 

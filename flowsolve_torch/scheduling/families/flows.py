@@ -12,7 +12,13 @@ from flowsolve.solvers.unipc import UniPC
 from flowsolve_torch.models.clock import Clock, Dial
 from flowsolve_torch.models.configs import read_shift, shift_for
 from flowsolve_torch.scheduling.families.base import Family, Nodes, Request
-from flowsolve_torch.scheduling.nodes import flow_nodes, is_stock, karras_nodes, passed_nodes
+from flowsolve_torch.scheduling.nodes import (
+    flow_nodes,
+    is_stock,
+    karras_nodes,
+    passed_nodes,
+    respaced_flow_nodes,
+)
 from flowsolve_torch.scheduling.stepping import NoModel
 
 _LEAST_SIGMA = 1e-3
@@ -43,6 +49,12 @@ class Flow(Family):
         return flow_nodes(
             self.config, request.steps, request.passed, request.mu, request.shift, as_published
         )
+
+    def respaced(self, request: Request, named: Nodes) -> Nodes:
+        is_plain = self.is_negotiable(request) and request.timesteps is request.shift is None
+        if not is_plain or request.steps == 1:
+            return named
+        return respaced_flow_nodes(self.config, named, request.passed is None, request.mu) or named
 
     def is_negotiable(self, request: Request) -> bool:
         return is_stock(request.passed) and not request.use_kerras_sigma

@@ -54,9 +54,10 @@ class Consistency(Family):
 
     def solver(self, chosen: Solver | None, eta: Eta | None) -> Solver:
         if chosen not in (None, *(SOLVERS.resolve(name) for name in ("default", "euler", "ddim"))):
+            other = ". To solve its ODE regardless, pass stochastic_sampling=False"
             raise ValueError(
-                "this config's model is distilled for steps of its own; leave solver= out. To "
-                "solve a flow's ODE regardless, pass stochastic_sampling=False"
+                "this config's model is distilled for steps of its own; leave solver= out"
+                + (other if self.config.get("stochastic_sampling") else "")
             )
         return self._jumps(eta)
 

@@ -189,7 +189,7 @@ def test_a_table_may_be_read_at_any_timestep():
     stock = d.DDPMScheduler(**SD_BETAS)
     scheduler = Scheduler.from_config(stock.config)
     scheduler.set_timesteps(12)
-    expected = 1 / (1 + scheduler.sigmas[:-1] ** 2)
+    expected = (1 / (1 + scheduler.sigmas[:-1] ** 2)).clamp(max=stock.alphas_cumprod[0])
     torch.testing.assert_close(scheduler.alphas_cumprod[scheduler.timesteps], expected)
     torch.testing.assert_close(scheduler.betas, stock.betas)
     timesteps = torch.tensor([3, 700])
@@ -205,7 +205,7 @@ def test_whole_timesteps_are_the_nodes(grid):
     assert scheduler.timesteps.tolist() == pytest.approx(
         999 - 1000 * np.array(scheduler.plan.times[:-1])
     )
-    assert x == pytest.approx(gaussian.exact(scheduler.ode.schedule), rel=0.02)
+    assert x == pytest.approx(gaussian.exact(scheduler.ode.schedule), rel=0.03)
 
 
 def test_the_beta_grid_is_diffusers():

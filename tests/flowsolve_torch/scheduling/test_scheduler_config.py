@@ -220,6 +220,7 @@ def test_a_plan_refuses_another_run():
         ({**FLOW, "flowsolve_version": 3}, {}, "upgrade flowsolve"),
         ({**FLOW, "solver": {"type": "Path"}}, {}, "unknown solver type"),
         (SD_BETAS, {"shift": 3}, "this config is VP"),
+        (SD_BETAS, {"stochastic_sampling": True}, "this config is VP"),
         (FLOW, {"prediction_type": "epsilon"}, "this config is a flow"),
         (FLOW, {"solver_order": 3}, "choose from solver, grid"),
         (FLOW, {"solver": "eulr"}, "choose from .*euler"),
@@ -266,6 +267,46 @@ def test_a_class_that_means_something_else_is_refused_saved_or_not(name, tmp_pat
     for source in (stock, stock.config, dict(stock.config), stock.load_config(tmp_path)):
         with pytest.raises(ValueError, match="is not supported"):
             Scheduler.from_config(source)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("LCM", "lcm"),
+        ("TCD", "tcd"),
+        ("FlowMapEulerDiscrete", "flow-map"),
+        ("FlowMatchHeunDiscrete", None),
+    ],
+)
+def test_classes_with_the_same_keys_are_told_apart_or_refused(name, kind, tmp_path):
+    make = getattr(diffusers, f"{name}Scheduler")
+    spelt_out = make(**{key: each for key, each in make().config.items() if key[0] != "_"})
+    ours = Scheduler.from_config(DDIMScheduler().config, solver="heun")
+    ours.save_pretrained(tmp_path)
+    for config in (
+        dict(make().config),
+        spelt_out.config,
+        make.from_config(ours.config).config,
+        make.from_pretrained(tmp_path).config,
+    ):
+        assert Scheduler.from_config(config).config["model_kind"] == kind
+    with pytest.raises(ValueError, match="pass the scheduler itself"):
+        Scheduler.from_config(copy.copy(spelt_out.config))
+
+
+def test_an_assignment_to_the_config_is_obeyed():
+    scheduler = Scheduler.from_config({"shift": 7.0, "flow_shift": 7.0, "prediction_type": None})
+    scheduler.config.shift = 3.0
+    scheduler.config["prediction_type"] = "sample"
+    scheduler.set_timesteps(4)
+    assert (scheduler.sigmas.tolist(), scheduler.ode.prediction) == (SHIFTED, "data")
+
+
+def test_only_a_vp_model_has_a_table_and_a_v_target():
+    x = torch.ones(1)
+    assert not hasattr(Scheduler.from_config(diffusers.EDMEulerScheduler()), "alphas_cumprod")
+    with pytest.raises(ValueError, match="noise - sample"):
+        Scheduler.from_config(FLOW).get_velocity(x, x, 500)
 
 
 def test_the_old_scheduler_brings_the_shift_that_it_was_set_to():

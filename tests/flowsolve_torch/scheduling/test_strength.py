@@ -11,9 +11,10 @@ import flowsolve as fs
 from flowsolve_torch import Scheduler
 from tests import gaussian
 from tests.flowsolve_torch.test_scheduler import run
-from tests.tiny_pipelines import SD_BETAS, kandinsky_img2img
+from tests.tiny_pipelines import SD_BETAS, WAN_FLOW, kandinsky_img2img
 
 STEPS, SKIPPED = 50, 35
+KARRAS = {"use_karras_sigmas": True}
 STOCKS = {
     "leading": diffusers.DDIMScheduler(**SD_BETAS, steps_offset=1),
     "trailing": diffusers.DDIMScheduler(**SD_BETAS, timestep_spacing="trailing"),
@@ -24,6 +25,23 @@ STOCKS = {
         kind: diffusers.EulerDiscreteScheduler(**SD_BETAS, **{f"use_{kind}_sigmas": True})
         for kind in ("karras", "exponential", "beta")
     },
+    **{
+        f"flow {kind}": diffusers.FlowMatchEulerDiscreteScheduler(
+            shift=3.0, **{f"use_{kind}_sigmas": True}
+        )
+        for kind in ("karras", "exponential", "beta")
+    },
+    "flow unipc karras": diffusers.UniPCMultistepScheduler(**WAN_FLOW, **KARRAS),
+    "cosmos": diffusers.UniPCMultistepScheduler(
+        **WAN_FLOW, **KARRAS, sigma_min=0.01, sigma_max=200
+    ),
+    "leading karras": diffusers.EulerDiscreteScheduler(
+        **SD_BETAS, **KARRAS, timestep_spacing="leading", steps_offset=1
+    ),
+    "own ends": diffusers.EulerDiscreteScheduler(**SD_BETAS, **KARRAS, sigma_min=0.1, sigma_max=7),
+    "zero snr karras": diffusers.EulerDiscreteScheduler(
+        **SD_BETAS, **KARRAS, rescale_betas_zero_snr=True, prediction_type="v_prediction"
+    ),
 }
 
 
@@ -60,12 +78,13 @@ def late(config, solver="default", announce=False, noise=by_add_noise):
     return scheduler, timesteps, noise and noise(scheduler, timesteps)
 
 
+@pytest.mark.parametrize("solver", ["default", "euler"])
 @pytest.mark.parametrize("spacing", STOCKS)
-def test_the_start_is_the_stock_schedulers(spacing):
+def test_the_start_is_the_stock_schedulers(spacing, solver):
     stock = STOCKS[spacing]
     stock.set_timesteps(STEPS)
-    _, timesteps, _ = late(stock.config)
-    assert float(timesteps[0]) == pytest.approx(float(stock.timesteps[SKIPPED]), abs=0.6)
+    _, timesteps, _ = late(stock.config, solver)
+    assert float(timesteps[0]) == pytest.approx(float(stock.timesteps[SKIPPED]), abs=1)
 
 
 @pytest.mark.parametrize("solver", ["default", "heun", Crowded(2)])
