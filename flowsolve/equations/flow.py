@@ -13,6 +13,7 @@ from flowsolve.checks import one_of, positive_number
 from flowsolve.equations.base import ODE, evaluate
 from flowsolve.equations.frames import DATA, NOISE, Frame, LogSNRFrame, StraightFrame
 from flowsolve.equations.linear import LinearODE
+from flowsolve.equations.records import Record, record_of, schedule_of
 from flowsolve.equations.schedules import SCHEDULES, Schedule
 
 PREDICTIONS = ("velocity", "data", "noise", "v", "score")
@@ -26,6 +27,9 @@ Projection = Callable[[State, float], State]
 class FlowODE(ODE):
     """The probability-flow ODE of a model that predicts velocity, data, noise, v or score.
 
+    `schedule` and `prediction` are by default those that `ft.train` recorded in the model, or else
+    "rf" and "velocity".
+
     `shift` is the data's scale: the sigma / alpha by which about half of a sample is settled. It is
     the shift of SD3, Flux and Wan. It guides the default solver, and does not change the ODE.
     Without it, the scale is guessed from the size of a sample.
@@ -38,14 +42,16 @@ class FlowODE(ODE):
     def __init__(
         self,
         model: Model,
-        schedule: str | Schedule = "rf",
-        prediction: str = "velocity",
+        schedule: str | Schedule | None = None,
+        prediction: str | None = None,
         *,
         shift: float | None = None,
         project: Projection | None = None,
     ) -> None:
         super().__init__(model)
-        self.schedule = SCHEDULES.resolve(schedule)
+        record = record_of(model) if schedule is None or prediction is None else Record()
+        self.schedule = schedule_of(record) if schedule is None else SCHEDULES.resolve(schedule)
+        prediction = record.get("prediction", "velocity") if prediction is None else prediction
         self.prediction = one_of("prediction", prediction, PREDICTIONS)
         if project is not None and not callable(project):
             raise TypeError(f"project must be a function of (data, t), not {project!r}")

@@ -1,4 +1,4 @@
-"""The one cache: programs, by all that they were planned from.
+"""The one cache: programs, and the plans of distilled models, by all that they were made from.
 
 Programs that belong to an object, a plan or an ODE with a large A, are dropped when it is.
 """
@@ -6,18 +6,23 @@ Programs that belong to an object, a plan or an ODE with a large A, are dropped 
 import weakref
 from dataclasses import fields, is_dataclass
 from types import FunctionType
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from flowsolve.arrays.host import is_compiling
 from flowsolve.plans.program import Program
 
+if TYPE_CHECKING:
+    from flowsolve.plans.plan import Plan
+
 _MAX_ENTRIES, _MAX_CALLS = 64, 10_000
-_programs: dict[int, dict[object, Program]] = {}
+_programs: dict[int, dict[object, "Program | Plan"]] = {}
 """By the owner's id, or 0."""
 
 
-def find(owner: object, key: object) -> Program | None:
+def find(owner: object, key: object) -> Any:
+    """What was kept under this key, or None."""
     owned = _programs.get(0 if owner is None else id(owner))
     try:
         return None if owned is None else owned.get(key)
@@ -25,7 +30,7 @@ def find(owner: object, key: object) -> Program | None:
         return None
 
 
-def keep(owner: object, key: object, program: Program, *, alone: bool = False) -> None:
+def keep(owner: object, key: object, program: "Program | Plan", *, alone: bool = False) -> None:
     """`alone` drops the owner's other programs."""
     is_bounded = owner is None or alone  # a plan's programs are no larger than the plan
     if is_compiling() or (is_bounded and len(program.query_times) > _MAX_CALLS):

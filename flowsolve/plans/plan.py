@@ -47,7 +47,8 @@ class PlannedSolver(Solver):
             return Program(Plan(node, (), (), 0, ode.schedule.name, ode.schedule.fingerprint), ode)
         layout, ode_key = layout.normalised(ode), ode.cache_key()
         owner, key = ode if ode.has_large_plans else None, (ode_key, self, layout)
-        if program := cache.find(owner, key):
+        program: Program | None = cache.find(owner, key)
+        if program:
             return program
         if not cache.cannot_change(layout.grid):  # its nodes are the key
             nodes = layout.nodes(ode, self.default_grid)
@@ -141,7 +142,7 @@ class Plan(PlannedSolver):
         if self.green or ode.has_large_plans:  # A may have changed
             self.check_ode(ode)
         key = ode.kind if ode.has_large_plans else ode.cache_key()
-        program = cache.find(self, key)
+        program: Program | None = cache.find(self, key)
         if program is None:
             program = Program(self, ode)
             if key is not None:

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, ClassVar
 
 from flowsolve.arrays.aliases import State
 from flowsolve.equations.base import ODE
-from flowsolve.equations.records import record_of
+from flowsolve.equations.records import record_of, schedule_of
+from flowsolve.plans import cache
 from flowsolve.plans.grids import Grid, uniform
 from flowsolve.plans.ivp import IVP
 from flowsolve.plans.layout import Layout
@@ -82,25 +83,24 @@ SOLVERS: Registry[Solver] = Registry(
 )
 
 
-_student_plans: dict[int, Solver] = {}
-
-
 def choose_solver(ode: ODE, solver: str | Solver | None, eta: Eta = 0.0) -> Solver:
     """The solver asked for; else the plan that a distilled model carries; else the default."""
     if eta:
         return choose_solver(ode, solver).with_noise(eta)
-    steps = record_of(ode.model).get("sample_steps")
-    if steps is None:
+    record = record_of(ode.model)
+    if "prediction" in record and ode.kind == "bare":
+        raise ValueError(
+            f"this network was trained to predict {record['prediction']!r} on the schedule "
+            f"{schedule_of(record).name!r}, but a bare model counts as a rectified flow's "
+            "velocity; use ft.wrap(net)"
+        )
+    if (steps := record.get("sample_steps")) is None:
         return SOLVERS.resolve("default" if solver is None else solver)
-    carried = _student_plan(steps)
-    if solver not in (None, "default", "euler", SOLVERS.entries["euler"], carried):
+    euler, key = SOLVERS.resolve("euler"), ("student", steps)
+    carried: Plan | None = cache.find(None, key)
+    if carried is None:
+        carried = euler.plan_for(ODE(lambda x, t: x), Layout(steps))
+        cache.keep(None, key, carried)
+    if solver not in (None, "default", "euler", euler, carried):
         raise ValueError(f"this model was distilled for {steps} Euler steps; leave solver= out")
     return carried
-
-
-def _student_plan(steps: int) -> Solver:
-    if steps not in _student_plans:  # torch.compile would trace through an lru_cache
-        _student_plans[steps] = SOLVERS.resolve("euler").plan_for(
-            ODE(lambda x, t: x), Layout(steps)
-        )
-    return _student_plans[steps]

@@ -6,7 +6,7 @@ from typing import Any, cast
 from torch import nn
 
 from flowsolve.equations.flow import FlowODE, Projection
-from flowsolve.equations.records import record_of, schedule_of
+from flowsolve.equations.records import record_of
 from flowsolve.equations.schedules import Schedule
 from flowsolve_torch.models.blanks import uncond_of
 from flowsolve_torch.models.clock import ClockLike, falls, read_clock
@@ -70,7 +70,6 @@ def wrap(
     """
     _check_network(net)
     clock, record = read_clock(clock), record_of(net)
-    schedule = schedule_of(record) if schedule is None else schedule
     prediction = record.get("prediction", "velocity") if prediction is None else prediction
     uncond = uncond_of(record) if uncond is None else uncond
     output = OutputFormat(prediction, is_reversed=falls(clock))

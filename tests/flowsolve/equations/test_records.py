@@ -1,0 +1,32 @@
+"""A network that training recorded as something else is never solved as a rectified flow."""
+
+import json
+
+import pytest
+import torch
+from torch import nn
+
+import flowsolve as fs
+from flowsolve.equations.records import BUFFER
+from tests.gaussian import exact, flow
+
+
+class Recorded(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.forward = flow(fs.VP(), "noise").model
+        text = json.dumps({"schedule": "vp", "prediction": "noise"}).encode()
+        self.register_buffer(BUFFER, torch.tensor(list(text), dtype=torch.uint8))
+
+
+def test_a_flow_reads_the_record_unless_it_is_told():
+    end = fs.solve(fs.FlowODE(Recorded()), torch.ones(1), steps=50).x
+    assert end.item() == pytest.approx(exact(fs.VP()), rel=1e-2)
+    told = fs.FlowODE(Recorded(), "rf", "data")
+    assert (told.schedule.name, told.prediction) == ("rf", "data")
+
+
+@pytest.mark.parametrize("options", [{"steps": 5}, {"rtol": 1e-3}])
+def test_the_bare_network_is_refused(options):
+    with pytest.raises(ValueError, match=r"'noise' on the schedule 'vp linear'.*ft\.wrap\(net\)"):
+        fs.solve(Recorded(), torch.ones(1), **options)
