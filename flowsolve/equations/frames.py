@@ -151,27 +151,33 @@ class LogSNRFrame(Frame):
 
     def __init__(self, schedule: Schedule, form: Form) -> None:
         self.schedule, self.form = schedule, form
+        self._points: dict[float, tuple[float, float, float]] = {}
+
+    def _at(self, t: float) -> tuple[float, float, float]:
+        """(alpha, sigma, u). A plan asks for each node many times."""
+        if t not in self._points:
+            self._points[t] = *self.schedule.scales(t), self.schedule.log_snr(t)
+        return self._points[t]
 
     def coordinate(self, t: float) -> float:
-        return self.schedule.log_snr(t)
+        return self._at(t)[2]
 
     def form_at(self, t: float) -> Form:
         """A step from where this form's G divides by zero is taken in the other form."""
-        alpha, sigma = self.schedule.scales(t)
+        alpha, sigma, _ = self._at(t)
         return NOISE if sigma == 0 else DATA if alpha == 0 else self.form
 
     def kernel(self, t: float, s: float) -> float:
-        alpha, sigma = self.schedule.scales(t)
-        u = self.coordinate(s)
+        (alpha, sigma, _), u = self._at(t), self.coordinate(s)
         return sigma * math.exp(u) if self.form == DATA else -alpha * math.exp(-u)
 
     def integrals(self, s: float, t: float, count: int) -> Integrals:
-        sign = 1 if self.form_at(s) == DATA else -1
-        (grown_s, kept_s), (grown_t, kept_t) = (self.schedule.scales(at)[::sign] for at in (s, t))
-        G, h = kept_t / kept_s, sign * (self.coordinate(t) - self.coordinate(s))
+        start, end = self._at(s), self._at(t)
+        grown, kept, sign = (0, 1, 1) if self.form_at(s) == DATA else (1, 0, -1)
+        G, h = end[kept] / start[kept], sign * (end[2] - start[2])
         if math.isinf(h):  # only a constant N has a limit
-            return G, [grown_t - G * grown_s]
-        return G, [grown_t * h * float(moment) for moment in phi_moments(-h, count)]
+            return G, [end[grown] - G * start[grown]]
+        return G, [end[grown] * h * float(moment) for moment in phi_moments(-h, count)]
 
 
 def is_uniform(times: Sequence[float]) -> bool:

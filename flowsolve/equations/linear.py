@@ -21,6 +21,7 @@ from flowsolve.arrays.operators import (
     entries,
     is_operator,
     like,
+    same_entries,
 )
 from flowsolve.checks import refuse_gradient
 from flowsolve.equations.actions import ActionGreen
@@ -100,7 +101,11 @@ class LinearODE(ODE):
     def green(self) -> Green:
         if not self._is_constant:
             return self._varying
-        A = _on_host(self.A)  # compared each time: A may be trained in place
+        # A is compared each time, as it may be trained in place. NumPy's needs no copy for that.
+        green, is_numpy = self._green, type(self.A) is np.ndarray
+        if green and is_numpy and same_entries(green.A, as_operator(self.A)):
+            return green
+        A = _on_host(self.A)
         stays_sparse = isinstance(A, Sparse) and A.values.shape[0] > _MAX_TINY_ROWS
         present = ActionGreen(A) if stays_sparse else ConstantGreen(dense(A))
         if self._green is None or self._green != present:

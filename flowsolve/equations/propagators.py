@@ -101,15 +101,15 @@ class ConstantGreen:
         values, vectors, inverse = self._spectrum
         stays_real = np.iscomplexobj(self.A.values) or not np.iscomplexobj(vectors)
         # The columns of `vectors` have length 1, so long rows of the inverse amplify round-off.
-        if not stays_real or np.linalg.norm(inverse, axis=1).max() > 10:
+        if not stays_real or np.einsum("ij,ij->i", inverse, inverse.conj()).real.max() > 10**2:
             return None
         return Modes(ConstantGreen(values), Matrix(inverse), Matrix(vectors))
 
     @cached_property
     def _spectrum(self) -> tuple[Array, Array, Array] | None:
         matrix = self.A.values
-        if np.abs(matrix - matrix.conj().T).max() <= 1e-15 * np.abs(matrix).max():
-            values, vectors = np.linalg.eigh(matrix)
+        if _is_hermitian(matrix):
+            values, vectors = _hermitian_spectrum(matrix)
             return values, vectors, vectors.conj().T
         values, vectors = np.linalg.eig(matrix)
         if np.linalg.cond(vectors) > 1e3:
@@ -129,6 +129,24 @@ class Modes(NamedTuple):
     green: ConstantGreen
     into: Matrix
     back: Matrix
+
+
+def _is_hermitian(matrix: Array) -> bool:
+    adjoint = matrix.conj().T
+    if np.array_equal(matrix, adjoint):  # the usual case, which needs no copy
+        return True
+    return bool(np.abs(matrix - adjoint).max() <= 1e-15 * np.abs(matrix).max())
+
+
+def _hermitian_spectrum(matrix: Array) -> tuple[Array, Array]:
+    """Two thirds of the work is to make it tridiagonal, which finite differences already are."""
+    main, below = matrix.diagonal(), matrix.diagonal(-1)
+    in_band = np.count_nonzero(main) + 2 * np.count_nonzero(below)
+    if np.iscomplexobj(matrix) or len(matrix) < 100 or np.count_nonzero(matrix != 0) > in_band:
+        return np.linalg.eigh(matrix)
+    from scipy.linalg import eigh_tridiagonal
+
+    return eigh_tridiagonal(main, below)
 
 
 def _doubled_moments(z: Matrix, count: int) -> list[Matrix]:

@@ -1,7 +1,9 @@
 """Schedules: x(t) = alpha(t) data + sigma(t) noise, from noise at t = 0 to data at t = 1."""
 
 import math
+from bisect import bisect
 from collections.abc import Callable, Hashable
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -61,16 +63,8 @@ class Schedule:
 
     def time_at(self, log_snr: float) -> float:
         """The inverse of `log_snr`, held to [0, 1]."""
-        from scipy.optimize import brentq
-
         signal, noise = _logistic(log_snr), _logistic(-log_snr)
-
-        def excess(t: float) -> float:
-            return float(self.alpha(t) * noise - self.sigma(t) * signal)
-
-        if excess(0.0) >= 0:
-            return 0.0
-        return 1.0 if excess(1.0) <= 0 else float(brentq(excess, 0.0, 1.0, xtol=1e-18, maxiter=200))
+        return _root(lambda t: float(self.alpha(t) * noise - self.sigma(t) * signal))
 
     @property
     def fingerprint(self) -> tuple[float, ...]:
@@ -147,6 +141,10 @@ class VP(Schedule):
         rate = self._curve.rate(t)
         return rate, (-alpha * rate / sigma if sigma else math.nan)
 
+    def time_at(self, log_snr: float) -> float:
+        alpha, sigma = math.sqrt(_logistic(2 * log_snr)), math.sqrt(_logistic(-2 * log_snr))
+        return min(max(self._curve.time_at(alpha, sigma), 0.0), 1.0) if alpha else 0.0
+
 
 class _Linear:
     def __init__(self, beta_min: float, beta_max: float) -> None:
@@ -164,6 +162,11 @@ class _Linear:
     def rate(self, t: float) -> float:
         return float(self.alpha(t)) * (self.low + self.rise * (1 - t)) / 2
 
+    def time_at(self, alpha: float, sigma: float) -> float:
+        integral = 2 * math.log(1 / alpha) if alpha < sigma else -math.log1p(-(sigma**2))
+        beta = math.sqrt(max(self.low**2 + 2 * self.rise * integral, 0))
+        return 1 - 2 * integral / (self.low + beta)
+
 
 class _Cosine:
     ANGLE = math.pi / 2 / 1.008  # Nichol and Dhariwal's offset of 0.008
@@ -178,6 +181,9 @@ class _Cosine:
 
     def rate(self, t: float) -> float:
         return self.ANGLE * math.cos(self.ANGLE * t) / math.sin(self.ANGLE)
+
+    def time_at(self, alpha: float, sigma: float) -> float:
+        return math.atan2(alpha, math.hypot(1 / math.tan(self.ANGLE), sigma)) / self.ANGLE
 
 
 class _Table:
@@ -228,13 +234,29 @@ class _Table:
         s, cubic, square, linear, _ = self._piece(t)
         return float(self.count * ((3 * cubic * s + 2 * square) * s + linear))
 
+    def time_at(self, alpha: float, sigma: float) -> float:
+        gap = sigma**2 / (1 + alpha)
+        index = bisect(self._listed, gap, key=itemgetter(3)) - 1
+        cubic, square, linear, constant = self._listed[index]
+        s = _root(lambda s: ((cubic * s + square) * s + linear) * s + constant - gap)
+        return 1 - (index + s) / self.count
+
 
 def _namespace(t: Time) -> Any:
-    if isinstance(t, float | int):
+    if isinstance(t, (float, int)):
         return math
     from array_api_compat import array_namespace
 
     return array_namespace(t)
+
+
+def _root(rising: Callable[[float], float]) -> float:
+    """Held to [0, 1]."""
+    from scipy.optimize import brentq
+
+    if rising(0.0) >= 0:
+        return 0.0
+    return 1.0 if rising(1.0) <= 0 else float(brentq(rising, 0.0, 1.0, xtol=1e-18, maxiter=200))
 
 
 def _logistic(x: float) -> float:

@@ -55,8 +55,11 @@ class Row:
     """The lags that the row reads, as a bit mask."""
 
     def __post_init__(self) -> None:
-        read = {lag for terms in (self.next, *self.reached) for lag, _ in terms or ()}
-        self.__dict__["lags"] = sum(1 << lag for lag in read)
+        lags = 0
+        for terms in (self.next, *self.reached):
+            for lag, _ in terms or ():
+                lags |= 1 << lag
+        self.__dict__["lags"] = lags
 
 
 def still_needed(rows: Sequence[Row]) -> list[int]:

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from operator import sub
+from typing import NamedTuple
 
 from flowsolve.arrays.operators import Weight
 from flowsolve.checks import one_of, whole_number
@@ -15,8 +17,7 @@ from flowsolve.plans.tape import Row, Sum, by_lag, output_of, state_of
 from flowsolve.solvers.stochastic import Stochastic
 
 
-@dataclass(frozen=True)
-class Window:
+class Window(NamedTuple):
     """One step, x <- G x + sum_j w_j N_j, as a function that gives the weights w sees it."""
 
     nodes: tuple[float, ...]
@@ -141,13 +142,11 @@ class Builder:
             return self._emit(node, state, [], reaches_next=True)
         if node > self.oldest:
             past = self._past(node - 1)
-            corrected = self._weigh(self.method.corrector, node - 1, [node, *past])
+            known = range(node, past.stop, -1)
+            corrected = self._weigh(self.method.corrector, node - 1, known)
             predicted = self._weigh(self.method.predictor, node - 1, past)
-            changes = [
-                corrected[0],
-                *(c - p for c, p in zip(corrected[1:], predicted, strict=True)),
-            ]
-            state.update(zip(map(self._position, [node, *past]), changes, strict=True))
+            changes = corrected[0], *map(sub, corrected[1:], predicted)
+            state.update(zip(map(self._position, known), changes, strict=True))
         return self._emit(node, state, [state] if node else [], node == self.steps - 1)
 
     def _emit(self, node: int, state: Sum, reached: list[Sum], reaches_next: bool) -> Row:
@@ -189,7 +188,7 @@ class Builder:
     def _position(self, node: int) -> int:
         return output_of(self._call(node))
 
-    def _past(self, step: int) -> Sequence[int]:
+    def _past(self, step: int) -> range:
         """The nodes whose outputs predict a step, newest first."""
         count = min(self.method.history, step + 1 - self.oldest)
         if self.method.lower_order_final:
@@ -215,27 +214,28 @@ class Builder:
             result[position] = result[position] + weight if position in result else weight
         return result
 
-    def _weigh(self, rule: Weights, step: int, nodes: Sequence[int]) -> Sequence[Weight]:
-        offsets = tuple(node - step for node in nodes)
-        key = id(rule), 0 if self.repeats else step, offsets
-        if key not in self._weights:
-            start, end = self.u[step], self.times[step + 1]
-            h, moments = self.u[step + 1] - start, self._step_integrals(step)[1]
-            if math.isinf(h):  # DDIM, or as a corrector the trapezoid rule in exp(u)
-                return [moments[0] / len(nodes)] * len(nodes)
-            window = Window(
-                # An output at an infinite end is merely very far, which gives its limit.
-                tuple(max((self.u[node] - start) / h, -1e20) for node in nodes),
-                h,
-                moments,
-                lambda j: self.frame.kernel(end, end if j is None else self.times[nodes[j]]),
-                self.frame.in_log_snr,
+    def _weigh(self, rule: Weights, step: int, nodes: range) -> Sequence[Weight]:
+        """`nodes` are those whose outputs the rule weighs."""
+        key = id(rule), 0 if self.repeats else step, nodes.start - step, nodes.stop - step
+        if key in self._weights:
+            return self._weights[key]
+        u, start, end = self.u, self.u[step], self.times[step + 1]
+        h, moments = u[step + 1] - start, self._step_integrals(step)[1]
+        if math.isinf(h):  # DDIM, or as a corrector the trapezoid rule in exp(u)
+            return [moments[0] / len(nodes)] * len(nodes)
+        window = Window(
+            # An output at an infinite end is merely very far, which gives its limit.
+            tuple([max((u[node] - start) / h, -1e20) for node in nodes]),
+            h,
+            moments,
+            lambda j: self.frame.kernel(end, end if j is None else self.times[nodes[j]]),
+            self.frame.in_log_snr,
+        )
+        weights = [float(w) if isinstance(w, (int, float)) else w for w in rule(window)]
+        if len(weights) != len(nodes):
+            raise ValueError(
+                f"{rule} gave {len(weights)} weights for {len(nodes)} outputs; give one for "
+                "each of window.nodes, which are fewer during the first steps"
             )
-            weights = [float(w) if isinstance(w, int | float) else w for w in rule(window)]
-            if len(weights) != len(nodes):
-                raise ValueError(
-                    f"{rule} gave {len(weights)} weights for {len(nodes)} outputs; give one for "
-                    "each of window.nodes, which are fewer during the first steps"
-                )
-            self._weights[key] = weights
-        return self._weights[key]
+        self._weights[key] = weights
+        return weights

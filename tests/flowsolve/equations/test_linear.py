@@ -261,3 +261,11 @@ def test_a_forward_mode_gradient_of_A_is_refused_too():
         A = torch.autograd.forward_ad.make_dual(torch.tensor(0.5), torch.tensor(1.0))
         with pytest.raises(ValueError, match="rk4"):
             fs.solve(fs.LinearODE(A), torch.ones(1), steps=2)
+
+
+@pytest.mark.parametrize("corner", [0.0, 1.0])
+def test_a_tridiagonal_matrix_and_one_that_wraps_around(corner):
+    main, side = np.random.default_rng(0).normal(size=(2, 120))
+    A = np.diag(main) + np.diag(side[1:], 1) + np.diag(side[1:], -1)
+    A[0, -1] = A[-1, 0] = corner
+    np.testing.assert_allclose(fs.LinearODE(A).propagator(1, 0), expm(A), atol=1e-11)

@@ -16,6 +16,9 @@ def test_rates_and_inverse(name):
         np.testing.assert_allclose(schedule.rates(t), slopes, rtol=1e-5)
         assert schedule.time_at(schedule.log_snr(t)) == pytest.approx(t, abs=1e-12)
     assert schedule.scales(1.0) == (1, 0)
+    assert [schedule.time_at(end) for end in (-np.inf, -60, 60, np.inf)] == pytest.approx(
+        [0, 0, 1, 1]
+    )
 
 
 def test_a_table_passes_through_its_checkpoints_values():
