@@ -18,11 +18,12 @@ Field: TypeAlias = Callable[[State, float], State]
 
 
 class Model(Protocol):
-    """`model(x, t, **kwargs)`. It may have three attributes more.
+    """`model(x, t, **kwargs)`. It may have four attributes more.
 
     `takes_float_time` asks for t as a Python float on every backend. `prepared()` is a context
     that gives the model for a run of calls, with what they share done once. `compute_dtype` names
-    a precision that is lower than that of its outputs.
+    a precision that is lower than that of its outputs. `copies_state` promises that it never writes
+    to x, and so needs no copy.
     """
 
     def __call__(self, x: State, t: Time, /, *args: Any, **kwargs: Any) -> State: ...

@@ -21,6 +21,27 @@ from flowsolve.arrays.operators import (
 Terms = tuple[tuple[int, Weight], ...]
 
 
+class Mean(tuple[tuple[int, float], ...]):
+    """Terms whose weights add up to 1, as a flow's do. As a running mean they take a pass less."""
+
+    shares: list[tuple[int, float]]
+    """How far each entry after the first draws the mean towards itself."""
+
+    @classmethod
+    def if_so(cls, terms: Terms) -> Terms:
+        total, shares = terms[0][1], []
+        for index, weight in terms[1:]:
+            total += weight
+            if total < 0.5:  # the share would magnify round-off
+                return terms
+            shares.append((index, weight / total))
+        if not shares or abs(total - 1) > 1e-14:
+            return terms
+        mean = cls(terms)
+        mean.shares = shares
+        return mean
+
+
 class Backend:
     """NumPy, and the base of the others.
 
@@ -90,6 +111,9 @@ class Backend:
     def lend(self, x: State) -> State:
         """A state in the user's dtype, which its receiver may write to."""
         return self.cast(x, self.dtype, copy=True)
+
+    def lend_to(self, model: Model, x: State) -> State:
+        return self.narrow(x) if getattr(model, "copies_state", False) else self.lend(x)
 
     def replaced(self, x: State, edited: State) -> State:
         """A lent state that comes back edited. What narrowing rounded away is put back."""

@@ -126,7 +126,7 @@ class NestedBackend(Backend):
         return self.join([leaf.replaced(array, edit) for (leaf, array), edit in edits])
 
     def call(self, model: Model, x: State, t: Time, kwargs: Mapping[str, Any]) -> State:
-        return model(self.lend(x), t, **kwargs)
+        return model(self.lend_to(model, x), t, **kwargs)
 
     def accept(self, output: State, source: str = "model") -> State:
         arrays = _split(self._structure, output, f"the {source}'s output")

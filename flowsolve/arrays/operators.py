@@ -4,6 +4,7 @@ On the host a weight is a Python number, a NumPy array (a diagonal) or a `Matrix
 and compose with + and *, so one formula serves every kind of A.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -125,13 +126,15 @@ def apply(weight: Weight, x: Array) -> Array:
     return x @ weight.values.T if isinstance(weight, Matrix) else weight * x
 
 
+def broadcasts(shape: Sequence[int], target: Sequence[int]) -> bool:
+    pairs = zip(shape[::-1], target[::-1], strict=False)
+    # torch.compile finds no dynamic size `in` a tuple.
+    return len(shape) <= len(target) and not any(size != 1 and size != to for size, to in pairs)
+
+
 def check_fits(weight: Weight, shape: tuple[int, ...]) -> None:
     own = tuple(np.shape(entries(weight)))
-    if isinstance(weight, Matrix | Sparse):
-        fits = shape[-1:] == own[-1:]
-    else:
-        pairs = zip(own[::-1], shape[::-1], strict=False)
-        fits = len(own) <= len(shape) and all(size in (1, full) for size, full in pairs)
+    fits = shape[-1:] == own[-1:] if isinstance(weight, Matrix | Sparse) else broadcasts(own, shape)
     if not fits:
         raise ValueError(
             f"A has shape {own} and cannot act on a state of shape {shape}: a matrix acts on "

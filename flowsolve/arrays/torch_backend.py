@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from flowsolve.arrays.aliases import Array, DType, Model, State, Time
-from flowsolve.arrays.backends import Backend, Terms
+from flowsolve.arrays.backends import Backend, Mean, Terms
 from flowsolve.arrays.operators import Matrix, Weight, apply
 
 
@@ -34,7 +34,7 @@ class TorchBackend(Backend):
 
     def call(self, model: Model, x: State, t: Time, kwargs: Mapping[str, Any]) -> State:
         if self._lends_copies:
-            return model(x.to(self.dtype, copy=True), t, **kwargs)
+            return model(self.lend_to(model, x), t, **kwargs)
         version = x._version
         output = model(x, t, **kwargs) if kwargs else model(x, t)
         if x._version != version:
@@ -105,6 +105,11 @@ class TorchBackend(Backend):
         return packed.clone().unbind()  # type: ignore[no-any-return]  # models may scale t in place
 
     def combine(self, terms: Terms, values: Sequence[State]) -> State:
+        if type(terms) is Mean and not self._traced:
+            first = total = values[terms[0][0]]
+            for index, share in terms.shares:
+                total = (total.lerp if total is first else total.lerp_)(values[index], share)
+            return total
         total, owned = None, False  # whether `total` is new memory
         for index, weight in terms:
             if type(weight) is not float:
@@ -114,7 +119,9 @@ class TorchBackend(Backend):
                 if weight == 1.0:
                     total = values[index]
                     continue
-                total = values[index].mul(weight)
+                x = values[index]
+                # `mul` first makes a tensor of its number, which doubles the cost on a small state.
+                total = x.add(x, alpha=weight - 1) if weight > 0.5 else x.mul(weight)
             elif owned and not self._traced:
                 total.add_(values[index], alpha=weight)
             else:

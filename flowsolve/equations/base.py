@@ -100,7 +100,7 @@ class ODE:
         if (p, q) == (a, b):
             return 0.0, 1.0
         determinant = alpha * b - sigma * a
-        if determinant == 0 or not math.isfinite(determinant + p + q):
+        if determinant == 0 or not abs(determinant + p + q) < math.inf:  # `isfinite` is not traced
             return None
         return (p * b - q * a) / determinant, (alpha * q - sigma * p) / determinant
 

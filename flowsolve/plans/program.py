@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from flowsolve.arrays.aliases import State, Time
-from flowsolve.arrays.backends import Backend, Terms
+from flowsolve.arrays.backends import Backend, Mean, Terms
 from flowsolve.arrays.deferred import Deferred, Evaluator
 from flowsolve.arrays.operators import Weight
 from flowsolve.equations.base import ODE
@@ -52,7 +52,7 @@ class Program:
             if not unconverted:
                 t = min(max(self.query_times[call], 0.0), 1.0)
                 self.query_times[call], c, d = ode.query(row.form, t, _step_near(plan.times, t))
-                scales += [1.0, (d or c) if needed & 1 else 1.0]
+                scales += [1.0, (c or d) if needed & 1 else 1.0]
                 self.instructions.append(_bind(row, needed, c, d, scales))
                 continue
             if (id(row), needed) not in shared:
@@ -114,35 +114,45 @@ def _bind(row: Row, needed: int, c: float, d: float, scales: list[float] | None)
     """
     keep = None
     if needed & 1:
-        keep = ((-1, 1.0), (-2, c / d)) if c and d else ((-1 if d else -2, 1.0),)
+        keep = ((-2, 1.0), (-1, d / c)) if c and d else ((-1 if d else -2, 1.0),)
 
     def bound(terms: Terms) -> Terms:
-        weights = dict(terms)
-        if scales:
-            weights = {lag: weight * scales[~lag] for lag, weight in terms}
-            if not keep and OUTPUT in weights:
-                weights[STATE] = weights.get(STATE, 0.0) + weights[OUTPUT] * c
-                weights[OUTPUT] *= d
+        if scales and not keep:
+            terms = _on_raw_output(terms, c, d)
         # States first: the sum takes their memory layout, and a weight of 1 saves a pass.
-        order = sorted(weights, key=lambda lag: (lag % 2 == OUTPUT, lag))
-        return tuple((~lag, weights[lag]) for lag in order)
+        states: list[tuple[int, Weight]] = []
+        outputs: list[tuple[int, Weight]] = []
+        for lag, weight in sorted(terms):
+            scaled = weight * scales[~lag] if scales else weight
+            (outputs if lag % 2 == OUTPUT else states).append((~lag, scaled))
+        return (*states, *outputs)
 
     unneeded = (row.lags | 0b11) & ~needed
+    following = bound(row.next) + ((DRAW, row.noise),) * bool(row.noise)
     return Instruction(
         keep,
-        bound(row.next) + ((DRAW, row.noise),) * bool(row.noise),
-        tuple(terms and bound(terms) for terms in row.reached),
-        tuple(~lag for lag in range(unneeded.bit_length()) if unneeded >> lag & 1),
+        Mean.if_so(following) if scales else following,
+        tuple([terms and bound(terms) for terms in row.reached]),
+        tuple([~lag for lag in range(unneeded.bit_length()) if unneeded >> lag & 1]),
         bool(row.noise),
     )
 
 
+def _on_raw_output(terms: Terms, c: float, d: float) -> Terms:
+    weights = dict(terms)
+    if OUTPUT in weights:
+        weights[STATE] = weights.get(STATE, 0.0) + weights[OUTPUT] * c
+        weights[OUTPUT] *= d
+    return tuple(weights.items())
+
+
 def _converted(instruction: Instruction, convert: Callable[[Weight], Weight]) -> Instruction:
     def converted(terms: Terms) -> Terms:
-        return tuple((index, convert(weight)) for index, weight in terms)
+        return tuple([(index, convert(weight)) for index, weight in terms])
 
-    reached = tuple(terms and converted(terms) for terms in instruction.reached)
-    return instruction._replace(next=converted(instruction.next), reached=reached)
+    keep, terms, reached, release, draws = instruction
+    reached = tuple([each and converted(each) for each in reached])
+    return Instruction(keep, converted(terms), reached, release, draws)
 
 
 def _move(instructions: list[Instruction], backend: Backend) -> list[Instruction]:

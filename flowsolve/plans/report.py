@@ -44,7 +44,8 @@ class Report:
         """Refuse a sample, or a batch of samples, of another shape than the fit saw."""
         low, high = (self.scope and self.scope.sizes) or (0, -1)
         is_in_range = low <= math.prod(shape[1:] if len(shape) > 1 else shape) <= high
-        if self.fitted and shape and not (is_in_range or self.state_shape in (shape, shape[1:])):
+        sample = shape[1:] if len(shape) > len(self.state_shape) else shape
+        if self.fitted and shape and not (is_in_range or sample == self.state_shape):
             raise ValueError(
                 f"this plan was fitted to samples of shape {self.state_shape}, and on a state of "
                 f"shape {shape} it may be far worse than the default solver; calibrate at this "

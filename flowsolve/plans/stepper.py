@@ -172,11 +172,12 @@ class Stepper:
         x, tape, (c, d) = self.state, self._tape, weights
         keep = self._instructions[self._call][0]
         # The model may reuse its buffer, so the sum can wait only if the tape has a copy of the
-        # output, which is output + ratio x.
-        if keep and keep[0][0] == -1:
+        # output, which is that alone or x + ratio output.
+        if keep and keep[-1][0] == -1:
             self.advance(output, noise)
-            ratio = keep[1][1] if len(keep) == 2 else 0.0
-            return partial(self._combine, ((0, c - d * ratio), (1, d)), (x, tape[-1]))
+            of_kept = d / keep[-1][1]
+            terms = (0, c - of_kept if len(keep) == 2 else c), (1, of_kept)
+            return partial(self._combine, terms, (x, tape[-1]))
         output = self._accept(output)
         self.advance(output, noise)
         total = self._combine(((0, c), (1, d)), (x, output))

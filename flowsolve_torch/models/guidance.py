@@ -10,6 +10,7 @@ from torch import Tensor
 
 from flowsolve.arrays import trees
 from flowsolve.arrays.aliases import State, Time
+from flowsolve.arrays.operators import broadcasts
 from flowsolve.checks import finite_numbers
 from flowsolve_torch.models.mixing import Mixing
 from flowsolve_torch.models.placement import map_tensors
@@ -137,8 +138,7 @@ def _can_join(place: str, value: Any, blank: Any, samples: int) -> bool:
     if isinstance(value, _NUMBER) and re.search(r"\[\d+\]$", place):  # an entry of a list
         return False
     if isinstance(value, Tensor) and isinstance(blank, Tensor) and blank.ndim == value.ndim > 1:
-        sizes = zip(blank.shape[1:], value.shape[1:], strict=True)
-        return all(size in (1, whole) for size, whole in sizes)  # else prompts of two lengths
+        return broadcasts(blank.shape[1:], value.shape[1:])  # else prompts of two lengths
     arrays = (*_NUMBER, Tensor, np.ndarray)
     return isinstance(value, arrays) and isinstance(blank, (*arrays, list, tuple))
 
@@ -167,6 +167,4 @@ def _like(place: str, value: Any, blank: Any) -> Any:
             raise ValueError(f"the condition {place} holds integers, and its uncond is {blank}")
         return torch.full_like(value, blank)
     tensor = torch.as_tensor(blank).to(value)
-    sizes = zip(reversed(tensor.shape), reversed(value.shape), strict=False)
-    fits = tensor.ndim <= value.ndim and all(size in (1, whole) for size, whole in sizes)
-    return tensor.expand_as(value) if fits else tensor
+    return tensor.expand_as(value) if broadcasts(tensor.shape, value.shape) else tensor

@@ -1,9 +1,9 @@
 """How guidance makes one prediction of the conditional and the unconditional one."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -54,7 +54,7 @@ class Mixing:
         self, weight: float | Tensor, t: Time, cond: Tensor, uncond: Tensor, x: Tensor
     ) -> Tensor:
         if isinstance(weight, Tensor):
-            if weight.numel() not in (1, len(cond)):
+            if weight.numel() != 1 and weight.numel() != cond.shape[0]:
                 raise ValueError(
                     f"guidance has {len(weight)} weights for {len(cond)} samples; give one a sample"
                 )
@@ -74,7 +74,9 @@ def _checked(weight: Scale) -> float | Tensor:
     """A tensor stays where it is, and may get a gradient."""
     if isinstance(weight, Tensor) and weight.ndim <= 1:
         return weight
-    if isinstance(weight, Sequence) or np.ndim(weight):
+    if type(weight) is float and abs(weight) < math.inf:  # as a compiler can trace it
+        return weight
+    if isinstance(weight, Sequence) or getattr(weight, "ndim", 0) > 0:
         return torch.tensor(finite_numbers("guidance", weight), dtype=torch.float64)
     return finite_numbers("guidance", [weight])[0]
 
@@ -85,5 +87,5 @@ def _is_one(weight: object) -> bool:
 
 def _spread(prediction: Tensor) -> Tensor:
     """Each sample's standard deviation."""
-    spread = prediction.reshape(len(prediction), -1).std(1, correction=0)
+    spread = prediction.reshape(prediction.shape[0], -1).std(1, correction=0)
     return spread.reshape(-1, *[1] * (prediction.ndim - 1))

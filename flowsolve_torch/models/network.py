@@ -2,22 +2,21 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cached_property, partial
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
 
 from flowsolve.arrays import trees
-from flowsolve.arrays.aliases import Model, State, Time
+from flowsolve.arrays.aliases import State, Time
 from flowsolve.equations.records import Record, first_buffer, layers_of, record_of
 from flowsolve.equations.settings import Setting
 from flowsolve_torch.models.clock import TimeMap
 from flowsolve_torch.models.dialects import takes_time_by_name, unwrapped
 from flowsolve_torch.models.guidance import Conditions, Guidance
 from flowsolve_torch.models.identity import can_read, landmarks_of, read_landmarks
-from flowsolve_torch.models.modes import NoGradient, evaluate_in_backward, evaluating
+from flowsolve_torch.models.modes import EvalMode, NoGradient, evaluate_in_backward, modules_of
 from flowsolve_torch.models.outputs import OutputFormat
 from flowsolve_torch.models.placement import Locator, Placement, map_tensors
 
@@ -41,13 +40,17 @@ class WrappedNetwork:
         self._names_time = takes_time_by_name(unwrapped(net))
 
     @property
+    def _placement(self) -> Placement:
+        return self.locate(torch.empty(0, device="cpu"), modules_of(self.net))
+
+    @property
     def device(self) -> torch.device:
-        return self.locate(torch.empty(0, device="cpu")).device
+        return self._placement.device
 
     @property
     def compute_dtype(self) -> torch.dtype:
         """Outputs are widened to float32, but are only as precise as this."""
-        placement = self.locate(torch.empty(0, device="cpu"))
+        placement = self._placement
         if torch.is_autocast_enabled(placement.device.type):
             return torch.get_autocast_dtype(placement.device.type)
         return placement.dtype
@@ -83,14 +86,11 @@ class WrappedNetwork:
         return self.net.parameters()
 
     def __call__(self, x: State, t: Time, /, **conditions: Any) -> State:
-        with evaluating(self.net):
-            return _Calls(self)(x, t, **conditions)
+        with _Calls(self) as call:
+            return call(x, t, **conditions)
 
-    @contextmanager
-    def prepared(self) -> Iterator[Model]:
-        """The model for a run of calls, which share eval mode and the network's placement."""
-        with evaluating(self.net):
-            yield _Calls(self)
+    def prepared(self) -> "_Calls":
+        return _Calls(self)
 
     def predict(self, state: State, times: Tensor, conditions: Conditions) -> State:
         """One call of the network, on a state that is placed and a time that is its own."""
@@ -114,34 +114,49 @@ class WrappedNetwork:
 
 
 class _Calls:
-    """The calls of one run. The first finds the placement."""
+    """A context for the calls of one run, which share eval mode and the network's placement."""
+
+    copies_state = True
 
     def __init__(self, model: WrappedNetwork) -> None:
-        self._model = model
+        self._model, self._mode = model, EvalMode(model.net)
         self._placement: Placement | None = None
+        self._is_plain = False
+        """Whether the state is one tensor, unguided, that the network takes as it is."""
+
+    def __enter__(self) -> Self:
+        self._mode.__enter__()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._mode.__exit__()
 
     def __call__(self, x: State, t: Time, /, *_: Any, **conditions: Any) -> State:
-        first = x if isinstance(x, Tensor) and x.ndim else _first_tensor(x)
-        model, placement = self._model, self._placement
-        if placement is None:
-            placement = self._placement = model.locate(first)
-        state = map_tensors(placement.state, x)
-        times = model.clock(placement.times(t, first.shape[0]))
-        has_grad = torch.is_grad_enabled()
-        if placement.is_half or (has_grad and not model.grad):
-            with torch.set_grad_enabled(has_grad and model.grad), placement.autocast():
-                prediction = model.guidance(model.predict, state, t, times, conditions)
-        else:
-            prediction = model.guidance(model.predict, state, t, times, conditions)
-        prediction = map_tensors(_beside, prediction, x)
-        if not has_grad:
-            return prediction
-        if model.grad:
-            return map_tensors(self._recorded, prediction)
-        origin = first if first is x else next(filter(_needs_grad, trees.leaves(x)), first)
-        if origin.requires_grad:
-            return map_tensors(partial(NoGradient.apply, origin), prediction)
+        if not torch.is_grad_enabled():
+            return self._predict(x, t, conditions)
+        if self._model.grad:
+            return map_tensors(self._recorded, self._predict(x, t, conditions))
+        with torch.set_grad_enabled(False):
+            prediction = self._predict(x, t, conditions)
+        for tensor in (x,) if isinstance(x, Tensor) else trees.leaves(x):
+            if tensor.requires_grad:
+                return map_tensors(partial(NoGradient.apply, tensor), prediction)
         return prediction
+
+    def _predict(self, x: State, t: Time, conditions: Conditions) -> State:
+        model = self._model
+        if self._placement is None:
+            self._placement = model.locate(_first_tensor(x), self._mode.modules)
+            self._is_plain = self._placement.suits(x) and not model.guidance.mixing.can_guide
+        if self._is_plain and type(t) is float:  # a small network would feel all that follows
+            times = model.clock(x.new_full((x.shape[0],), t))
+            return _beside(model.predict(x.clone(), times, conditions), x)
+        placement = self._placement
+        state = map_tensors(placement.state, x)
+        times = model.clock(placement.times(t, _first_tensor(x).shape[0]))
+        with placement.autocast():
+            prediction = model.guidance(model.predict, state, t, times, conditions)
+        return map_tensors(_beside, prediction, x)
 
     def _recorded(self, prediction: Tensor) -> Tensor:
         prediction = prediction.view_as(prediction)  # the network may return a tensor it keeps
@@ -150,16 +165,14 @@ class _Calls:
 
 
 def _first_tensor(x: State) -> Tensor:
+    if isinstance(x, Tensor) and x.ndim:
+        return x
     tensors = trees.leaves(x)
     is_batched = all(isinstance(each, Tensor) and each.ndim for each in tensors)
-    if not is_batched or len({each.shape[0] for each in tensors}) != 1:
+    if not is_batched or any(each.shape[0] != tensors[0].shape[0] for each in tensors):
         raise TypeError("a wrapped network needs a torch state with samples on its first axis")
     return cast(Tensor, tensors[0])
 
 
 def _beside(prediction: Tensor, x: Tensor) -> Tensor:
     return prediction if prediction.device == x.device else prediction.to(x.device)
-
-
-def _needs_grad(x: Tensor) -> bool:
-    return x.requires_grad

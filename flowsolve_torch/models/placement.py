@@ -1,18 +1,19 @@
 """The device and the dtype in which a network computes."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from itertools import chain
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
 from flowsolve.arrays import trees
 from flowsolve.arrays.aliases import State
+from flowsolve_torch.models.modes import modules_of
 
 _HALVES = (torch.float16, torch.bfloat16)
+_META = torch.device("meta")
 
 
 def map_tensors(function: Callable[..., Tensor], x: State, *others: State) -> State:
@@ -24,14 +25,13 @@ class Placement(NamedTuple):
     device: torch.device
     dtype: torch.dtype
 
-    @property
-    def is_half(self) -> bool:
-        return self.dtype in _HALVES
+    def suits(self, x: State) -> bool:
+        """Whether x is one tensor here, in a dtype that serves for its times too."""
+        is_here = isinstance(x, Tensor) and x.dtype is self.dtype and x.device == self.device
+        return is_here and self.dtype not in _HALVES
 
     def state(self, x: Tensor) -> Tensor:
         """A copy, as a first layer may work in place."""
-        if x.dtype is self.dtype and x.device == self.device:
-            return x.clone()
         return x.to(self.device, x.dtype if x.is_complex() else self.dtype, copy=True)
 
     def times(self, t: float | Tensor, samples: int) -> Tensor:
@@ -42,7 +42,7 @@ class Placement(NamedTuple):
 
     def autocast(self) -> AbstractContextManager[object]:
         """Lets t keep its precision up to the first layer that needs the weights' dtype."""
-        if self.is_half and self.device.type != "meta":
+        if self.dtype in _HALVES and self.device.type != "meta":
             return torch.autocast(self.device.type, self.dtype)
         return nullcontext()
 
@@ -52,12 +52,12 @@ class Locator:
 
     def __init__(self, net: nn.Module) -> None:
         self._net, self._has_config = net, hasattr(net, "config")
-        self._survey(next(_floating(chain(net.parameters(), net.buffers())), torch.empty(0)))
+        first = _first_weight(modules_of(net))
+        self._survey(torch.empty(0) if first is None else first)
 
-    def __call__(self, x: Tensor) -> Placement:
-        """What the network leaves open is x's."""
-        net = self._net
-        first = next(_floating(chain(net.parameters(), net.buffers())), None)
+    def __call__(self, x: Tensor, modules: Sequence[nn.Module]) -> Placement:
+        """`modules` are the network's. What it leaves open is x's."""
+        net, first = self._net, _first_weight(modules)
         if first is None:
             return Placement(x.device, x.real.dtype)
         # diffusers' and transformers' models say both, and allow for their offloading and casting.
@@ -66,7 +66,7 @@ class Locator:
         else:
             device, dtype = first.device, self._dtype(first)
         # Offloaded weights wait on "meta", and their hooks fetch the inputs from wherever they are.
-        return Placement(x.device if device.type == "meta" else device, dtype)
+        return Placement(x.device if device == _META else device, dtype)
 
     def _dtype(self, first: Tensor) -> torch.dtype:
         if first.dtype in _HALVES:
@@ -85,7 +85,7 @@ def _main_weight(net: nn.Module, default: Tensor) -> Tensor:
     """The largest weight in the commonest dtype: half-precision networks keep some in float32."""
     # A table may be large, but computes nothing.
     tables = {id(each.weight) for each in net.modules() if isinstance(each, nn.Embedding)}
-    weights = [weight for weight in _floating(net.parameters()) if id(weight) not in tables]
+    weights = [w for w in net.parameters() if w.is_floating_point() and id(w) not in tables]
     weights = [weight for weight in weights if not nn.parameter.is_lazy(weight)]
     sizes: Counter[torch.dtype] = Counter()
     for weight in weights:
@@ -93,5 +93,11 @@ def _main_weight(net: nn.Module, default: Tensor) -> Tensor:
     return max(weights, key=lambda weight: (sizes[weight.dtype], weight.numel()), default=default)
 
 
-def _floating(tensors: Iterator[Tensor]) -> Iterator[Tensor]:
-    return (tensor for tensor in tensors if tensor.is_floating_point())
+def _first_weight(modules: Sequence[nn.Module]) -> Tensor | None:
+    """Of the parameters, or else of the buffers. `parameters()` would walk the network again."""
+    for kind in ("_parameters", "_buffers"):
+        for module in modules:
+            for weight in getattr(module, kind).values():
+                if weight is not None and weight.is_floating_point():
+                    return cast(Tensor, weight)
+    return None

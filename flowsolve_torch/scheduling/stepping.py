@@ -45,6 +45,8 @@ class StepOutput(tuple[Any, ...]):
         return self.pred_original_sample
 
     def __getitem__(self, key: Any) -> Any:
+        if key == 0:  # as most pipelines ask
+            return tuple.__getitem__(self, 0)
         name = key if key in self._FIELDS else self._FIELDS[key]
         return getattr(self, name) if type(name) is str else tuple(self)[key]
 

@@ -42,7 +42,7 @@ def test_a_planned_solve_compiles_to_one_graph(ode, solver):
 
 def test_a_solve_that_has_run_once_compiles_too():
     def solve(x):
-        return fs.solve(velocity, x, steps=7).x
+        return fs.solve(fs.FlowODE(velocity), x, solver="unipc", steps=4).x
 
     eager = solve(torch.ones(2))
     torch.testing.assert_close(

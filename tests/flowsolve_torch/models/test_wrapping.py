@@ -251,3 +251,14 @@ def test_the_first_parameter_does_not_speak_for_all(prepare, tolerance):
     expected = fs.solve(ode, x, steps=5).x
     prepare(net)
     torch.testing.assert_close(fs.solve(ode, x, steps=5).x, expected, atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_layers_added_after_wrapping_run_in_eval_mode_on_a_copy(mode):
+    net, x = InPlace().eval(), torch.tensor([[-1.0, 1.0]])
+    net.gain = nn.Parameter(torch.ones(()))
+    ode = ft.wrap(net)
+    net.layers.append(nn.Dropout(0.5))
+    with mode():
+        assert fs.solve(ode, x, solver="euler", steps=2).x.tolist() == [[-1, 2.25]]
+    assert [layer.training for layer in net.layers] == [False, False, True]
