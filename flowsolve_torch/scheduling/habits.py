@@ -146,6 +146,8 @@ class Caller:
         self.kind, self.mu = habit.kind(call), habit.mu(call)
         self.generator = call.get("generator")
         """Many flow pipelines do not pass it on to `step`."""
+        self.eta: float | None = call.get("eta") or None
+        """What it will pass to `step`, known early so that the nodes can suit it."""
         self.has_strength = "strength" in call and call.get("denoising_start") is None
         """Whether a begin index stands for a noise level of the stock grid."""
         self.denoising_end: float | None = call.get("denoising_end")

@@ -156,7 +156,7 @@ class Scheduler(StockAttributes, SchedulerMixin, ConfigMixin):  # type: ignore[m
             self.register_to_config(**edits)  # type: ignore[no-untyped-call]
         if edits or caller.kind != kind:
             self._read_config(caller.kind)
-        solver = self._family.solver(self._chosen, self.config.get("eta"))
+        solver = self._family.solver(self._chosen, caller.eta or self.config.get("eta"))
         planner = Planner(self._family, solver, self._grid)
         mu = caller.mu if mu is None else finite_numbers("mu", [mu])[0]
         shift = None if shift is None else positive_number("shift", shift)

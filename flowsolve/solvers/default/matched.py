@@ -5,8 +5,10 @@ polynomial through past predictions restores it only as the steps shrink, and ov
 ones, because predictions along a noisy path are rough. So each step adds multiples of the latest
 changes of the predicted data, and scales its noise, by the amounts that bring the state's variance
 nearest to the true one for Gaussian data of all scales at once. That needs only the schedule.
+The last step draws nothing, and there the changes restore the finest detail's variance.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -23,9 +25,14 @@ from flowsolve.plans.tape import STATE, Row, output_lags
 from flowsolve.solvers.default.flows import query_times
 from flowsolve.solvers.stochastic import fresh_noise, kept_shares
 
-# Chosen on three Gaussian mixtures that are not in the benchmark, and on power-law spectra.
+# Chosen on three Gaussian mixtures that are not in the benchmark, on power-law spectra, and on four
+# samples of the CIFAR network.
 _CAUTION = 0.03
 """The price of a correction's own variance: real data is not Gaussian, and punishes large ones."""
+_NOISE_CAUTION = 0.25
+"""The same for a change of the noise, as a network takes surplus noise for texture."""
+_LARGEST_GAIN = 3.0
+"""Of the first call's error in the predicted data, over the sigma / alpha at that step's end."""
 _WIDEST = 3.0
 """The largest scale that is matched, over the data's."""
 _CROWDING = (1.5, 2.25)
@@ -48,18 +55,33 @@ class VarianceMatched(PlannedSolver):
         schedule, kept = ode.schedule, kept_shares(ode, times, self.eta)
         scales = [schedule.scales(t) for t in times]
         alpha, sigma = scales[-1] if scales[-1][1] else scales[-2]
-        finest = min(sigma / alpha / 2 if alpha else np.inf, ode.scale)
-        laws = _Gaussians(np.geomspace(finest, _WIDEST * ode.scale, 24), *scales[0])
+        finest = min(sigma / alpha if alpha else np.inf, ode.scale)
+        stds, queries = np.geomspace(finest, _WIDEST * ode.scale, 24), _query_times(ode, times)
+        laws = _Gaussians(stds, scales[0], schedule.scales(queries[0]))
         changes, rows = 2 + (len(kept) >= _MANY_STEPS), []
         for step, rho in enumerate(kept):
             (alpha_s, sigma_s), (alpha_t, sigma_t) = scales[step : step + 2]
             G = rho * sigma_t / sigma_s
             weights, noise = [alpha_t - G * alpha_s], fresh_noise(schedule, times[step + 1], rho)
-            if sigma_t:  # else the predicted data is the result
+            if sigma_t or step:  # a lone step to the data has nothing to adjust
                 weights, noise = laws.step(G, weights[0], noise, alpha_t, sigma_t, changes)
             terms = ((STATE, G), *zip(output_lags(len(weights)), weights, strict=True))
             rows.append(Row(DATA, terms, noise=noise))
-        return self._assemble(ode, times, query_times(ode, times), rows)
+        return self._assemble(ode, times, queries, rows)
+
+
+def _query_times(ode: ODE, times: Sequence[float]) -> list[float]:
+    """A noise model's first call comes late, where the state would be much the same noise.
+
+    Its error enters the predicted data times sigma / alpha, and the next steps extrapolate that.
+    """
+    schedule, queries = ode.schedule, query_times(ode, times)
+    limit = _LARGEST_GAIN * max(math.exp(-schedule.log_snr(times[1])), ode.scale)
+    late, (_, gain) = schedule.time_at(-math.log(limit)), ode.data_weights(queries[0]) or (0, 0)
+    is_alike = schedule.scales(late)[1] > 0.9 * schedule.scales(times[0])[1]
+    if abs(gain) > limit and is_alike:
+        queries[0] = max(queries[0], late)
+    return queries
 
 
 @dataclass(frozen=True)
@@ -79,11 +101,12 @@ class _Crowded:
 class _Gaussians:
     """A run on data ~ N(0, s^2) for many s. There the predicted data is a gain times the state."""
 
-    def __init__(self, stds: Array, alpha: float, sigma: float) -> None:
+    def __init__(self, stds: Array, start: tuple[float, float], query: tuple[float, float]) -> None:
+        """`start` and `query` are the (alpha, sigma) of the first state, and of its call."""
         self._variances = stds**2
-        self._covariance = self._true(alpha, sigma)[:, None, None]
+        self._covariance = self._true(*start)[:, None, None]
         """Of the latest states, newest first, for each s."""
-        self._gains = self._gain(alpha, sigma)
+        self._gains = self._gain(*query)
 
     def _true(self, alpha: float, sigma: float) -> Array:
         return alpha**2 * self._variances + sigma**2
@@ -120,8 +143,9 @@ class _Gaussians:
 def _match(gram: Array, plain: Array, options: Array) -> Array:
     """The amounts that bring each norm of plain + options amounts near 1, by Gauss-Newton."""
     weighted = gram @ options
-    price = _CAUTION * (weighted * options).sum((0, 1)) + 1e-30
     amounts = np.zeros(options.shape[-1])
+    cautions = np.append(amounts[1:] + _CAUTION, _NOISE_CAUTION)
+    price = cautions * (weighted * options).sum((0, 1)) + 1e-30
     for _ in range(6):
         state = plain + options @ amounts
         norms = np.sqrt(np.einsum("si,sij,sj->s", state, gram, state))

@@ -40,6 +40,21 @@ def test_the_default_has_the_variance_in_ten_calls(name):
     assert exact_std(ode, 10, eta=1.0) == pytest.approx(0.5, rel=0.03)
 
 
+def test_the_default_keeps_detail_as_fine_as_its_last_call_sees():
+    ode = fs.FlowODE(
+        lambda x, t: t * 0.03**2 * x / ((0.03 * t) ** 2 + (1 - t) ** 2), "rf", "data", shift=3
+    )
+    assert exact_std(ode, 10, eta=1.0) == pytest.approx(0.03, rel=0.1)
+
+
+def test_a_noise_models_error_at_the_start_is_not_magnified():
+    exact = gaussian.flow(gaussian.SCHEDULES["table"], "noise")
+    biased = fs.FlowODE(lambda x, t: exact.model(x, t) + 0.01, exact.schedule, "noise", shift=3)
+    x = fs.solve(biased, np.zeros(1), steps=5, eta=1.0, rng=0).x
+    exact.shift = 3
+    assert x == pytest.approx(fs.solve(exact, np.zeros(1), steps=5, eta=1.0, rng=0).x, abs=0.06)
+
+
 @pytest.mark.parametrize("solver", ["default", "dpmpp", "unipc"])
 def test_the_shares_of_a_mixture_are_right_even_from_one_start(solver):
     mixture = GaussianMixture([[-1.0], [0.0], [1.0]], 0.08, [0.2, 0.5, 0.3])

@@ -71,6 +71,11 @@ def test_guidance_is_cut_off_at_the_stock_timestep():
     assert scheduler.timesteps.tolist() == STOCK
 
 
+def test_a_pipelines_eta_is_the_configs():
+    tiny = build("stable_diffusion")
+    assert torch.equal(tiny(ours(tiny), 9, eta=1.0), tiny(ours(tiny, eta=1.0), 9))
+
+
 def test_a_network_with_a_table_of_timesteps_gets_whole_ones():
     def rows(sample, timestep):
         told.append(timestep)
