@@ -3,17 +3,19 @@
 `odeint` hands out no steps, so this drives its solver classes, which are private to it.
 """
 
+import math
 from collections.abc import Iterator
-from functools import partial, reduce
+from functools import cache, cached_property, partial, reduce
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torchdiffeq._impl.interp import _interp_evaluate
 from torchdiffeq._impl.odeint import SOLVERS
 from torchdiffeq._impl.rk_common import _runge_kutta_step
 
-from flowsolve.arrays.aliases import Span, State
+from flowsolve.arrays.aliases import Array, Span, State
 from flowsolve.solvers.adaptive.course import Course
 from flowsolve.solvers.adaptive.dense import Piece
 from flowsolve_torch.packing import Packing
@@ -31,21 +33,23 @@ def march(method: str, course: Course, x: State, slope: State, span: Span) -> It
         rtol=course.tolerance.rtol,
         atol=_atol(course, packing, start),
         norm=partial(_worst_array, packing) if packing.is_flat else _worst_sample,
-        max_step=settings.max_step,
         first_step=settings.first_step,
         step_t=times[1:],
         dtype=dtype,
     )
     solver._before_integrate(times)
-    # torchdiffeq interpolates by a quartic, which cannot follow the long steps of dopri8.
+    # torchdiffeq's quartic suits dopri5 alone. It cannot follow the long steps of dopri8, and for
+    # the others it passes through a midpoint that is only as good as Euler's.
     has_long_steps = method == "dopri8"
     state, t, goal = solver.rk_state, span[0], span[1]
-    reading, last = times.tolist()
+    (reading, last), max_step = times.tolist(), math.inf
     while t != span[1]:
         if has_long_steps:
             goal = min([span[1], *course.ahead[-1:]], key=function.reading)
             solver.step_t = times.new_tensor([function.reading(goal)])
             last = solver.step_t.item()
+        if max_step != course.max_step:
+            solver.max_step = times.new_tensor(max_step := course.max_step)
         before = state
         try:
             state = solver._adaptive_step(state)
@@ -56,20 +60,49 @@ def march(method: str, course: Course, x: State, slope: State, span: Span) -> It
         if state.y1 is not before.y1:
             reading = state.t1.item()
             t = goal if reading >= last else function.time(reading)
-            inside = partial(_step_aside, solver, before) if has_long_steps else None
-            at = partial(function.state_at, inside or partial(_interpolate, state))
-            yield Piece(t, packing.unpack(state.y1), at)
+            hermite = _Hermite(solver, before, state, 3 if has_long_steps else 1)
+            curve = partial(_quartic, state) if method == "dopri5" else hermite
+            if has_long_steps and settings.dense:
+                curve(reading)  # its calls are made now, as the model may change after the solve
+            yield Piece(t, packing.unpack(state.y1), partial(function.state_at, curve))
+        elif math.isnan(state.dt.item()):  # torchdiffeq gives up where a shorter step may do
+            failed = min(before.dt.item(), last - reading)
+            state = state._replace(dt=times.new_tensor(course.shorter(failed, *function.latest)))
 
 
-def _interpolate(state: Any, reading: float) -> Any:
+def _quartic(state: Any, reading: float) -> Any:
     time = state.t1.new_tensor(reading).clamp(state.t0, state.t1)
     return _interp_evaluate(state.interp_coeff, state.t0, state.t1, time)
 
 
-def _step_aside(solver: Any, before: Any, reading: float) -> Any:
-    start, end = before.t1, before.t1.new_tensor(reading)
-    arguments = before.y1, before.f1, start, end - start, end, solver.tableau
-    return _runge_kutta_step(solver.func, *arguments)[0]
+class _Hermite:
+    """The polynomial through x and x' on the edges of a step's parts. Inner ones take a step."""
+
+    def __init__(self, solver: Any, before: Any, after: Any, parts: int) -> None:
+        self._solver, self._before, self._after, self._parts = solver, before, after, parts
+
+    @cached_property
+    def _known(self) -> list[Tensor]:
+        solver, start, length = self._solver, self._after.t0, self._after.t1 - self._after.t0
+        first, last = ((each.y1, each.f1) for each in (self._before, self._after))
+        inner = [
+            _runge_kutta_step(solver.func, *first, start, h, start + h, solver.tableau)[:2]
+            for h in (length * i / self._parts for i in range(1, self._parts))
+        ]
+        states, slopes = zip(first, *inner, last, strict=True)
+        return [*states, *[length.item() * slope for slope in slopes]]
+
+    def __call__(self, reading: float) -> Any:
+        start, end = self._after.t0.item(), self._after.t1.item()
+        powers = ((reading - start) / (end - start)) ** np.arange(len(self._known))
+        weights = (powers @ _hermite_basis(self._parts)).tolist()
+        return sum(weight * known for weight, known in zip(weights, self._known, strict=True))
+
+
+@cache
+def _hermite_basis(parts: int) -> Array:
+    powers, edges = np.arange(2 * parts + 2), np.linspace(0, 1, parts + 1)[:, None]
+    return np.linalg.inv(np.vstack([edges**powers, powers * edges ** np.maximum(powers - 1, 0)]))
 
 
 class _Function:
@@ -80,7 +113,7 @@ class _Function:
     """
 
     def __init__(self, course: Course, packing: Packing, span: Span, slope: State) -> None:
-        self._caller, self._packing, self._window = course.caller, packing, course.caller.window
+        self._caller, self._packing = course.caller, packing
         self._origin = min(max(0.0, min(span)), max(span))
         self._sign = 1 if span[1] > span[0] else -1
         self.latest: tuple[float, State] = span[0], slope
@@ -102,11 +135,7 @@ class _Function:
         return velocity if self._sign > 0 else -velocity
 
     def state_at(self, curve: Any, t: float) -> State:
-        window, self._caller.window = self._caller.window, self._window
-        try:
-            return self._packing.unpack(curve(self.reading(t)))
-        finally:
-            self._caller.window = window
+        return self._packing.unpack(curve(self.reading(t)))
 
     def callback_step(self, *_: Tensor) -> None:
         """torchdiffeq's solvers expect these three."""

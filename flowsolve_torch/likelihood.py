@@ -7,6 +7,7 @@ d log p(y) / du = -scale div N, and at the noise end x is Gaussian.
 import copy
 import math
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,16 +17,19 @@ from flowsolve.arrays import trees
 from flowsolve.arrays.aliases import State
 from flowsolve.arrays.dispatch import backend_for
 from flowsolve.checks import one_of, whole_number
-from flowsolve.equations.base import ODE, evaluate
+from flowsolve.equations.base import ODE, evaluate, takes_float_time
 from flowsolve.equations.frames import StraightFrame
 from flowsolve.plans.solver import Solver, choose_solver
 from flowsolve.results import SolveError
-from flowsolve.solvers.adaptive.tolerance import model_roundoff
+from flowsolve.solvers.adaptive.tolerance import leading_values, model_roundoff, visible_roundoff
 from flowsolve.solving import solve
 from flowsolve_torch.models.network import WrappedNetwork
 from flowsolve_torch.training.teachers import Teacher, as_flow
 
 _EXACT_UP_TO = 16
+Function = Callable[[Tensor], Tensor]
+Linearisation = Callable[[Function, Tensor], tuple[Tensor, Function]]
+"""Gives a function's value at x, and the map from d to each sample's d J d, for its Jacobian J."""
 
 
 def log_likelihood(
@@ -34,7 +38,7 @@ def log_likelihood(
     *,
     divergence: str | None = None,
     probes: int = 1,
-    rng: int | torch.Generator | None = 0,
+    rng: int | torch.Generator | None = None,
     kwargs: Mapping[str, Any] | None = None,
     solver: str | Solver = "adams",
     rtol: float | None = None,
@@ -47,7 +51,7 @@ def log_likelihood(
         data: a tensor, or a tuple or dict of them, with the samples on the first axis.
         divergence: "exact" takes a backward pass for each value of a sample. "hutchinson" takes one
             for each of `probes`, and is right on average. The default is exact up to 16 values.
-        rng: a seed or generator for the probes; None for torch's own.
+        rng: a seed or generator for the probes; by default torch's own.
         rtol: the tolerance of the path, and of the result in nats a value. It is 1e-5, or more in
             half precision.
     """
@@ -61,14 +65,16 @@ def log_likelihood(
             divergence = "exact" if size <= _EXACT_UP_TO else "hutchinson"
         is_exact = one_of("divergence", divergence, ("exact", "hutchinson")) == "exact"
         signs = None if is_exact else _signs(whole_number("probes", probes), x, rng)
-        if rtol is None:
-            rtol = max(1e-5, model_roundoff(ode.model, flow.backend, data) / 2)
+        inside = flow.time_at(1 / math.e)
+        roundoff = flow.roundoff(inside)
+        linearise = _linearisation(partial(flow.output, t=inside), x, roundoff)
+        rtol = max(1e-5, roundoff / 2) if rtol is None else rtol
 
         def rates(state: tuple[Tensor, Tensor], u: float) -> tuple[Tensor, Tensor]:
             t = flow.time_at(u)
             scale, (_, c, d) = frame.scale(t), ode.query(frame.form, t, 0.0)
             x = scale * state[0]
-            output, trace = _with_trace(lambda x: flow.output(x, t), x, signs)
+            output, trace = _with_trace(linearise, partial(flow.output, t=t), x, signs)
             return c * x + d * output, scale * (c + d * trace / size)
 
         rates.takes_float_time = True  # type: ignore[attr-defined]
@@ -119,27 +125,67 @@ class _StraightFlow:
         output, project = evaluate(ode.model, backend, x, t, self._kwargs), ode.projector(backend)
         return self._flat(project(x, t, output) if project else output)
 
+    def roundoff(self, t: float) -> float:
+        """That of a model in half precision, and else 0."""
+        backend, model = self.backend, self._ode.model
+        time = t if takes_float_time(model) else backend.time(t)
+        output = backend.call(model, t * backend.start, time, self._kwargs)
+        visible = visible_roundoff(leading_values(backend, output))
+        return model_roundoff(model, backend, output) or visible
+
     def _flat(self, x: State) -> Tensor:
         return torch.cat([array.reshape(len(array), -1) for array in self.backend.split(x)], 1)
 
 
 def _with_trace(
-    function: Callable[[Tensor], Tensor], x: Tensor, signs: Tensor | None
+    linearise: Linearisation, function: Function, x: Tensor, signs: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """The function's value, and its Jacobian's trace for each sample."""
+    value, along = linearise(function, x)
+    trace = sum(map(along, _directions(x, signs)), x.new_zeros(len(x)))
+    return value, trace if signs is None else trace / len(signs)
+
+
+def _by_autograd(function: Function, x: Tensor) -> tuple[Tensor, Function]:
     with torch.enable_grad():
         x = x.detach().requires_grad_()
         value = function(x)
-    trace = x.new_zeros(len(x))
-    for direction in _directions(x, signs):
-        pulled = None
-        if value.requires_grad:
-            pulled = torch.autograd.grad(value, x, direction, True, allow_unused=True)[0]
-        if pulled is None:  # autograd cannot see into the model
-            step = torch.finfo(x.dtype).eps ** (1 / 3)
-            pulled = (function(x + step * direction) - function(x - step * direction)) / (2 * step)
-        trace += (pulled * direction).sum(1)
-    return value.detach(), trace if signs is None else trace / len(signs)
+
+    def along(direction: Tensor) -> Tensor:
+        if not value.requires_grad:
+            return x.new_zeros(len(x))
+        (pulled,) = torch.autograd.grad(value, x, direction, True, materialize_grads=True)
+        return torch.sum(pulled * direction, 1)
+
+    return value.detach(), along
+
+
+def _by_differences(function: Function, x: Tensor) -> tuple[Tensor, Function]:
+    step = torch.finfo(x.dtype).eps ** (1 / 3) * x.abs().mean().clamp(1e-4, 1)
+
+    def along(direction: Tensor) -> Tensor:
+        change = function(x + step * direction) - function(x - step * direction)
+        return (change * direction).sum(1) / (2 * step)
+
+    return function(x), along
+
+
+def _linearisation(function: Function, x: Tensor, roundoff: float) -> Linearisation:
+    """Autograd, unless the model hides from it: wholly, or a part such as a frozen denoiser."""
+    direction = _signs(1, x, 0)[0]
+    seen = _by_autograd(function, x)[1](direction)
+    if roundoff and not seen.any():
+        raise ValueError(
+            "this model records no gradient, and half precision is too coarse for differences; "
+            "take out its no_grad or detach, or run it in float32"
+        )
+    if roundoff:
+        return _by_autograd
+    along = _by_differences(function, x)[1]
+    fine, coarse = along(direction), along(2 * direction) / 4
+    doubt = 10 * (fine - coarse).abs().sum() + 1e-3 * fine.abs().sum()
+    is_hidden = not seen.any() or (seen - fine).abs().sum() > doubt
+    return _by_differences if is_hidden else _by_autograd
 
 
 def _directions(x: Tensor, signs: Tensor | None) -> Iterator[Tensor]:

@@ -80,7 +80,8 @@ def network():
         return fs.solve(lambda x, t: net(x), x, span=(0, 10), rtol=tolerance).x
 
     solvers = {"flowsolve": ours} | {m: partial(theirs, m) for m in ("dopri5", "dopri8", "bosh3")}
-    ladders = {name: [partial(run, 10.0**-d) for d in range(1, 8)] for name, run in solvers.items()}
+    digits = (0.5, *range(1, 8))
+    ladders = {name: [partial(run, 10.0**-d) for d in digits] for name, run in solvers.items()}
     truth = odeint(lambda t, x: net.double()(x), x.double(), ends, rtol=1e-11, atol=1e-11)[1]
     net.float()
     table(ladders, lambda x: (x - truth).square().mean().sqrt().item(), (1e-2, 1e-3, 1e-4, 1e-5))

@@ -98,7 +98,7 @@ def test_nan_from_the_model(solver):
     spy = Spy(lambda x, t: x * (math.nan if t > 0.3 else 1))
     with pytest.raises(fs.SolveError, match="NaN"):
         fs.solve(spy, np.ones(2), solver=solver, steps=steps)
-    assert len(spy.times) < 100
+    assert len(spy.times) < (100 if steps else 300)  # an adaptive solver tries shorter steps
 
 
 def test_a_non_finite_start_is_named():

@@ -168,3 +168,14 @@ def test_saved_states_meet_the_tolerance(method, end):
     options = {"rtol": 1e-8, "atol": 1e-10, "span": (0, end), "save_at": times}
     saved = fs.solve(oscillator, np.array([1.0, 0]), solver=method, **options).trajectory
     np.testing.assert_allclose(saved[:, 0], np.cos(times), rtol=0, atol=3e-8)
+
+
+@pytest.mark.parametrize("method", ["bosh3", "fehlberg2"])
+def test_a_saved_state_is_as_good_as_a_node(method):
+    options = {"solver": method, "rtol": 1e-7, "dense": True}
+    solution = fs.solve(lambda x, t: -x, 1.0, **options)
+    nodes = solution.times
+    on, between = (
+        abs(solution.at(t) - np.exp(-t)).max() for t in (nodes, nodes[1:] - np.diff(nodes) / 2)
+    )
+    assert between < 1.5 * on

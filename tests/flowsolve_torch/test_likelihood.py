@@ -56,7 +56,7 @@ def test_every_schedule_and_prediction(name, prediction):
 
 def test_hutchinson_is_right_on_average():
     x = torch.tensor(DATA[:1]).repeat(400, 1)
-    ours = ft.log_likelihood(Ideal(), x, divergence="hutchinson", probes=2, rtol=1e-3)
+    ours = ft.log_likelihood(Ideal(), x, divergence="hutchinson", probes=2, rng=0, rtol=1e-3)
     assert ours.std() > 0.01
     assert ours.mean().item() == pytest.approx(log_density(DATA)[0], abs=4 * ours.std().item() / 20)
 
@@ -77,3 +77,31 @@ def test_bad_input():
         ft.log_likelihood(Ideal(), torch.ones(2, 2), divergence="trace")
     with pytest.raises(ValueError, match="adaptive"):
         ft.log_likelihood(Ideal(), torch.ones(2, 2), solver="rk4")
+
+
+def gaussian_velocity(x, t):
+    return (1.25 * t - 1) * x / ((1 - t) ** 2 + (t / 2) ** 2)
+
+
+def test_a_model_that_hides_a_part_from_autograd():
+    x = torch.tensor([[0.2, -0.9]])
+    ours = ft.log_likelihood(lambda x, t: (gaussian_velocity(x, t) + x).detach() - x, x)
+    np.testing.assert_allclose(ours, norm(0, 0.5).logpdf(x).sum(1), atol=1e-3)
+
+
+def test_a_function_in_half_precision():
+    x = torch.tensor([[0.2, -0.9]])
+    ours = ft.log_likelihood(lambda x, t: gaussian_velocity(x, t).bfloat16(), x, max_calls=40)
+    np.testing.assert_allclose(ours, norm(0, 0.5).logpdf(x).sum(1), atol=0.02)
+    with pytest.raises(ValueError, match="float32"):
+        ft.log_likelihood(lambda x, t: gaussian_velocity(x, t).bfloat16().detach(), x)
+
+
+def test_each_call_draws_its_own_probes_unless_seeded():
+    def run(**options):
+        x = torch.tensor(DATA[:1]).repeat(30, 1)
+        return ft.log_likelihood(Ideal(), x, divergence="hutchinson", rtol=1e-2, **options)
+
+    torch.manual_seed(0)
+    assert not torch.equal(run(), run())
+    assert torch.equal(run(rng=3), run(rng=3))

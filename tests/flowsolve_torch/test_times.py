@@ -30,8 +30,9 @@ def test_the_last_node_follows_the_end_and_a_second_derivative_is_refused():
     x = torch.ones((), requires_grad=True)
     last = fs.solve(decay, x, solver="dopri5", span=(0, T), save_at="nodes").trajectory[-1]
     assert torch.autograd.grad(last, T, retain_graph=True)[0] == pytest.approx(-0.6065, abs=1e-4)
+    (slope,) = torch.autograd.grad(last**2, T, create_graph=True)
     with pytest.raises(RuntimeError, match="first derivatives only"):
-        torch.autograd.grad(last**2, T, create_graph=True)
+        slope.backward()
 
 
 @pytest.mark.parametrize(

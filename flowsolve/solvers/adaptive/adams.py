@@ -24,7 +24,7 @@ from flowsolve.solvers.adaptive.base import Adaptive
 from flowsolve.solvers.adaptive.calls import Call
 from flowsolve.solvers.adaptive.course import Course
 from flowsolve.solvers.adaptive.dense import Piece
-from flowsolve.solvers.adaptive.differences import Differences
+from flowsolve.solvers.adaptive.differences import Differences, GradientFound
 from flowsolve.solvers.adaptive.per_sample import solve_each
 from flowsolve.solvers.adaptive.small_states import differences_for
 from flowsolve.solvers.multistep import newton_weights
@@ -52,7 +52,7 @@ class Adams(Adaptive):
 
     def default_atol(self, rtol: float, values: int) -> float:
         """Of many values some always pass near zero, where their own size is no measure."""
-        return (rtol or self.default_rtol()) * min(1.0, values / 10) ** 2
+        return rtol * min(1.0, values / 10) ** 2
 
     def run(self, ivp: IVP) -> tuple[State, Sequence[float]]:
         if ivp.options.get("per_sample") in (None, False):
@@ -73,7 +73,11 @@ class Adams(Adaptive):
             nodes, predictor, corrector, rescaling = _weights(past, h, moments)
             yield (call := caller.ask(table.predict(G, predictor), following))
             slope = caller.read(call, frame.form)
-            error, sizes = table.correct(slope, rescaling, corrector, order)
+            try:
+                error, sizes = table.correct(slope, rescaling, corrector, order)
+            except GradientFound:
+                table = table.with_gradients()
+                continue
             if error <= _LIMIT:
                 control.accept(h, error, sizes)
                 past = [reached, *past[: control.order]]
@@ -128,14 +132,14 @@ class _Control:
 
     def __init__(self, course: Course, x: State, slope: State, span: Span) -> None:
         self._frame, self._end = course.frame, span[1]
-        self._max_step = course.settings.max_step
+        self._course = course
         start, self._last = map(self._frame.coordinate, span)
         self.order, self._is_starting, self._rejections = 1, True, 0
         length, first = self._last - start, course.settings.first_step
         if first is None:
             # Euler's error is h^2 x'', and x' may change about as fast as x, or over the span.
             size, speed = course.tolerance.norms([x, slope], x)
-            step = abs(length) * math.sqrt(min(course.tolerance.unit, 0.1))
+            step = abs(length) * math.sqrt(min(course.tolerance.rtol, 0.1))
             if 0 < speed < math.inf:
                 duration = min(abs(length), size / speed) if size > 1 else abs(length)
                 step = min(step, math.sqrt(duration / speed))
@@ -153,9 +157,9 @@ class _Control:
         else:
             step = self._step if steps_left > 2 else (self._last - u) / 2
             following = self._frame.time_at(u + step)
-        if abs(following - t) > self._max_step:
+        if abs(following - t) > (max_step := self._course.max_step):
             left = self._end - t
-            following = t + math.copysign(min(self._max_step, abs(left) / 2), left)
+            following = t + math.copysign(min(max_step, abs(left) / 2), left)
         # A rejected step that cannot be shortened is a stall, and so is one that turns back.
         is_stuck = self._rejections and abs(following - t) <= 4 * math.ulp(t)
         return t if is_stuck or (following - t) * (self._end - t) < 0 else following

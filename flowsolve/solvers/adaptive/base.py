@@ -41,12 +41,17 @@ class Adaptive(Solver):
     def check(self, backend: Backend) -> None:
         """Refuse a state that the method cannot take."""
 
-    def default_rtol(self) -> float:
-        return 1e-5
+    @property
+    def calls_a_step(self) -> int:
+        return 1
+
+    def default_rtol(self, noise: float = 0.0) -> float:
+        """For a model with this relative round-off."""
+        return max(1e-5, noise / 2)
 
     def default_atol(self, rtol: float, values: int) -> float:
         """For a sample of size 1 that has this many values."""
-        return self.default_rtol() / 100
+        return min(self.default_rtol() / 100, rtol)
 
     def run(self, ivp: IVP) -> tuple[State, Sequence[float]]:
         course = Course(self, ivp, Settings.read(ivp))
@@ -59,4 +64,5 @@ class Adaptive(Solver):
             ivp.recorder.states = course.saved_states()
         curve = for_user(course.interpolant(), ivp.backend) if course.settings.dense else None
         ivp.details = {"end": course.end_time, "interpolant": curve}
-        return course.x, course.nodes
+        # The interpolant keeps the last state, which the user may write to.
+        return ivp.backend.combine(((0, 1.0),), [course.x]) if curve else course.x, course.nodes

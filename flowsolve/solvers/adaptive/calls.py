@@ -52,7 +52,8 @@ class Caller:
         if ivp.calls >= self._budget:
             raise self.failure(
                 f"the budget of max_calls={self._budget} ran out. If the problem is stiff, use "
-                'solver="bdf" or a LinearODE; else raise it, or loosen rtol or atol',
+                'solver="bdf" or a LinearODE; else raise it, or loosen rtol or atol, as a noisy '
+                "model needs",
                 t,
             )
         ivp.calls += 1
@@ -93,7 +94,8 @@ class Caller:
         if not self._backend.is_finite(output):
             return self.failure(
                 "the solution is not finite: the model returned NaN or infinity. If its input is "
-                f"huge, the solution blows up. The last good node is t = {self._nodes[-1]:.12g}",
+                "huge, the solution blows up; if it is just outside the model's domain, lower "
+                f"atol. The last good node is t = {self._nodes[-1]:.12g}",
                 t,
             )
         return self.failure(

@@ -7,11 +7,13 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 from flowsolve.arrays.aliases import Array, Span, State, Time
+from flowsolve.arrays.backends import Backend
+from flowsolve.arrays.host import wants_gradient
 from flowsolve.equations.frames import Form
 from flowsolve.failures import bad_start
 from flowsolve.plans.ivp import IVP
 from flowsolve.solvers.adaptive.calls import Call, Caller
-from flowsolve.solvers.adaptive.dense import Interpolant, Piece
+from flowsolve.solvers.adaptive.dense import Interpolant, Piece, time_within
 from flowsolve.solvers.adaptive.events import Event
 from flowsolve.solvers.adaptive.settings import Settings
 from flowsolve.solvers.adaptive.span_gradients import movable_ends, moved
@@ -27,6 +29,8 @@ class Course:
 
     known_roundoff = 0.0
     """That of the model, if whoever answers the calls knows more than their outputs show."""
+    max_step: float
+    """The longest that the next step may be."""
     ahead: list[float]
     """The save times still to come, the nearest last."""
 
@@ -34,13 +38,14 @@ class Course:
         self.solver, self.ivp, self.settings = solver, ivp, settings
         self.backend = backend = ivp.backend
         solver.check(backend)
-        if not backend.has_values(backend.start):
-            raise TypeError(
-                "an adaptive solver reads its errors on the host, so cannot run under jit or vmap; "
-                "jit the model alone, or set steps="
-            )
+        _refuse_traced(backend, backend.start)
         span, self._shifts = movable_ends(ivp.layout.span, backend)
         self.span = start, end = ivp.ode.choose_span(span)
+        if abs(end - start) > settings.max_step * settings.max_calls and not settings.event:
+            raise ValueError(
+                f"max_step={settings.max_step:g} needs more than max_calls={settings.max_calls} "
+                f"calls from {start:g} to {end:g}; raise either"
+            )
         self.atols = given_atols(settings.atol, backend)
         ivp.begin((start,) if start == end else self.span, order=None)
         self.frame = solver.frame(ivp.ode, (start + end) / 2)
@@ -61,11 +66,14 @@ class Course:
     def run(self, save_times: Sequence[float]) -> Generator[Call, None, None]:
         """Solve, and yield each call that is to be answered."""
         (start, end), backend = self.span, self.backend
-        ahead = {t for t in save_times if self._sign * (t - start) > 0}
-        self._save_times, self.ahead = save_times, sorted(ahead, reverse=end >= start)
+        self._save_times = [time_within(self.span, t) for t in save_times]
+        ahead = {t for t in self._save_times if t is not None and t != start}
+        self.ahead = sorted(ahead, reverse=end >= start)
         if not backend.is_finite(self.x):
             raise bad_start(start)
         if 0 in self._shifts:
+            breaks = self.ivp.layout.breaks
+            self.caller.window = breaks.inside(breaks.stretches(self.span)[0])
             self.x = moved(backend, self.x, -self._shifts[0], (yield from self._velocity()))
         self._saved[start] = self.x
         self._pieces.append(Piece(start, self.x, lambda t: self._saved[start]))
@@ -79,10 +87,22 @@ class Course:
     def saved_states(self) -> list[State]:
         """NaN at a time that the solve did not reach."""
         saved = self._saved
-        return [saved[t] if t in saved else math.nan * self.x for t in self._save_times]
+        return [saved[t] if t in saved else self.unreached() for t in self._save_times]
+
+    def unreached(self) -> State:
+        """A state of NaN. It is detached, as NaN spreads to a gradient even if masked out."""
+        backend = self.backend
+        return backend.join([math.nan * backend.detach(array) for array in backend.split(self.x)])
 
     def interpolant(self) -> Interpolant:
         return Interpolant(self._pieces)
+
+    def shorter(self, step: float, t: float, output: State) -> float:
+        """The length to try after a step on which the model gave this `output`, which has NaN."""
+        reached = self.nodes[-1]
+        if step <= 1e-5 * abs(reached - self.span[0]) + 100 * math.ulp(reached or self.span[1]):
+            raise self.caller.stalled(t, output) from None
+        return step / 8
 
     def _regular_part(self) -> Span:
         """The span, less a sliver at each end where the output cannot be put in the right form."""
@@ -131,15 +151,33 @@ class Course:
             return
         yield (opening := caller.ask(self.x, stretch[0]))
         slope = 1.0 * caller.read(opening, self.frame.form)  # a copy: models reuse their buffers
+        _refuse_traced(backend, slope)
         if not backend.is_finite(slope):
             raise caller.stalled(opening.t, slope)
         if not hasattr(self, "tolerance"):
             self.tolerance = yield from choose_tolerance(self, opening, stretch)
+        rest = self._limit_steps(slope, stretch)
         for item in self.solver.march(self, self.x, slope, stretch):
             if isinstance(item, Call):
                 yield item
             elif self._take(item):
                 return
+            elif rest is not None and self.tolerance.norms([self.x - rest], rest)[0] > 1:
+                rest, self.max_step = None, self.settings.max_step
+
+    def _limit_steps(self, slope: State, stretch: Span) -> State | None:
+        """Set `max_step`, and give the state if it is at rest while a gradient is recorded.
+
+        Such a state has no error to steer by, though its gradient has. Until it moves, the model is
+        called as often as a method of order 4 needs for a few turns over the stretch.
+        """
+        self.max_step, length = self.settings.max_step, abs(stretch[1] - stretch[0])
+        has_gradient = any(map(wants_gradient, self.backend.split(slope)))
+        if not has_gradient or length * self.tolerance.norms([slope], self.x)[0] > 1:
+            return None
+        spacing = length * max(self.tolerance.rtol, 1e-8) ** 0.25 / 4
+        self.max_step = min(self.max_step, spacing * self.solver.calls_a_step)
+        return self.x
 
     def _take(self, piece: Piece) -> bool:
         """Move on by an accepted step. True if the event stops the solve in it."""
@@ -183,6 +221,14 @@ class Course:
                 f"span cannot get a gradient at t = {t}, where this flow is singular; "
                 "detach that end"
             )
+
+
+def _refuse_traced(backend: Backend, x: State) -> None:
+    if not backend.has_values(x):
+        raise TypeError(
+            "an adaptive solver reads its errors on the host, so cannot run under jit or vmap; "
+            "jit the model alone, use per_sample=True for a batch, or set steps="
+        )
 
 
 def _adjoint_for(course: Course) -> Any:

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 
-from flowsolve.arrays.aliases import State, Time
+from flowsolve.arrays.aliases import Span, State, Time
 from flowsolve.arrays.backends import Backend
 from flowsolve.checks import finite_numbers
 
@@ -25,16 +25,21 @@ class Interpolant:
 
     def __init__(self, pieces: Sequence[Piece]) -> None:
         self._pieces = pieces
-        self._span = pieces[0].t, pieces[-1].t
+        self.span = pieces[0].t, pieces[-1].t
 
     def __call__(self, t: float) -> State:
-        (low, high), (start, end) = sorted(self._span), self._span
-        slack = min(1e-7 * max(abs(low), abs(high)), 1e-3 * (high - low))  # for a float32 time
-        if not low - slack <= t <= high + slack:
-            raise ValueError(f"t = {t} is outside {self._span}, the span that was solved")
-        t, sign = min(max(t, low), high), 1 if end > start else -1
-        index = bisect_left(self._pieces, sign * t, key=lambda piece: sign * piece.t)
-        return self._pieces[index].state(t)
+        if (inside := time_within(self.span, t)) is None:
+            raise ValueError(f"t = {t} is outside {self.span}, the span that was solved")
+        sign = 1 if self.span[1] > self.span[0] else -1
+        index = bisect_left(self._pieces, sign * inside, key=lambda piece: sign * piece.t)
+        return self._pieces[index].state(inside)
+
+
+def time_within(span: Span, t: float) -> float | None:
+    """t, or the end that it misses only by float32's rounding. None if it lies outside."""
+    low, high = sorted(span)
+    slack = min(1e-7 * max(abs(low), abs(high)), 1e-3 * (high - low))
+    return min(max(t, low), high) if low - slack <= t <= high + slack else None
 
 
 def for_user(state_at: Callable[[float], State], backend: Backend) -> Callable[[Time], State]:

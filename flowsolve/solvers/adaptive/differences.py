@@ -12,12 +12,17 @@ from flowsolve.equations.sums import Sums
 from flowsolve.solvers.adaptive.tolerance import Tolerance
 
 
+class GradientFound(Exception):
+    """The model's output needs a gradient, which NumPy copies would lose."""
+
+
 class Differences:
     """For any backend and any kind of weight."""
 
-    def __init__(self, sums: Sums, tolerance: Tolerance, x: State, slope: State) -> None:
+    def __init__(self, sums: Sums, tolerance: Tolerance, x: State, *known: State) -> None:
+        """`known` are the differences so far: at the start, the first output."""
         self._sums, self._tolerance = sums, tolerance
-        self._rows = [sums.into(x), sums.into(slope)]
+        self._rows = [sums.into(row) for row in (x, *known)]
 
     def predict(self, G: Weight, weights: Sequence[Weight]) -> State:
         self._predicted = self._sums.combine(tuple(enumerate([G, *weights])), self._rows)
@@ -42,6 +47,10 @@ class Differences:
         step = [self._rows[0], *self._new]
         self._rows = [self._predicted + self._change, *self._new[:count]]
         return self._sums.back(self._rows[0]), step
+
+    def with_gradients(self) -> "Differences":
+        """What goes on from the last accepted step, after `correct` raised `GradientFound`."""
+        return self
 
     def weighted(self, step: Any, G: Weight, weights: Sequence[Weight]) -> State:
         """G x + sum_j weights_j D'_j, for the x at the start of an accepted step."""

@@ -10,6 +10,8 @@ from flowsolve.solvers.adaptive.base import Adaptive
 from flowsolve.solvers.adaptive.course import Course
 from flowsolve.solvers.adaptive.dense import Piece
 
+_STAGES = {"adaptive_heun": 1, "fehlberg2": 2, "bosh3": 3, "dopri5": 6, "dopri8": 13}
+
 
 @dataclass(frozen=True)
 class Embedded(Adaptive):
@@ -32,8 +34,12 @@ class Embedded(Adaptive):
         if backend.library == "jax":
             raise TypeError(f'{self.method} takes torch and NumPy states; for JAX use "adams"')
 
-    def default_rtol(self) -> float:
-        return super().default_rtol() / self.caution
+    @property
+    def calls_a_step(self) -> int:
+        return _STAGES[self.method]
+
+    def default_rtol(self, noise: float = 0.0) -> float:
+        return super().default_rtol(noise) / self.caution
 
     def march(self, course: Course, x: State, slope: State, span: Span) -> Iterator[Piece]:
         return self.load()(self.method, course, x, slope, span)

@@ -8,7 +8,7 @@ import math
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,20 +19,21 @@ from flowsolve.arrays.backends import Backend
 from flowsolve.arrays.conditions import is_column
 from flowsolve.arrays.dispatch import backend_for
 from flowsolve.arrays.host import to_host, wants_gradient
+from flowsolve.arrays.torch_backend import float32_resolves
 from flowsolve.plans.ivp import IVP
 from flowsolve.results import SolveError
 from flowsolve.solvers.adaptive.calls import Call
 from flowsolve.solvers.adaptive.course import Course
-from flowsolve.solvers.adaptive.dense import for_user
+from flowsolve.solvers.adaptive.dense import Interpolant, for_user, time_within
+from flowsolve.solvers.adaptive.differences import GradientFound
 from flowsolve.solvers.adaptive.settings import Settings
 from flowsolve.solvers.adaptive.tolerance import given_atols, model_roundoff
 
 if TYPE_CHECKING:
     from flowsolve.solvers.adaptive.base import Adaptive
 
-
-class _GradientFound(Exception):
-    """The model's output needs a gradient, which NumPy copies would lose."""
+_CHECKED_ROUND = 5
+"""By then each sample has left its start, where an output is often zero."""
 
 
 def solve_each(solver: "Adaptive", ivp: IVP) -> tuple[State, Array]:
@@ -50,7 +51,7 @@ def solve_each(solver: "Adaptive", ivp: IVP) -> tuple[State, Array]:
     needs_backend = has_other_code or any(map(wants_gradient, inputs))
     try:
         return _Batch(solver, ivp, settings, on_host=not needs_backend).solve()
-    except _GradientFound:
+    except GradientFound:
         return _Batch(solver, ivp, settings, on_host=False).solve()
 
 
@@ -69,12 +70,21 @@ class _Batch:
             shares = zip(atols, backend.leaves, strict=True)
             atol = backend.whole(backend.join([_share(a, leaf.shape, index) for a, leaf in shares]))
             sample = IVP(ivp.ode, own, ivp.layout._replace(span=spans[index]))
-            self._courses.append(Course(solver, sample, replace(settings, atol=atol, event=event)))
+            try:
+                course = Course(solver, sample, replace(settings, atol=atol, event=event))
+            except ValueError as error:
+                error.add_note("With per_sample, each sample is solved alone, as a batch of one.")
+                raise
+            self._courses.append(course)
+        self._rounds = 0
+        self._part = list(range(count)), backend, ivp.kwargs
+        """The samples of the latest call, with their backend and their kwargs."""
 
     def solve(self) -> tuple[State, Array]:
         ivp, courses, recorder = self._ivp, self._courses, self._ivp.recorder
         ends = [t for course in courses for t in course.span]
-        ivp.ode.resolve_times(self._backend, (min(ends), max(ends)))
+        for course in courses:
+            ivp.ode.resolve_times(self._backend, course.span)
         if recorder:
             recorder.begin(ivp.ode, (min(ends), max(ends)), None)
         runs = {
@@ -96,9 +106,7 @@ class _Batch:
         }
         if self._settings.dense:
             curves = [course.interpolant() for course in courses]
-            ivp.details["interpolant"] = for_user(
-                lambda t: self._joined([curve(t) for curve in curves]), self._backend
-            )
+            ivp.details["interpolant"] = for_user(partial(self._states_at, curves), self._backend)
         nodes = np.full((self._count, max(len(course.nodes) for course in courses)), np.nan)
         for row, course in zip(nodes, courses, strict=True):
             row[: len(course.nodes)] = course.nodes
@@ -106,29 +114,80 @@ class _Batch:
 
     def _answer(self, calls: Mapping[int, Call], model: Model | None) -> None:
         """One call of the model, for the samples that are not finished."""
-        ivp, is_whole = self._ivp, len(calls) == self._count
-        x = self._joined([call.x for call in calls.values()])
-        backend = self._backend if is_whole else backend_for(self._backend.narrow(x))
-        times = self._backend.time_vector([call.t for call in calls.values()])
-        kwargs = ivp.kwargs if is_whole else self._conditions(list(calls))
+        self._rounds += 1
+        is_checked = self._rounds == _CHECKED_ROUND and len(calls) > 1
+        alone = self._last_alone(calls, model) if is_checked else None
+        backend, raw, output = self._call(list(calls), list(calls.values()), model)
+        if self._on_host and any(map(wants_gradient, backend.split(output))):
+            raise GradientFound
+        if self._rounds == 1:  # a course sees only its share, which is in the working dtype
+            roundoff = model_roundoff(self._ivp.ode.model, backend, raw)
+            for course in self._courses:
+                course.known_roundoff = roundoff
+        if alone:
+            self._check_independent(alone, _copies(backend, output))
+        for call, share in zip(calls.values(), self._samples(output, backend), strict=True):
+            call.output = share
+
+    def _last_alone(self, calls: Mapping[int, Call], model: Model | None) -> list[Array]:
+        """The outputs for a batch in which the last sample takes the place of every other."""
+        for index in calls:
+            self._courses[index].ivp.calls += 1
+        backend, _, output = self._call([index] * len(calls), [calls[index]] * len(calls), model)
+        return _copies(backend, output)
+
+    def _check_independent(self, alone: list[Array], together: list[Array]) -> None:
+        """Else a shared table that is as long as the batch would be cut down with it, unseen."""
+        backend, courses = self._backend, self._courses
+        length = max(abs(course.span[1] - course.span[0]) for course in courses)
+        at_rest = [1e-3 * x / length for x in _copies(backend, backend.start)]
+        size = max(abs(array).max(initial=0) for array in (*together, *at_rest))
+        allowed = (0.01 + 4 * courses[0].known_roundoff) * size
+        pairs = zip(alone, together, strict=True)
+        if any((abs(own - joint[-1]) > allowed).any() for own, joint in pairs):
+            raise ValueError(
+                "with per_sample, a sample's output must depend only on its own x, t and rows of "
+                "kwargs, but it changed with the rest of the batch. Pass what differs between "
+                'samples in kwargs=, and name just those, as in per_sample=["rate"], if a shared '
+                "one is as long as the batch. A network must be in eval mode"
+            )
+
+    def _call(
+        self, samples: list[int], calls: Sequence[Call], model: Model | None
+    ) -> tuple[Backend, State, State]:
+        """The backend of a batch of these samples, and its output: raw, and accepted."""
+        ivp, count = self._ivp, len(samples)
+        x = self._joined([call.x for call in calls])
+        if samples != self._part[0]:
+            self._part = samples, backend_for(self._backend.narrow(x)), self._conditions(samples)
+        (_, backend, kwargs), times = self._part, self._time_vector([call.t for call in calls])
         ivp.calls += 1
         try:
             raw = backend.call(model or ivp.ode.model_on(backend), x, times, kwargs)
-            output = backend.accept(raw)
+            return backend, raw, backend.accept(raw)
         except Exception as error:
             error.add_note(
-                f"With per_sample the model received {len(calls)} of the {self._count} samples, "
-                f"and a t of shape ({len(calls)},). Pass what differs between samples in kwargs=."
+                f"With per_sample the model received {count} of the {self._count} samples, "
+                f"and a t of shape ({count},). Pass what differs between samples in kwargs=."
             )
             raise
-        if self._on_host and any(map(wants_gradient, backend.split(output))):
-            raise _GradientFound
-        if ivp.calls <= 2:  # a course sees only its share, which is in the working dtype
-            roundoff = model_roundoff(ivp.ode.model, backend, raw)
-            for course in self._courses:
-                course.known_roundoff = roundoff
-        for call, share in zip(calls.values(), self._samples(output, backend), strict=True):
-            call.output = share
+
+    def _time_vector(self, times: Sequence[float]) -> Array:
+        return np.array(times) if self._needs_host_times else self._backend.time_vector(times)
+
+    @cached_property
+    def _needs_host_times(self) -> bool:
+        """JAX has float64 only on request."""
+        spans = [course.span for course in self._courses]
+        return self._backend.library == "jax" and not all(map(float32_resolves, spans))
+
+    def _states_at(self, curves: Sequence[Interpolant], t: float) -> State:
+        """NaN for a sample that did not reach the time."""
+        reached = [time_within(curve.span, t) is not None for curve in curves]
+        if not any(reached):
+            raise ValueError(f"t = {t} is outside the span that was solved, for every sample")
+        each = zip(self._courses, curves, reached, strict=True)
+        return self._joined([curve(t) if has else c.unreached() for c, curve, has in each])
 
     def _samples(self, x: State, backend: Backend) -> list[State]:
         """Each sample, as a batch of one."""
@@ -137,12 +196,16 @@ class _Batch:
             arrays = [
                 _as_numpy(array, leaf) for array, leaf in zip(arrays, backend.leaves, strict=True)
             ]
+        if backend.leaves[0] is backend:
+            return list(arrays[0][:, None])
         samples = zip(*[list(array[:, None]) for array in arrays], strict=True)
         return [backend.whole(backend.join(sample)) for sample in samples]
 
     def _joined(self, states: Sequence[State]) -> State:
         backend = self._backend
         concatenate = np.concatenate if self._on_host else backend.xp.concatenate
+        if backend.leaves[0] is backend:
+            return backend.cast(concatenate(states), backend.working)
         columns = zip(backend.leaves, zip(*map(backend.split, states), strict=True), strict=True)
         return backend.join([leaf.cast(concatenate(each), leaf.working) for leaf, each in columns])
 
@@ -160,7 +223,7 @@ class _Batch:
         }
 
     def _end_times(self) -> Array:
-        times = self._backend.time_vector([course.nodes[-1] for course in self._courses])
+        times = self._time_vector([course.nodes[-1] for course in self._courses])
         if all(course.end_time is None for course in self._courses):
             return times
         each = zip(self._courses, times, strict=True)
@@ -179,6 +242,10 @@ def _next_calls(runs: dict[int, Generator[Call, None, None]]) -> dict[int, Call]
             cause = f"in sample {index}, {error.args[0]}"
             raise SolveError(cause, error.t, error.step, error.calls) from None
     return calls
+
+
+def _copies(backend: Backend, x: State) -> list[Array]:
+    return [to_host(backend.detach(array)) for array in backend.split(x)]
 
 
 def _one_value(event: Model, x: State, t: Time) -> Array:
@@ -205,7 +272,7 @@ def _spans(span: Any, count: int) -> list[Any]:
     """Each end is a number, or has one entry a sample."""
     if span is None:
         return [span] * count
-    if getattr(span, "ndim", 1) != 1 or len(span) != 2:
+    if _shape(span)[:1] != (2,):
         raise ValueError("span must be a pair (start, end), each a number or one for each sample")
     ends = []
     for end in span:

@@ -4,11 +4,14 @@ Moving the end by d adds d x' to the result, and moving the start by d takes d x
 state. Both terms are added with a shift d that is zero, but carries the gradient of the time.
 """
 
+from functools import partial
 from typing import Any
 
 from flowsolve.arrays.aliases import Array, State
 from flowsolve.arrays.backends import Backend
 from flowsolve.arrays.host import wants_gradient
+
+_FIRST_ONLY = "span and an event's time have first derivatives only"
 
 
 def movable_ends(span: Any, backend: Backend) -> tuple[Any, dict[int, Array]]:
@@ -22,21 +25,34 @@ def movable_ends(span: Any, backend: Backend) -> tuple[Any, dict[int, Array]]:
 
 
 def shift_of(value: Array, backend: Backend) -> Array:
+    if _is_traced_twice(value, backend):
+        raise RuntimeError(_FIRST_ONLY)
     shift = (value - backend.detach(value)).reshape(())
     if getattr(shift, "requires_grad", False):
-        shift.register_hook(_refuse_second_derivative)
+        shift.register_hook(partial(_guarded, value))
     return shift
 
 
 def moved(backend: Backend, x: State, shift: Array, velocity: State) -> State:
     arrays = zip(backend.leaves, backend.split(x), backend.split(velocity), strict=True)
-    return backend.join(
-        [array + leaf.cast(shift, leaf.working) * leaf.detach(v) for leaf, array, v in arrays]
-    )
+    return backend.join([array + leaf.cast(shift, leaf.working) * v for leaf, array, v in arrays])
 
 
-def _refuse_second_derivative(gradient: Array) -> None:
-    if gradient is not None and gradient.requires_grad:
-        raise RuntimeError(
-            "span and an event's time have first derivatives only; leave out create_graph"
-        )
+def _is_traced_twice(value: Array, backend: Backend) -> bool:
+    if backend.library != "torch":
+        return wants_gradient(getattr(value, "primal", None))
+    functorch = backend.xp._C._functorch
+    is_tracked = functorch.is_gradtrackingtensor
+    return bool(is_tracked(value) and is_tracked(functorch.get_unwrapped(value)))
+
+
+def _guarded(value: Array, gradient: Array) -> Array:
+    """Under `create_graph`, a gradient that refuses to be differentiated by way of `value`."""
+    if gradient is None or not (zero := 0 * value.reshape(())).requires_grad:
+        return gradient
+    zero.register_hook(_refuse)
+    return gradient + zero
+
+
+def _refuse(_: Array) -> None:
+    raise RuntimeError(_FIRST_ONLY)

@@ -34,23 +34,36 @@ class Stiff(Adaptive):
             )
 
     def default_atol(self, rtol: float, values: int) -> float:
-        return (rtol or self.default_rtol()) / 100
+        return rtol / 100
 
     def march(self, course: Course, x: State, slope: State, span: Span) -> Iterator[Piece]:
+        """SciPy cannot reject a step on which the model gives NaN, so starts again before it."""
+        (t, end), first_step = span, course.settings.first_step
+        while t != end:
+            try:
+                for piece in self._steps(course, x, slope, (t, end), first_step):
+                    t, x = piece.t, piece.x
+                    yield piece
+            except _OutsideDomain as error:
+                first_step = course.shorter(abs(error.args[0] - t), *error.args)
+
+    def _steps(
+        self, course: Course, x: State, slope: State, span: Span, first_step: float | None
+    ) -> Iterator[Piece]:
         caller, settings, flat = course.caller, course.settings, _Flat(course.backend)
 
         def f(t: float, y: Array) -> Array:
             velocity = caller.velocity(flat.state(y), float(t))
-            if not np.isfinite(output := flat.vector(velocity)).all():  # LSODA would carry on
-                raise caller.stalled(t, velocity)
+            if not np.isfinite(output := flat.vector(velocity)).all():
+                raise _OutsideDomain(float(t), velocity)
             return output
 
         atol = flat.tolerances(course.tolerance.atols)
         options: dict[str, Any] = {"rtol": max(course.tolerance.rtol, 3e-14), "atol": atol}
         if not course.backend.is_double:  # SciPy's own differences are too fine for float32
             options["jac"] = partial(_jacobian, f, atol / options["rtol"])
-        if settings.first_step:
-            options["first_step"] = min(settings.first_step, abs(span[1] - span[0]))
+        if first_step:
+            options["first_step"] = min(first_step, abs(span[1] - span[0]))
         solver = resolve_name(f"scipy.integrate:{self.method}")(
             f, span[0], flat.vector(x), span[1], max_step=settings.max_step, **options
         )
@@ -63,6 +76,10 @@ class Stiff(Adaptive):
                 raise caller.stalled(solver.t, slope)
             curve = solver.dense_output() if is_watched else None
             yield Piece(float(solver.t), flat.state(solver.y), partial(flat.state_on, curve))
+
+
+class _OutsideDomain(Exception):
+    """The model's output is not finite. It holds the time and that output."""
 
 
 def _jacobian(f: Any, floor: Array, t: float, y: Array) -> Array:

@@ -48,10 +48,14 @@ def test_a_step_has_the_weights_of_unipc():
     assert ours == pytest.approx(np.dot(theirs, outputs))
 
 
-@pytest.mark.parametrize("x", [0.3, [0.3, 2.0], np.linspace(0.1, 2, 12).reshape(3, 4) + 0.1j])
+GRID = np.linspace(0.1, 2, 12).reshape(3, 4) + 0.1j
+
+
+@pytest.mark.parametrize("x", [0.3, [0.3, 2.0], GRID, GRID[:1], torch.tensor(GRID)])
 def test_the_quick_paths_take_the_same_steps(x, monkeypatch):
     def run():
-        return fs.solve(lambda x, t: np.sin(3 * t - x), x, rtol=1e-4, span=(0, 1.5), save_at=[1.0])
+        sin = torch.sin if torch.is_tensor(x) else np.sin
+        return fs.solve(lambda x, t: sin(3 * t - x), x, rtol=1e-4, span=(0, 1.5), save_at=[1.0])
 
     quick = run()
     monkeypatch.setattr(
@@ -150,3 +154,25 @@ def test_a_span_far_from_zero():
     spy = Spy(lambda x, t: torch.cos(t - 1.7e9).float().expand(1))
     end = fs.solve(spy, torch.zeros(1), rtol=1e-5, span=(1.7e9, 1.7e9 + 10)).x
     assert end.item() == pytest.approx(math.sin(10), abs=1e-3)
+
+
+def test_a_gradient_that_appears_on_the_way():
+    weight = torch.tensor(1.0, requires_grad=True)
+
+    def f(x, t):
+        return -x + weight * (t - 0.5) ** 2 if t > 0.5 else -x
+
+    solution = fs.solve(f, torch.ones(1), dense=True)
+    solution.x.backward()
+    assert weight.grad.item() == pytest.approx(1.25 - 2 * math.exp(-0.5), rel=1e-2)
+    assert solution.at(0.3).item() == pytest.approx(math.exp(-0.3), rel=1e-4)
+
+
+def test_what_jax_cannot_have_is_refused():
+    def end(rate, T):
+        return fs.solve(lambda x, t: rate * x, jnp.ones(()), span=(0, T), rtol=1e-2).x
+
+    with pytest.raises(TypeError, match="per_sample"):
+        jax.vmap(end, (0, None))(jnp.ones(2), 1.0)
+    with pytest.raises(RuntimeError, match="first derivatives only"):
+        jax.hessian(end, 1)(1.0, 1.0)

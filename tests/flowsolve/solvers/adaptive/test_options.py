@@ -121,7 +121,7 @@ def test_the_adjoint_serves_saved_states_and_breaks(solver):
 
 
 @pytest.mark.parametrize("solver", ["adams", "dopri5"])
-@pytest.mark.parametrize("how", ["wrapped", "output", "widened"])
+@pytest.mark.parametrize("how", ["wrapped", "output", "widened", "autocast"])
 def test_the_default_tolerance_follows_half_precision(solver, how):
     torch.manual_seed(0)
     net = torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.Tanh(), torch.nn.Linear(32, 16))
@@ -133,17 +133,20 @@ def test_the_default_tolerance_follows_half_precision(solver, how):
             self.net = net
 
         def forward(self, x, t):
-            return 4 * self.net(x.to(net[0].weight.dtype))
+            output = 4 * self.net(x.to(net[0].weight.dtype))
+            return output - x / 3 if how == "autocast" else output
 
     with torch.no_grad():
         precise = fs.solve(Velocity(), x, solver=solver)
-        half = Velocity().bfloat16()
+        half = Velocity() if how == "autocast" else Velocity().bfloat16()
         model = {
             "wrapped": ft.wrap(half),
             "output": half,
+            "autocast": half,
             "widened": lambda x, t: half(x, t).float(),
         }
-        rough = fs.solve(model[how], x, solver=solver)
+        with torch.autocast("cpu", enabled=how == "autocast"):
+            rough = fs.solve(model[how], x, solver=solver)
     assert rough.calls <= precise.calls
     assert (rough.x - precise.x).square().mean().sqrt() < 0.02
 
@@ -190,6 +193,7 @@ def test_a_solve_that_cannot_go_on_ends_soon(solver, f, time, cause):
         ({"atol": [1e-3] * 3}, ValueError, "broadcast"),
         ({"atol": [1e-3, 0]}, ValueError, "positive"),
         ({"max_step": 0}, ValueError, "max_step"),
+        ({"max_step": 1e-7}, ValueError, "more than max_calls"),
         ({"first_step": -1}, ValueError, "first_step"),
         ({"breaks": 0.5}, TypeError, "breaks"),
         ({"event": 1}, TypeError, "function"),
@@ -223,3 +227,82 @@ def test_the_predicted_data_is_projected(options):
     ode = fs.FlowODE(lambda x, t: 0 * x + 3, prediction="data", project=lambda x, t: x.clamp(max=1))
     end = fs.solve(ode, torch.zeros(2, 1), span=(0, 0.5), **options).x
     assert end.flatten().tolist() == pytest.approx([0.5, 0.5], abs=1e-4)
+
+
+@pytest.mark.parametrize("solver", ["adams", "dopri5"])
+def test_a_state_at_rest_has_the_right_gradient(solver):
+    x, weight = torch.zeros(1, requires_grad=True), torch.zeros((), requires_grad=True)
+    fs.solve(lambda x, t: -torch.sin(x), x, span=(0, 10), solver=solver).x.backward()
+    assert x.grad.item() == pytest.approx(math.exp(-10), rel=0.01)
+    options = {"span": (3, 0), "solver": solver}
+    fs.solve(lambda x, t: weight * torch.cos(9 * t) * x, torch.ones(1), **options).x.backward()
+    assert weight.grad.item() == pytest.approx(-math.sin(27) / 9, rel=0.01)
+
+
+def test_a_state_that_leaves_its_rest_takes_long_steps():
+    weight = torch.ones((), requires_grad=True)
+    assert fs.solve(lambda x, t: weight * t + 0 * x, torch.ones(1), rtol=1e-5).calls < 25
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("solver", ["adams", "dopri5", "bdf", "radau", "lsoda"])
+def test_a_step_that_leaves_the_models_domain_is_shortened(solver):
+    options = {"span": (0, 5), "event": lambda x, t: x - 1e-4, "solver": solver}
+    drained = fs.solve(lambda x, t: -np.sqrt(x), np.ones(1), **options)
+    assert drained.t == pytest.approx(1.98, abs=1e-3)
+
+
+@pytest.mark.parametrize("solver", ["adams", "dopri8"])
+def test_a_tight_rtol_is_met_as_far_as_the_dtype_allows(solver):
+    for dtype, error in ((np.float64, 1e-11), (np.float32, 1e-5)):
+        x, options = np.array([1, 0], dtype), {"span": (0, 10), "rtol": 1e-12, "solver": solver}
+        solution = fs.solve(oscillator, x, max_calls=3000, **options)
+        assert solution.x[0] == pytest.approx(math.cos(10), abs=error)
+
+
+@pytest.mark.parametrize("solver", ["adams", "dopri8"])
+def test_dense_output_outlives_changes_to_the_model_and_the_result(solver):
+    rate = [-1.0]
+    solution = fs.solve(lambda x, t: rate[0] * x, np.ones(1), solver=solver, dense=True)
+    rate[0] = solution.x[0] = 5
+    times = np.linspace(0, 1, 9)
+    np.testing.assert_allclose(solution.at(times)[:, 0], np.exp(-times), atol=1e-5)
+
+
+def test_round_constants_are_not_taken_for_half_precision():
+    k, x = np.arange(1, 21) / 4, (np.ones(20), np.ones(2))
+    end = fs.solve(lambda x, t: (k, x[1] * math.cos(t)), x, span=(0, 10), solver="adams").x
+    np.testing.assert_allclose(end[1], math.exp(math.sin(10)), atol=2e-5)
+
+
+def test_fehlberg2_stays_cautious_in_half_precision():
+    options = {"span": (0, 6), "solver": "fehlberg2"}
+    end = fs.solve(lambda x, t: (x * torch.cos(t)).bfloat16(), torch.ones(1), **options).x
+    assert end.item() == pytest.approx(math.exp(math.sin(6)), abs=0.01)
+
+
+def test_a_span_that_starts_on_a_break_has_the_gradient_from_inside():
+    start = torch.ones((), requires_grad=True)
+    fs.solve(
+        lambda x, t: 0 * x + 1 + (t > 1), torch.ones(1), span=(start, 2), breaks=[1]
+    ).x.backward()
+    assert start.grad == -2
+
+
+def test_a_second_derivative_of_a_time_is_right_or_refused():
+    def end(T, rate=1.0):
+        return fs.solve(lambda x, t: -rate * x, torch.ones(()), span=(0, T), rtol=1e-5).x
+
+    T, rate = (torch.tensor(value, requires_grad=True) for value in (0.5, 2.0))
+    hit = fs.solve(lambda x, t: -rate * x, torch.ones(1), event=lambda x, t: x - 0.5)
+    (slope,) = torch.autograd.grad(hit.t, rate, create_graph=True)
+    with pytest.raises(RuntimeError, match="first derivatives only"):
+        slope.backward()
+    with pytest.raises(RuntimeError, match="first derivatives only"):
+        torch.func.jacfwd(torch.func.jacfwd(end))(T.detach())
+    assert torch.func.grad(lambda T: end(T) ** 2)(T.detach()) == pytest.approx(
+        -2 / math.e, rel=1e-3
+    )
+    (slope,) = torch.autograd.grad(end(T, rate / 4), T, create_graph=True)
+    mixed = torch.autograd.grad(slope, rate)[0].item()
+    assert mixed == pytest.approx(-0.75 * math.exp(-0.25) / 4, rel=1e-3)

@@ -100,3 +100,33 @@ def test_errors_name_the_sample_or_the_fix():
         fs.solve(lambda x, t: -x, np.ones(3), per_sample=True, event=lambda x, t: x - RATES)
     with pytest.raises(ValueError, match="first axis"):
         fs.solve(lambda x, t: -x, 1.0, per_sample=True)
+
+
+@pytest.mark.parametrize(
+    ("f", "kwargs"),
+    [
+        (lambda x, t, p: -p[0] * x * x, {"p": (1.0, 5.0, 7.0)}),
+        (lambda x, t, table: -table.sum() * x, {"table": RATES}),
+        (lambda x, t: x.mean(0) - x, {}),
+    ],
+)
+def test_a_model_that_mixes_the_samples_is_refused(f, kwargs):
+    with pytest.raises(ValueError, match="rest of the batch"):
+        fs.solve(f, np.outer(RATES, np.ones(3)), kwargs=kwargs, per_sample=True)
+
+
+def test_a_time_that_a_sample_does_not_reach_is_nan():
+    options = {"span": torch.tensor([[0, 0], [0.7, 1]]), "save_at": [0.7], "dense": True}
+    solution = fs.solve(lambda x, t: -x, torch.ones(2), per_sample=True, **options)
+    np.testing.assert_allclose(solution.trajectory[0], math.exp(-0.7), atol=1e-5)
+    np.testing.assert_allclose(solution.at(0.9), np.exp([math.nan, -0.9]), atol=1e-5)
+    with pytest.raises(ValueError, match="outside"):
+        solution.at(1.1)
+
+
+@pytest.mark.parametrize("xp", [torch, jnp])
+def test_a_span_far_from_zero(xp):
+    starts = np.array([0, 1.7e9])
+    options = {"span": (starts, starts + 10), "kwargs": {"start": starts}, "per_sample": True}
+    end = fs.solve(lambda x, t, start: np.cos(np.asarray(t) - start), xp.ones(2), **options).x
+    np.testing.assert_allclose(end, 1 + math.sin(10), atol=1e-3)

@@ -1,0 +1,68 @@
+"""Events that a solver's own steps would pass over."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from scipy.optimize import brentq
+
+import flowsolve as fs
+
+
+@pytest.mark.parametrize("solver", ["adams", "dopri5", "dopri8", "radau", "lsoda"])
+def test_a_ball_grazes_a_ceiling(solver):
+    def ball(x, t):
+        return np.array([x[1], -10])
+
+    hit = fs.solve(ball, [0, 10.0], span=(0, 5), solver=solver, event=lambda x, t: x[0] - 4.9995)
+    assert hit.t == pytest.approx(0.99, abs=1e-3)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("power", [1, 2])
+def test_a_straight_path_meets_a_small_obstacle(sign, power):
+    for place in np.random.default_rng(0).uniform(0.1, 19, 20):
+
+        def gap(x, t, place=place):
+            return np.hypot(x - sign * place, 0.003) ** power - 0.005**power
+
+        hit = fs.solve(lambda x, t: 1.0, 0.0, span=(0, sign * 20), event=gap)
+        assert hit.t == pytest.approx(sign * (place - 0.004))
+
+
+def test_a_step_of_many_turns():
+    ode = fs.LinearODE(np.array([[0.01, 1], [-1, 0.01]]))
+    hit = fs.solve(ode, [1.0, 0], span=(0, 200), event=lambda x, t: x[0] - 1.99)
+    first = brentq(lambda t: math.exp(t / 100) * math.cos(t) - 1.99, 68, 22 * math.pi)
+    assert hit.t == pytest.approx(first)
+
+
+@pytest.mark.parametrize(
+    "g", [lambda x, t: (t - 0.4) ** 2 + 1e-300, lambda x, t: 1 + 9 * (t > 0.4), lambda x, t: 0.0]
+)
+def test_a_touch_or_a_jump_is_no_event_and_is_soon_passed(g):
+    times = []
+    assert fs.solve(lambda x, t: -x, 1.0, event=lambda x, t: times.append(t) or g(x, t)).t == 1
+    assert len(times) < 400
+
+
+def test_a_start_within_round_off_of_the_event_does_not_count():
+    x = np.nextafter(np.float32([1000]), 0)
+    hit = fs.solve(lambda x, t: 0 * x + math.cos(t), x, span=(0, 4), event=lambda x, t: x - 1000)
+    assert hit.t == pytest.approx(math.pi, abs=0.05)
+
+
+def test_a_tuple_of_events_has_a_gradient():
+    x = torch.tensor([3.0, 2.0], requires_grad=True)
+    fs.solve(lambda x, t: -x, x, event=lambda x, t: (x[0] - 0.1, x[1] - 1, 5.0)).t.backward()
+    assert x.grad.tolist() == pytest.approx([0, 0.5], abs=1e-3)
+    with pytest.raises(TypeError, match="changes its sign"):
+        fs.solve(lambda x, t: -x, [1.0], event=lambda x, t: [x[0] > 0.5])
+
+
+def test_a_time_after_the_event_leaves_the_gradient_finite():
+    rate = torch.tensor(2.0, requires_grad=True)
+    options = {"event": lambda x, t: x - 0.5, "save_at": [0.1, 0.9]}
+    fs.solve(lambda x, t: -rate * x, torch.ones(1), **options).trajectory.nansum().backward()
+    assert rate.grad.item() == pytest.approx(-0.1 * math.exp(-0.2), rel=1e-3)
