@@ -19,6 +19,7 @@ from flowsolve.arrays.operators import (
 )
 
 Terms = tuple[tuple[int, Weight], ...]
+Operands = Sequence[State] | Mapping[int, State]
 
 
 class Mean(tuple[tuple[int, float], ...]):
@@ -208,7 +209,7 @@ class Backend:
     def unpack_times(self, packed: Array) -> Sequence[Time]:
         return packed  # type: ignore[no-any-return]
 
-    def combine(self, terms: Terms, values: Sequence[State]) -> State:
+    def combine(self, terms: Terms, values: Operands) -> State:
         """The weighted sum of values[index] over (index, weight), always in new memory."""
         total = unscaled = None
         for index, weight in terms:

@@ -2,14 +2,14 @@
 
 import operator
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
 from flowsolve.arrays.aliases import Array, Model, State, Time
-from flowsolve.arrays.backends import Backend, Terms
+from flowsolve.arrays.backends import Backend, Operands, Terms
 from flowsolve.arrays.host import untraced
 from flowsolve.arrays.operators import Matrix
 
@@ -44,7 +44,7 @@ class JaxBackend(Backend):
         same = isinstance(output, self.xp.ndarray) and output.dtype == self.working
         return output if same and output.shape == self.shape else super().accept(output, source)
 
-    def combine(self, terms: Terms, values: Sequence[State]) -> State:
+    def combine(self, terms: Terms, values: Operands) -> State:
         if any(type(weight) is Matrix for _, weight in terms):
             return super().combine(terms, values)
         return _jax_sum()([weight for _, weight in terms], [values[index] for index, _ in terms])

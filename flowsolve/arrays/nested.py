@@ -8,7 +8,7 @@ from typing import Any
 
 from flowsolve.arrays import trees
 from flowsolve.arrays.aliases import Array, DType, Model, State, Time
-from flowsolve.arrays.backends import Backend, Terms
+from flowsolve.arrays.backends import Backend, Operands, Terms
 from flowsolve.arrays.operators import Weight
 
 
@@ -48,11 +48,7 @@ class Bundle:
 
 
 def _split(structure: State, x: State, name: str = "the state") -> Sequence[Array]:
-    if isinstance(x, Bundle):
-        return x.arrays
-    arrays: list[Array] = []
-    trees.map_named(lambda place, index, array: arrays.append(array), structure, x, name=name)
-    return arrays
+    return x.arrays if isinstance(x, Bundle) else trees.leaves_beside(structure, x, name)
 
 
 class NestedBackend(Backend):
@@ -151,17 +147,14 @@ class NestedBackend(Backend):
         pairs = enumerate(self._pairs(x))
         return self.join([leaf.apply(_share(weight, i), array) for i, (leaf, array) in pairs])
 
-    def combine(self, terms: Terms, values: Sequence[State]) -> State:
-        operands = [self.split(values[index]) for index, _ in terms]
-        return self.join(
-            [
-                leaf.combine(
-                    tuple([(k, _share(weight, i)) for k, (_, weight) in enumerate(terms)]),
-                    [arrays[i] for arrays in operands],
-                )
-                for i, leaf in enumerate(self._leaves)
-            ]
-        )
+    def combine(self, terms: Terms, values: Operands) -> State:
+        operands = [(index, self.split(values[index])) for index, _ in terms]
+        is_shared = all(type(weight) is not Bundle for _, weight in terms)
+        sums = []
+        for i, leaf in enumerate(self._leaves):
+            own = terms if is_shared else tuple([(k, _share(weight, i)) for k, weight in terms])
+            sums.append(leaf.combine(own, {index: arrays[i] for index, arrays in operands}))
+        return self.join(sums)
 
     def stack(self, states: Sequence[State]) -> State:
         rows = [self.split(x) for x in states]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from flowsolve.arrays.aliases import Array, DType, Model, State, Time
-from flowsolve.arrays.backends import Backend, Mean, Terms
+from flowsolve.arrays.backends import Backend, Mean, Operands, Terms
 from flowsolve.arrays.operators import Matrix, Weight, apply
 
 
@@ -104,7 +104,7 @@ class TorchBackend(Backend):
     def unpack_times(self, packed: Array) -> Sequence[Time]:
         return packed.clone().unbind()  # type: ignore[no-any-return]  # models may scale t in place
 
-    def combine(self, terms: Terms, values: Sequence[State]) -> State:
+    def combine(self, terms: Terms, values: Operands) -> State:
         if type(terms) is Mean and not self._traced:
             first = total = values[terms[0][0]]
             for index, share in terms.shares:

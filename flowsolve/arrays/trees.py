@@ -14,53 +14,58 @@ IsLeaf = Callable[[Any], bool] | None
 def map_leaves(
     function: Callable[..., Any], tree: Any, *others: Any, is_leaf: IsLeaf = None
 ) -> Any:
-    """`tree` with each leaf replaced by `function(leaf, *the same leaf of the others)`."""
-    return map_named(lambda _, *each: function(*each), tree, *others, is_leaf=is_leaf)
-
-
-def map_named(
-    function: Callable[..., Any], tree: Any, *others: Any, name: str = "", is_leaf: IsLeaf = None
-) -> Any:
-    """`map_leaves`, with the leaf's place, as in `name['a'][0]`, for a first argument.
+    """`tree` with each leaf replaced by `function(leaf, *the same leaf of the others)`.
 
     Tuples, namedtuples and lists keep their type, and mappings become dicts.
     """
-    keys = _keys(tree, is_leaf)
-    if keys is None:
-        return function(name, tree, *others)
-    for other in others:
-        if set(_keys(other) or ()) != set(keys):
-            raise _mismatch(name, keys, other)
-    children = [
-        map_named(
-            function,
-            tree[key],
-            *[other[key] for other in others],
-            name=f"{name}[{key!r}]",
-            is_leaf=is_leaf,
-        )
-        for key in keys
-    ]
-    return _rebuild(tree, keys, children)
+    columns = [leaves_beside(tree, other, is_leaf=is_leaf) for other in others]
+    mapped = [function(*each) for each in zip(leaves(tree, is_leaf), *columns, strict=True)]
+    return with_leaves(tree, mapped, is_leaf)
+
+
+def map_named(
+    function: Callable[[str, Any], Any], tree: Any, name: str = "", is_leaf: IsLeaf = None
+) -> Any:
+    """`map_leaves`, with the leaf's place for a first argument."""
+    named = named_leaves(tree, name, is_leaf)
+    return with_leaves(tree, [function(place, leaf) for place, leaf in named.items()], is_leaf)
 
 
 def named_leaves(tree: Any, name: str = "", is_leaf: IsLeaf = None) -> dict[str, Any]:
-    """The leaves in order, by their places."""
+    """The leaves in order, by their places, as in `name['a'][0]`."""
+    keys = _keys(tree, is_leaf)
+    if keys is None:
+        return {name: tree}
     found: dict[str, Any] = {}
-    map_named(lambda place, leaf: found.update({place: leaf}), tree, name=name, is_leaf=is_leaf)
+    for key in keys:
+        found.update(named_leaves(tree[key], f"{name}[{key!r}]", is_leaf))
     return found
 
 
 def leaves(tree: Any, is_leaf: IsLeaf = None) -> list[Any]:
-    return list(named_leaves(tree, is_leaf=is_leaf).values())
+    keys = _keys(tree, is_leaf)
+    return [tree] if keys is None else [leaf for key in keys for leaf in leaves(tree[key], is_leaf)]
+
+
+def leaves_beside(tree: Any, other: Any, name: str = "", is_leaf: IsLeaf = None) -> list[Any]:
+    """What `other` holds in the places of `tree`'s leaves."""
+    keys = _keys(tree, is_leaf)
+    if keys is None:
+        return [other]
+    if (theirs := _keys(other) or []) != keys and set(theirs) != set(keys):
+        raise _mismatch(name, keys, other)
+    found = []
+    for key in keys:
+        found += leaves_beside(tree[key], other[key], f"{name}[{key!r}]", is_leaf)
+    return found
 
 
 def with_leaves(tree: Any, new: Iterable[Any], is_leaf: IsLeaf = None) -> Any:
     """The structure of `tree` around other leaves, given in the order of `leaves`."""
-    remaining = iter(new)
-    if _keys(tree, is_leaf) is None:
+    remaining, keys = iter(new), _keys(tree, is_leaf)
+    if keys is None:
         return next(remaining)
-    return map_leaves(lambda _: next(remaining), tree, is_leaf=is_leaf)
+    return _rebuild(tree, keys, [with_leaves(tree[key], remaining, is_leaf) for key in keys])
 
 
 def overlay(tree: Any, changes: Any, name: str = "", is_leaf: IsLeaf = None) -> Any:
@@ -87,13 +92,17 @@ def overlay(tree: Any, changes: Any, name: str = "", is_leaf: IsLeaf = None) -> 
 
 def _keys(node: Any, is_leaf: IsLeaf = None) -> list[Any] | None:
     """What indexes the node's children, or None for a leaf."""
-    if not isinstance(node, (Mapping, tuple, list)) or (is_leaf is not None and is_leaf(node)):
+    if isinstance(node, (tuple, list)):
+        keys = list(range(len(node)))
+    elif hasattr(node, "keys") and isinstance(node, Mapping):  # the second test is slow
+        keys = list(node.keys())
+    else:
         return None
-    return list(node.keys()) if isinstance(node, Mapping) else list(range(len(node)))
+    return None if is_leaf is not None and is_leaf(node) else keys
 
 
 def _rebuild(node: Any, keys: list[Any], children: list[Any]) -> Any:
-    if isinstance(node, Mapping):
+    if not isinstance(node, (tuple, list)):
         return dict(zip(keys, children, strict=True))
     return type(node)(*children) if hasattr(node, "_fields") else type(node)(children)
 

@@ -233,13 +233,11 @@ class VaryingGreen:
             if any(np.shape(entries(A)) != shape for A in samples):
                 raise ValueError(f"A(t) must keep one shape, {shape}, from t = {s} to {t}")
             A = np.array([entries(A) for A in samples]).reshape(len(nodes), -1, size, size)
-            system = np.einsum("ij,jbpq->bipjq", -h * (t - s) * tableau, A)
-            system = system.reshape(len(Y), len(nodes) * size, -1) + np.eye(len(nodes) * size)
-            forcing = np.zeros((len(nodes), 1 + count))
-            forcing[:, 1:] = h * tableau @ where[:, None] ** np.arange(count)
-            known = Y[:, None] + forcing[:, None, :, None] * np.eye(size)[:, None, :]
-            stages = np.linalg.solve(system, known.reshape(len(Y), len(nodes) * size, -1))
-            return stages[:, -size:].reshape(Y.shape)
+            ends = _end_weights(h * (t - s) * A, tableau)
+            forcing = h * tableau @ where[:, None] ** np.arange(count)
+            following = (ends.sum(0) @ Y.reshape(len(Y), size, -1)).reshape(Y.shape)
+            following[:, :, 1:] += ends.transpose(1, 2, 3, 0).dot(forcing).swapaxes(2, 3)
+            return following
 
         Y = np.zeros((math.prod(shape) // size**2, size, 1 + count, size))
         Y[:, :, 0] = np.eye(size)
@@ -262,6 +260,26 @@ class VaryingGreen:
             "use shorter steps, or pass LinearODE(..., propagator=G)",
             s + (t - s) * done,
         )
+
+
+def _end_weights(Z: Array, tableau: Array) -> Array:
+    """The W_i that give an implicit step's end as sum_i W_i (start + forcing_i), for Z_j = h A_j.
+
+    They solve W_j = [j is last] + sum_i W_i a_ij Z_j. Both are indexed [stage, batch, row, column].
+    """
+    stages, batch, size, _ = Z.shape
+    last = np.zeros_like(Z)
+    last[-1] = np.eye(size)
+    if size >= 8 and np.abs(Z).sum(-1).max() < 2:  # iterating then costs less than factorising
+        W = change = last
+        while np.abs(change).max() > 1e-17:
+            change = (tableau.T @ change.reshape(stages, -1)).reshape(Z.shape) @ Z
+            W = W + change
+        return W
+    system = np.einsum("ij,jbpq->bjqip", -tableau, Z).reshape(batch, stages * size, -1)
+    known = last.swapaxes(0, 1).reshape(batch, -1, size)
+    solved = np.linalg.solve(system + np.eye(stages * size), known)
+    return solved.reshape(batch, stages, size, size).transpose(1, 0, 3, 2)
 
 
 @cache

@@ -104,7 +104,8 @@ class Recorder:
             self.states.append(self._backend.lend(x))
         for slot, weight in self._shares.get(self.index, ()):
             so_far = self.states[slot]
-            self.states[slot] = weight * x if so_far is None else so_far + weight * x
+            terms = ((0, weight),) if so_far is None else ((1, 1.0), (0, weight))
+            self.states[slot] = self._backend.combine(terms, (x, so_far))
 
     def close(self) -> None:
         if self._bar is not None:

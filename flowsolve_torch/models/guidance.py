@@ -101,9 +101,8 @@ class Guidance:
         if isinstance(value, Tensor):
             return [(name, value, self.uncond.get(name, value))]
         blank = trees.overlay(value, self.uncond.get(name, value), f"uncond[{name!r}]")
-        pairs: list[tuple[str, Any, Any]] = []
-        trees.map_named(lambda *pair: pairs.append(pair), value, blank, name=name)
-        return pairs
+        named, blanks = trees.named_leaves(value, name), trees.leaves_beside(value, blank, name)
+        return list(zip(named, named.values(), blanks, strict=True))
 
     def _shared_places(self, given: Conditions) -> set[str]:
         if not self.shared:
@@ -148,8 +147,9 @@ def _join(place: str, value: Any, blank: Any, samples: int) -> Any:
     if value is blank and not (isinstance(value, Tensor) and value.shape[:1] == (samples,)):
         return value  # shared by all samples
     try:
-        value = torch.as_tensor(value)
-        value = value.expand(samples, *value.shape[1:])
+        if not (isinstance(value, Tensor) and value.ndim and value.shape[0] == samples):
+            value = torch.as_tensor(value)
+            value = value.expand(samples, *value.shape[1:])
         return torch.cat([value, _like(place, value, blank).expand_as(value)])
     except (RuntimeError, TypeError) as error:
         raise ValueError(

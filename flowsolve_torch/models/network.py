@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterator
 from functools import cached_property, partial
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -100,7 +100,8 @@ class WrappedNetwork:
             output = self.net(state, times, **conditions)
         if isinstance(state, Tensor):
             return self._read(state, getattr(output, "sample", output))  # as diffusers returns it
-        return trees.map_leaves(self._read, state, output)
+        outputs = trees.leaves_beside(state, output, "the network's output")
+        return trees.with_leaves(state, map(self._read, trees.leaves(state), outputs))
 
     def _read(self, state: Tensor, output: object) -> Tensor:
         if not isinstance(output, Tensor):
@@ -110,7 +111,7 @@ class WrappedNetwork:
             )
         if output.dtype is not torch.float32:
             output = output.to(torch.promote_types(output.dtype, torch.float32))
-        return self.output.read(output, state.shape)
+        return self.output.read(_beside(output, state), state.shape)
 
 
 class _Calls:
@@ -146,17 +147,18 @@ class _Calls:
     def _predict(self, x: State, t: Time, conditions: Conditions) -> State:
         model = self._model
         if self._placement is None:
-            self._placement = model.locate(_first_tensor(x), self._mode.modules)
+            self._placement = model.locate(_tensors_of(x)[0], self._mode.modules)
             self._is_plain = self._placement.suits(x) and not model.guidance.mixing.can_guide
         if self._is_plain and type(t) is float:  # a small network would feel all that follows
             times = model.clock(x.new_full((x.shape[0],), t))
-            return _beside(model.predict(x.clone(), times, conditions), x)
-        placement = self._placement
-        state = map_tensors(placement.state, x)
-        times = model.clock(placement.times(t, _first_tensor(x).shape[0]))
+            return model.predict(x.clone(), times, conditions)
+        placement, tensors = self._placement, _tensors_of(x)
+        state = trees.with_leaves(x, [placement.state(tensor) for tensor in tensors])
+        times = model.clock(placement.times(t, tensors[0].shape[0]))
         with placement.autocast():
             prediction = model.guidance(model.predict, state, t, times, conditions)
-        return map_tensors(_beside, prediction, x)
+        has_moved = any(tensor.device != placement.device for tensor in tensors)
+        return map_tensors(_beside, prediction, x) if has_moved else prediction
 
     def _recorded(self, prediction: Tensor) -> Tensor:
         prediction = prediction.view_as(prediction)  # the network may return a tensor it keeps
@@ -164,14 +166,12 @@ class _Calls:
         return prediction
 
 
-def _first_tensor(x: State) -> Tensor:
-    if isinstance(x, Tensor) and x.ndim:
-        return x
+def _tensors_of(x: State) -> list[Tensor]:
     tensors = trees.leaves(x)
-    is_batched = all(isinstance(each, Tensor) and each.ndim for each in tensors)
-    if not is_batched or any(each.shape[0] != tensors[0].shape[0] for each in tensors):
-        raise TypeError("a wrapped network needs a torch state with samples on its first axis")
-    return cast(Tensor, tensors[0])
+    for each in tensors:
+        if not (isinstance(each, Tensor) and each.ndim and each.shape[0] == tensors[0].shape[0]):
+            raise TypeError("a wrapped network needs a torch state with samples on its first axis")
+    return tensors
 
 
 def _beside(prediction: Tensor, x: Tensor) -> Tensor:
