@@ -1,6 +1,7 @@
 """The solver's own cost, beside the peers: python -m tests.benchmarks.overhead [SECTION ...]
 
-The model is free: it returns a stored array. Times are the best of several alternating runs.
+The model is free: it returns a stored array. Times are the best of several alternating runs, in
+CPU time on one thread.
 """
 
 import argparse
@@ -9,11 +10,13 @@ import sys
 import time
 import warnings
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import torch
 import torchdiffeq
 from diffusers import UniPCMultistepScheduler
+from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
 import flowsolve as fs
@@ -28,17 +31,22 @@ UNTUNED = [(3, 7, 11), (10, 16, 128, 128)]
 STEPS = 20
 
 
-def best(*runs, seconds=1.0):
-    """The least time of each run. They take turns, so that noise falls on all alike."""
-    times, rounds = [np.inf] * len(runs), 0
-    deadline = time.perf_counter() + seconds
-    while rounds < 3 or time.perf_counter() < deadline:
+def best(*runs, seconds=1.0, clock=time.process_time):
+    """The least time of each run. They take turns, so that noise falls on all alike.
+
+    A short run is made twice in its turn, or the one after the peer would find the caches cold.
+    """
+    on_gpu = torch.cuda.is_initialized()
+    clock = time.perf_counter if on_gpu else clock
+    times, rounds, deadline = [np.inf] * len(runs), 0, clock() + seconds
+    while rounds < 3 or clock() < deadline:
         for index, run in enumerate(runs):
-            start = time.perf_counter()
-            run()
-            if torch.cuda.is_initialized():
-                torch.cuda.synchronize()
-            times[index] = min(times[index], time.perf_counter() - start)
+            for _ in range(2 if times[index] < 0.01 else 1):
+                start = clock()
+                run()
+                if on_gpu:
+                    torch.cuda.synchronize()
+                times[index] = min(times[index], clock() - start)
         rounds += 1
     return np.array(times)
 
@@ -75,34 +83,94 @@ def rewound(scheduler, x, output):
     drive(scheduler, x, output, plan=False)
 
 
+def stepped(ode, x, **options):
+    stepper = fs.Stepper(ode, x, **options)
+    while not stepper.done:
+        stepper.advance(ode.model(stepper.x, stepper.t))
+    return stepper.solution
+
+
+class Policy(nn.Module):
+    """From 32 observed values to an action of 14."""
+
+    def __init__(self, width, layers):
+        super().__init__()
+        sizes = [14 + 1 + 32, *[width] * (layers - 1)]
+        hidden = [each for pair in pairwise(sizes) for each in (nn.Linear(*pair), nn.SiLU())]
+        self.layers = nn.Sequential(*hidden, nn.Linear(width, 14))
+
+    def forward(self, x, t, seen):
+        return self.layers(torch.cat([x, t[:, None], seen], 1))
+
+
+def policy(device):
+    print("\nTen steps of a policy through `wrap`, over the time of Euler's loop written by hand")
+    table("layers x width", "batch", "by hand, microseconds", "Euler", "default", "guided Euler")
+    for layers, width, batch in ((3, 256, 1), (4, 256, 1), (4, 512, 1), (3, 256, 64)):
+        net = Policy(width, layers).to(device).eval()
+        noise, seen = (torch.randn(batch, size, device=device) for size in (14, 32))
+
+        def by_hand(net=net, x=noise, seen=seen, batch=batch):
+            for step in range(10):
+                x = x + 0.1 * net(x, torch.full((batch,), step / 10, device=device), seen)
+
+        def guided_by_hand(net=net, x=noise, seen=seen, batch=batch):
+            both = torch.cat([seen, torch.zeros_like(seen)])
+            for step in range(10):
+                t = torch.full((2 * batch,), step / 10, device=device)
+                cond, uncond = net(torch.cat([x, x]), t, both).chunk(2)
+                x = x + 0.1 * (uncond + 2 * (cond - uncond))
+
+        solve = partial(fs.solve, x=noise, steps=10, kwargs={"seen": seen})
+        plain, guided = ft.wrap(net), ft.wrap(net, guidance=2, uncond={"seen": 0})
+        hand, *ours = best(by_hand, partial(solve, plain, solver="euler"), partial(solve, plain))
+        ratios = [
+            *np.divide(ours, hand),
+            np.divide(*best(partial(solve, guided, solver="euler"), guided_by_hand)),
+        ]
+        row(f"{layers} x {width}", batch, f"{hand * 1e6:,.0f}", *(f"{r:.2f}x" for r in ratios))
+
+
 def steps(device):
-    print("\nMicroseconds a step, flowsolve / peer = ratio")
-    table("state", "steps", "UniPC-2 in `solve`", "in the scheduler", "Euler", "Heun")
-    for shape, count in [*((shape, STEPS) for shape in SHAPES + UNTUNED), (SHAPES[1], 10 * STEPS)]:
+    print("\nA step of UniPC-2: diffusers' in microseconds, and how many times cheaper ours is")
+    table("state", "steps", "diffusers", "`solve`", "`Stepper`", "`Scheduler`", "`k_sampler`")
+    cases = [*((shape, STEPS) for shape in SHAPES + UNTUNED), (SHAPES[1], 10 * STEPS)]
+    for shape, count in cases:
         x, output, model = free_model(shape, device)
         theirs = UniPCMultistepScheduler(**FLOW)
         ours = ft.Scheduler.from_config(theirs.config, solver="unipc")
         for scheduler in (ours, theirs):
             scheduler.set_timesteps(count, device=device)
-        solve = partial(fs.solve, fs.FlowODE(model), x, steps=count)
-        times = torch.linspace(0, 1, count + 1, device=device)
-
-        def odeint(method, x=x, output=output, times=times):
-            """It keeps only the end, as ours does."""
-            options = {"grid_constructor": lambda *_: times}
-            return torchdiffeq.odeint(
-                lambda t, x: output, x, times[[0, -1]], method=method, options=options
-            )
-
-        unipc = best(
-            partial(solve, solver="unipc"),
+        sigmas = torch.linspace(1, 0, count + 1)
+        *times, peer = best(
+            partial(fs.solve, fs.FlowODE(model), x, solver="unipc", steps=count),
+            partial(stepped, fs.FlowODE(model), x, solver="unipc", steps=count),
             partial(drive, ours, x, output, plan=False),
+            partial(ft.k_sampler("unipc", flow=True), model, x, sigmas, disable=True),
             partial(rewound, theirs, x, output),
         )
-        euler = best(partial(solve, solver="euler"), partial(odeint, "euler"))
-        heun = best(partial(solve, solver="heun"), partial(odeint, "heun2"))
-        pairs = unipc[[0, 2]], unipc[1:], euler, heun
-        row(" x ".join(map(str, shape)), count, *(ratio(*pair * 1e6 / count) for pair in pairs))
+        ratios = (f"{peer / each:.1f}x" for each in times)
+        row(" x ".join(map(str, shape)), count, f"{peer * 1e6 / count:,.0f}", *ratios)
+
+    print("\nMicroseconds a step, flowsolve / torchdiffeq = ratio")
+    table("state", "Euler", "Heun", "Euler on a pair")
+    times = torch.linspace(0, 1, STEPS + 1, device=device)
+    for shape in SHAPES:
+        x, output, _ = free_model(shape, device)
+
+        def compare(solver, method, x, output):
+            """Both keep only the end."""
+            options = {"method": method, "options": {"grid_constructor": lambda *_: times}}
+            ours = partial(fs.solve, lambda x, t: output, x, solver=solver, steps=STEPS)
+            theirs = partial(torchdiffeq.odeint, lambda t, x: output, x, times[[0, -1]], **options)
+            return ratio(*best(ours, theirs, seconds=0.3) * 1e6 / STEPS)
+
+        row(
+            " x ".join(map(str, shape)),
+            compare("euler", "euler", x, output),
+            compare("heun", "heun2", x, output),
+            compare("euler", "euler", (x, x), (output, output)),
+        )
 
 
 def first(device):
@@ -173,7 +241,7 @@ def startup(device):
         partial(subprocess.run, [sys.executable, *each], capture_output=True, check=True)
         for each in commands
     )
-    numpy, ours, *rest = best(*runs, seconds=8) * 1e3
+    numpy, ours, *rest = best(*runs, seconds=8, clock=time.perf_counter) * 1e3
     row(f"{numpy:.0f}", f"{ours:.0f} ({ours / numpy:.2f} of it)", *(f"{each:.0f}" for each in rest))
 
 
@@ -270,14 +338,16 @@ def others(device):
 
 def main():
     sections = {
-        each.__name__: each for each in (steps, first, adaptive, memory, startup, backends, others)
+        each.__name__: each
+        for each in (policy, steps, first, adaptive, memory, startup, backends, others)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", default=list(sections), help=", ".join(sections))
     parser.add_argument("--device", default="cpu", help="cpu or cuda")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
-    print(f"torch {torch.__version__}, {arguments.device}, {torch.get_num_threads()} threads")
+    torch.set_num_threads(1)
+    print(f"torch {torch.__version__}, {arguments.device}")
     with torch.no_grad():
         for name in arguments.sections:
             sections[name](arguments.device)

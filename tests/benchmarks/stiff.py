@@ -79,10 +79,9 @@ def unhinted(*methods):
     return {method: {"method": method} for method in methods}
 
 
-def kuramoto_sivashinsky():
-    """u_t = -u u_z - u_zz - u_zzzz on [0, 32 pi]. The state is the spectrum, as pairs of reals."""
-    z, k = 32 * np.pi * np.arange(SIZE) / SIZE, np.arange(SIZE // 2 + 1) / 16
-    A, derivative = np.repeat(k**2 - k**4, 2), -0.5j * k
+def spectral(rates, k, u, end):
+    """u_t = -u u_z + a linear part with these rates. The state is the spectrum, as real pairs."""
+    A, derivative = np.repeat(rates, 2), -0.5j * k
 
     def field(x):
         return np.fft.irfft(np.ascontiguousarray(x).view(complex))
@@ -96,8 +95,13 @@ def kuramoto_sivashinsky():
         "LSODA, diagonal A given": banded | {"jac": lambda t, y: A[None]},
         "BDF, sparse A given": {"method": "BDF", "jac": sparse.diags(A).tocsc()},
     }
-    x = np.fft.rfft(np.cos(z / 16) * (1 + np.sin(z / 16))).view(float)
-    return Case(A, b, x, 10.0, peers, observe=field)
+    return Case(A, b, np.fft.rfft(u).view(float), end, peers, observe=field)
+
+
+def kuramoto_sivashinsky(size=SIZE):
+    """u_t = -u u_z - u_zz - u_zzzz on [0, 32 pi], or on a domain that grows with the size."""
+    z, k = 32 * np.pi * np.arange(size) / SIZE, np.arange(size // 2 + 1) / 16 * SIZE / size
+    return spectral(k**2 - k**4, k, np.cos(z / 16) * (1 + np.sin(z / 16)), 10.0)
 
 
 def dense():
@@ -128,7 +132,12 @@ def allen_cahn():
     return Tridiagonal(A, lambda x, t: x - x * x * x, x, 3.0, peers)
 
 
-CASES = {"ks": kuramoto_sivashinsky, "dense": dense, "allen-cahn": allen_cahn}
+CASES = {
+    "ks": kuramoto_sivashinsky,
+    "ks-512": partial(kuramoto_sivashinsky, 512),
+    "dense": dense,
+    "allen-cahn": allen_cahn,
+}
 
 
 def cheapest(run, settings, meets_target):
