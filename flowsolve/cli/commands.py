@@ -13,6 +13,7 @@ from flowsolve.calibration import calibrating
 from flowsolve.calibration.profile import fitted_from_dict
 from flowsolve.checks import one_of, whole_number
 from flowsolve.cli.models import from_torch_package, load_model
+from flowsolve.cli.progress import progress_bar
 from flowsolve.files import check_writable, write_atomically
 from flowsolve.plans import plan_format
 from flowsolve.plans.solver import choose_solver
@@ -60,11 +61,17 @@ def _solve_in_batches(arguments: Namespace) -> tuple[Array, int]:
     if steps is None and solver.needs_steps:
         steps = 10
     ends, calls = [], 0
-    with backend_for(noise[:1]).no_grad():
-        for start in range(0, len(noise), size):
-            batch = noise[start : start + size]
+    starts, count = range(0, len(noise), size), steps or solver.fixed_steps
+    bar = progress_bar(total=count and count * len(starts), unit="step")
+    with bar, backend_for(noise[:1]).no_grad():
+        for start in starts:
             solution = solve(
-                ode, batch, solver=solver, steps=steps, grid=arguments.grid, progress=True
+                ode,
+                noise[start : start + size],
+                solver=solver,
+                steps=steps,
+                grid=arguments.grid,
+                callback=lambda step: bar.update(),
             )
             ends.append(to_host(solution.x))
             calls = max(calls, solution.calls)

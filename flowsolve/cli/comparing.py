@@ -5,7 +5,10 @@ import math
 from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import combinations
 from typing import Any
+
+import numpy as np
 
 from flowsolve.arrays.aliases import Array
 from flowsolve.arrays.dispatch import backend_for
@@ -13,6 +16,7 @@ from flowsolve.arrays.host import to_host
 from flowsolve.calibration.evidence import distances
 from flowsolve.checks import one_of, whole_number
 from flowsolve.cli.models import load_model
+from flowsolve.cli.progress import progress_bar
 from flowsolve.equations.base import ODE
 from flowsolve.files import check_writable, write_atomically
 from flowsolve.plans.solver import Solver
@@ -23,15 +27,14 @@ from flowsolve.solving import solve
 
 def compare(arguments: Namespace) -> None:
     """Tabulate error against model calls."""
-    from tqdm.auto import tqdm
-
     if arguments.plot:
         kind = one_of("plot format", arguments.plot.suffix.lower(), (".png", ".svg", ".pdf"))
         check_writable(arguments.plot, overwrite=arguments.overwrite)
         figure = _figure()
     budgets = sorted({whole_number("--calls", calls, 1, 10_000) for calls in arguments.calls})
     ode, noise = load_model(arguments, arguments.samples)
-    solvers = {name: SOLVERS.resolve(name) for name in arguments.solvers or SOLVERS.names()}
+    names = arguments.solvers or [*SOLVERS.entries, *SOLVERS.names()]  # the classics come first
+    solvers = {name: SOLVERS.resolve(name) for name in names}
     if not arguments.solvers:
         solvers = {n: s for n, s in solvers.items() if s.needs_steps}
 
@@ -41,8 +44,9 @@ def compare(arguments: Namespace) -> None:
     steps = max(200, 10 * budgets[-1])
     table: dict[str, list[float]] = {}
     with backend_for(noise).no_grad():
-        truth = flat(solve(ode, noise, steps=steps, progress=True))
-        for name, solver in tqdm(solvers.items(), unit="solver"):
+        with progress_bar(total=steps, desc="reference") as bar:
+            truth = flat(solve(ode, noise, steps=steps, callback=lambda step: bar.update()))
+        for name, solver in progress_bar(iterable=solvers.items(), unit="solver"):
             runs = [
                 (run.calls, distances(flat(run), truth).mean())
                 for run in _runs(ode, noise, solver, arguments.grid, budgets)
@@ -51,17 +55,30 @@ def compare(arguments: Namespace) -> None:
                 max((run for run in runs if run[0] <= budget), default=(0, math.inf))[1]
                 for budget in budgets
             ]
-    table = dict(sorted(table.items(), key=lambda row: math.prod(row[1])))
+    twins = {} if arguments.solvers else _twins(table)
+    rows = [row for row in table.items() if row[0] not in twins]
+    table = dict(sorted(rows, key=lambda row: math.prod(row[1])))
 
     width = max(map(len, ["calls", *table]))
     print(f"RMS distance from the solution with {steps} calls, mean of {len(noise)} samples")
     print("calls".ljust(width), *(f"{budget:>9}" for budget in budgets))
     for name, errors in table.items():
         print(name.ljust(width), *(f"{e:9.2e}" if e < math.inf else f"{'-':>9}" for e in errors))
+    if twins:
+        print("On this model", ", ".join(f"{name} = {twin}" for name, twin in twins.items()))
     if arguments.plot:
         _draw(figure, budgets, table)
         figure.savefig(picture := io.BytesIO(), format=kind[1:], dpi=130)
         write_atomically(arguments.plot, picture.getvalue(), overwrite=arguments.overwrite)
+
+
+def _twins(table: Mapping[str, Sequence[float]]) -> dict[str, str]:
+    """Each solver whose errors repeat an earlier one's, as DDIM's do Euler's on a straight flow."""
+    twins: dict[str, str] = {}
+    for earlier, later in combinations(table, 2):
+        if min(table[later]) < math.inf and np.allclose(table[earlier], table[later], 1e-3, 0):
+            twins.setdefault(later, earlier)
+    return twins
 
 
 def _runs(

@@ -41,6 +41,15 @@ def test_compare_needs_no_torch():
     assert float(table["default"][0]) < float(table["unipc"][0]) < float(table["euler"][0])
 
 
+def test_compare_prints_each_result_once_and_no_bar_off_a_terminal(capsys):
+    assert main(["compare"]) == 0
+    printed = capsys.readouterr()
+    *rows, note = printed.out.splitlines()[2:]
+    assert len({tuple(row.split()[1:]) for row in rows}) == len(rows)
+    assert "ddim = euler" in note
+    assert printed.err == ""
+
+
 def test_compare_gives_the_true_error_for_the_calls(capsys):
     assert (
         main(["compare", *GAUSSIAN, "--calls", "3", "60", "--solvers", "euler", "rk4", "dopri5"])
