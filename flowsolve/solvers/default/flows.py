@@ -95,11 +95,14 @@ IMAGES = SMALL._replace(
     first_bonus=0.652,
     first_doubt=1.11,
 )
-"""For the scale 3 or more. An image's detail spans more octaves."""
+"""For the scale 3 or more."""
 
 _COARSEST = 4
 _FLOOR = 0.002
 """Below this r the steps stop shrinking, so that the last times stay apart in float32."""
+_MOST_SAMPLING_STEPS = 100
+"""Up to here no call lies past a table's first index, where its network is not trained. Finer grids
+go on, so that they converge."""
 _NEGLIGIBLE = 0.02
 """A difference with less trust is left out, which saves a pass over the state."""
 
@@ -181,7 +184,7 @@ def _nodes(tuning: Tuning, scale: float, steps: int, span: Span, schedule: Sched
         return bisect(range(1, parts), -wanted, key=lambda i: -log_r(i / parts)) / parts
 
     start, end = map(position, span)
-    if span[0] < schedule.last_time < span[1] and steps > 1:  # no call past a table's first index
+    if span[0] < schedule.last_time < span[1] and 1 < steps <= _MOST_SAMPLING_STEPS:
         end = min(end, start + (position(schedule.last_time) - start) * steps / (steps - 1))
     inner = np.linspace(start, end, steps + 1)[1:-1].tolist()
     ratios = (scale * (math.exp(log_r(s)) - _FLOOR) for s in inner)
