@@ -165,7 +165,7 @@ def _by_differences(function: Function, x: Tensor) -> tuple[Tensor, Function]:
 
     def along(direction: Tensor) -> Tensor:
         change = function(x + step * direction) - function(x - step * direction)
-        return (change * direction).sum(1) / (2 * step)
+        return torch.sum(change * direction / (2 * step), 1)
 
     return function(x), along
 
