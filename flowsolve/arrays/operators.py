@@ -71,7 +71,8 @@ def dense(weight: Weight, limit: int = 5000) -> Weight:
             f'{limit:,} rows. Use a constant A with `propagate` or `solve`, or solver="rk4" or '
             '"adams", which keep it sparse'
         )
-    return Matrix(np.asarray(weight.values @ np.eye(size)))
+    A = weight.values
+    return Matrix(np.asarray(A @ np.eye(size)) if is_operator(A) else A.toarray())
 
 
 def is_operator(A: object) -> bool:

@@ -32,6 +32,7 @@ from flowsolve.equations.propagators import ConstantGreen, Green, VaryingGreen
 
 _MAX_VARYING_ROWS = 700  # the propagator of an A(t) solves dense systems of seven times as many
 _MAX_TINY_ROWS = 32  # a dense product costs less than a call to a sparse one, at any stiffness
+_MAX_SYMMETRIC_ROWS = 512  # diagonalising costs about as much as ten stiff steps by products
 
 
 class LinearODE(ODE):
@@ -58,6 +59,7 @@ class LinearODE(ODE):
             self._host_A, self._host_G if propagator else None, self._noise
         )
         self._green: ConstantGreen | None = None
+        self._seen: Weight = None
         self._changes = 0
         """How often A has been seen to change."""
         self._device_A, self._device_b = DeviceCopy(), DeviceCopy()
@@ -101,15 +103,15 @@ class LinearODE(ODE):
     def green(self) -> Green:
         if not self._is_constant:
             return self._varying
-        # A is compared each time, as it may be trained in place. NumPy's needs no copy for that.
-        green, is_numpy = self._green, type(self.A) is np.ndarray
-        if green and is_numpy and same_entries(green.A, as_operator(self.A)):
-            return green
+        # A is compared each time, as it may be trained in place. On the host that needs no copy.
+        is_on_host = type(self.A) is np.ndarray or hasattr(self.A, "toarray")
+        if self._green and is_on_host and same_entries(self._seen, as_operator(self.A)):
+            return self._green
         A = _on_host(self.A)
-        stays_sparse = isinstance(A, Sparse) and A.values.shape[0] > _MAX_TINY_ROWS
-        present = ActionGreen(A) if stays_sparse else ConstantGreen(dense(A))
+        present = ActionGreen(A) if _stays_sparse(A) else ConstantGreen(dense(A))
         if self._green is None or self._green != present:
             self._green, self._changes = present, self._changes + 1
+        self._seen = A if is_on_host else None
         return self._green
 
     def _host_A(self, t: float) -> Weight:
@@ -175,6 +177,16 @@ class LinearODE(ODE):
 
     def _A_at(self, t: float) -> Weight:
         return self.A(t) if self._varies else self.A
+
+
+def _stays_sparse(A: Weight) -> bool:
+    if not isinstance(A, Sparse) or (rows := A.values.shape[0]) <= _MAX_TINY_ROWS:
+        return False
+    return (
+        rows > _MAX_SYMMETRIC_ROWS
+        or is_operator(A.values)
+        or (A.values != A.values.conj().T).nnz > 0
+    )
 
 
 def _backend_of(A: Weight) -> Backend:

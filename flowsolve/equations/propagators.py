@@ -108,8 +108,13 @@ class ConstantGreen:
     @cached_property
     def _spectrum(self) -> tuple[Array, Array, Array] | None:
         matrix = self.A.values
-        if _is_hermitian(matrix):
-            values, vectors = _hermitian_spectrum(matrix)
+        if len(matrix) >= 100 and _is_real_symmetric_tridiagonal(matrix):
+            from scipy.linalg import eigh_tridiagonal  # three times as fast as `eigh`
+
+            values, vectors = eigh_tridiagonal(matrix.diagonal(), matrix.diagonal(1))
+            return values, vectors, vectors.T
+        if np.abs(matrix - matrix.conj().T).max() <= 1e-15 * np.abs(matrix).max():
+            values, vectors = np.linalg.eigh(matrix)
             return values, vectors, vectors.conj().T
         values, vectors = np.linalg.eig(matrix)
         if np.linalg.cond(vectors) > 1e3:
@@ -131,22 +136,12 @@ class Modes(NamedTuple):
     back: Matrix
 
 
-def _is_hermitian(matrix: Array) -> bool:
-    adjoint = matrix.conj().T
-    if np.array_equal(matrix, adjoint):  # the usual case, which needs no copy
-        return True
-    return bool(np.abs(matrix - adjoint).max() <= 1e-15 * np.abs(matrix).max())
-
-
-def _hermitian_spectrum(matrix: Array) -> tuple[Array, Array]:
-    """Two thirds of the work is to make it tridiagonal, which finite differences already are."""
-    main, below = matrix.diagonal(), matrix.diagonal(-1)
-    in_band = np.count_nonzero(main) + 2 * np.count_nonzero(below)
-    if np.iscomplexobj(matrix) or len(matrix) < 100 or np.count_nonzero(matrix != 0) > in_band:
-        return np.linalg.eigh(matrix)
-    from scipy.linalg import eigh_tridiagonal
-
-    return eigh_tridiagonal(main, below)
+def _is_real_symmetric_tridiagonal(matrix: Array) -> bool:
+    """As second differences on a line are."""
+    below, main, above = (matrix.diagonal(k) for k in (-1, 0, 1))
+    if np.iscomplexobj(matrix) or not np.array_equal(below, above):
+        return False
+    return bool(np.count_nonzero(matrix != 0) == sum(map(np.count_nonzero, (below, main, above))))
 
 
 def _doubled_moments(z: Matrix, count: int) -> list[Matrix]:

@@ -121,14 +121,14 @@ def test_a_sparse_A_gives_what_a_dense_one_does(name, form):
 @pytest.mark.parametrize("options", [{"steps": 40}, {"rtol": 1e-5}])
 def test_a_sparse_A_passes_gradients(options):
     torch = pytest.importorskip("torch")
-    A, x = SPARSE["heat"] / 20, torch.ones(60, requires_grad=True)
+    A, x = SPARSE["upwind"] / 2, torch.ones(60, requires_grad=True)
     fs.solve(fs.LinearODE(A, lambda x, t: -x), x, **options).x.sum().backward()
     np.testing.assert_allclose(x.grad, expm(A.toarray() - np.eye(60)).sum(0), atol=1e-3)
     with pytest.raises(TypeError, match="NumPy states"):
         fs.solve(fs.LinearODE(aslinearoperator(A)), x, **options)
 
 
-@pytest.mark.parametrize("size", [8, 40])
+@pytest.mark.parametrize("size", [8, 40, 520])
 @pytest.mark.parametrize("solver", ["default", "rk4"])
 def test_a_sparse_A_serves_every_solver_and_may_change(solver, size):
     A, mode, rate = heat(size)
