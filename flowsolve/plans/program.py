@@ -23,6 +23,7 @@ class Instruction(NamedTuple):
     """What replaces the raw output if a later row needs it: models reuse their buffers."""
     next: Terms
     reached: tuple[Terms | None, ...]
+    """Left empty unless the solve is recorded."""
     release: tuple[int, ...]
     draws: bool
     """Whether `next` reads a fresh draw, which the stepper puts at `DRAW`."""
@@ -41,36 +42,49 @@ class Program:
         self.wants_forcing = plan.green is not None
         """Whether the weights hold A, so that the rows take b and not the whole velocity."""
         self.query_times = list(plan.query_times)
-        self.instructions: list[Instruction] = []
-        self.is_noisy = any(row.noise for row in plan.rows)
-        self._on_backend: dict[Hashable, Any] = {}
-
-        unconverted = all(row.form in (ode.prediction, "forcing") for row in plan.rows)
-        scales: list[float] = []
-        shared: dict[tuple[int, int], Instruction] = {}
-        for call, (row, needed) in enumerate(zip(plan.rows, still_needed(plan.rows), strict=True)):
-            if not unconverted:
-                t = min(max(self.query_times[call], 0.0), 1.0)
-                self.query_times[call], c, d = ode.query(row.form, t, _step_near(plan.times, t))
-                scales += [1.0, (c or d) if needed & 1 else 1.0]
-                self.instructions.append(_bind(row, needed, c, d, scales))
-                continue
-            if (id(row), needed) not in shared:
-                shared[id(row), needed] = _bind(row, needed, 0.0, 1.0, None)
-            self.instructions.append(shared[id(row), needed])
+        self.report, self.is_noisy = plan.report, any(row.noise for row in plan.rows)
+        self._rows, self._green = plan.rows, plan.green
+        self._modes = plan.green.modes if plan.green else None
         self._is_deferred = self.wants_forcing and any(
             isinstance(w, Deferred) for row in plan.rows for _, w in row.next
         )
-        self.report = plan.report
-        self._green = plan.green
-        self._modes = plan.green.modes if plan.green else None
+        self._on_backend: dict[Hashable, Any] = {}
+        self._conversions: list[tuple[float, float]] = []
+        """Each call's (c, d), unless all rows take the output as it is."""
+        if any(row.form not in (ode.prediction, "forcing") for row in plan.rows):
+            for call, row in enumerate(plan.rows):
+                t = min(max(self.query_times[call], 0.0), 1.0)
+                self.query_times[call], c, d = ode.query(row.form, t, _step_near(plan.times, t))
+                self._conversions.append((c, d))
+        self.instructions = self._bound(is_recorded=False)
 
-    def instructions_on(self, backend: Backend) -> "list[Instruction] | _OnDemand":
+    def _bound(self, *, is_recorded: bool) -> list[Instruction]:
+        instructions, scales = [], []
+        shared: dict[tuple[int, int], Instruction] = {}
+        for call, (row, needed) in enumerate(
+            zip(self._rows, still_needed(self._rows), strict=True)
+        ):
+            if self._conversions:
+                c, d = self._conversions[call]
+                scales += [1.0, (c or d) if needed & 1 else 1.0]
+                instructions.append(_bind(row, needed, c, d, scales, is_recorded))
+                continue
+            if (id(row), needed) not in shared:
+                shared[id(row), needed] = _bind(row, needed, 0.0, 1.0, None, is_recorded)
+            instructions.append(shared[id(row), needed])
+        return instructions
+
+    def instructions_on(
+        self, backend: Backend, *, is_recorded: bool
+    ) -> "list[Instruction] | _OnDemand":
+        bound = self.instructions
+        if is_recorded:
+            bound = self._once("recorded", backend, lambda: self._bound(is_recorded=True))
         if not (self._green and self._green.has_array_weights):
-            return self.instructions
+            return bound
         if self._is_deferred:
-            return _OnDemand(self.instructions, backend)
-        return self._once("instructions", backend, lambda: _move(self.instructions, backend))
+            return _OnDemand(bound, backend)
+        return self._once(("moved", is_recorded), backend, lambda: _move(bound, backend))
 
     def combine_on(self, backend: Backend) -> Callable[[Terms, Sequence[State]], State]:
         """What applies the instructions' weights."""
@@ -90,7 +104,7 @@ class Program:
             self._once("times", backend, lambda: backend.pack_times(self.query_times))
         )
 
-    def _once(self, name: str, backend: Backend, make: Callable[[], T]) -> T:
+    def _once(self, name: Hashable, backend: Backend, make: Callable[[], T]) -> T:
         """Constants are copied to a device on first use only, so a later solve can be captured."""
         if backend.key is None:
             return make()
@@ -107,7 +121,9 @@ def _step_near(nodes: Sequence[float], t: float) -> float:
     return abs(nodes[1] - nodes[0] if first else nodes[-1] - nodes[-2])
 
 
-def _bind(row: Row, needed: int, c: float, d: float, scales: list[float] | None) -> Instruction:
+def _bind(
+    row: Row, needed: int, c: float, d: float, scales: list[float] | None, is_recorded: bool
+) -> Instruction:
     """Express a row, whose output is N = c x + d model(x, t), in what the tape really holds.
 
     A kept output is stored as N / scale, so that storing it takes one array operation.
@@ -132,7 +148,7 @@ def _bind(row: Row, needed: int, c: float, d: float, scales: list[float] | None)
     return Instruction(
         keep,
         Mean.if_so(following) if scales else following,
-        tuple([terms and bound(terms) for terms in row.reached]),
+        tuple([terms and bound(terms) for terms in row.reached]) if is_recorded else (),
         tuple([~lag for lag in range(unneeded.bit_length()) if unneeded >> lag & 1]),
         bool(row.noise),
     )

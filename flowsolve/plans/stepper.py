@@ -150,7 +150,7 @@ class Stepper:
             if keep:
                 tape[-1] = combine(keep, tape)
             state = combine(terms, tape)
-        if self._recorder and reached:
+        if reached:
             self._record(reached, output, state)
         for index in release:
             tape[index] = None
@@ -215,7 +215,8 @@ class Stepper:
 
     def _load(self, program: Program, x: State) -> None:
         backend = self._backend
-        self._program, self._instructions = program, program.instructions_on(backend)
+        self._program = program
+        self._instructions = program.instructions_on(backend, is_recorded=bool(self._recorder))
         as_floats = takes_float_time(self._ivp.ode.model)
         self._times = program.query_times if as_floats else program.times_on(backend)
         self._call, self._count = 0, len(program.query_times)

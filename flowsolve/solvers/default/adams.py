@@ -8,6 +8,7 @@ The predictor's nodes are 0 and those before it, and the corrector's begin with 
 at 1 they are Adams-Bashforth and Adams-Moulton. All steps of a grid are weighed at once.
 """
 
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -39,18 +40,19 @@ def adams_rows(u: Array, scales: Array, form: Form, trust: Trust) -> list[Row]:
     A step's correction is folded into the next row: the corrected state is the predicted one plus
     (corrector - predictor) weights.
     """
-    h, index = np.diff(u)[:, None], np.arange(1, len(u))[:, None]
-    index = index - np.arange(trust.predictor.shape[1] + 2)
-    exists, shares = index >= 0, h / h.sum()
+    h, index = (u[1:] - u[:-1])[:, None], np.arange(1, len(u))[:, None]
+    index = index - np.arange(trust.predictor.shape[1] + 3)
+    exists = index >= 0
     nodes = (u[index * exists] - u[:-1, None]) / h + index * ~exists  # the others only keep apart
-    predicted = h * _weights(nodes[:, 1:], trust.predictor * exists[:, 2:], shares)
-    corrections = np.zeros_like(nodes)
-    width = trust.corrector.shape[1] + 1
-    corrected = h * _weights(nodes, trust.corrector * exists[:, 1:width], shares)
-    corrections[1:, :width] = corrected[:-1]
-    corrections[1:, 1:] -= predicted[:-1]
-    advances = corrections.copy()
-    advances[:, :-1] += predicted
+    both = np.zeros((2, len(h), index.shape[1] - 2))
+    both[0, :, :-1] = trust.predictor * exists[:, 2:-1]
+    both[1, :, : trust.corrector.shape[1]] = trust.corrector
+    both[1] *= exists[:, 1:-1]
+    predicted, corrected = h * _weights(np.array([nodes[:, 1:], nodes[:, :-1]]), both, h / h.sum())
+    corrections = np.zeros(corrected.shape)
+    corrections[1:] = corrected[:-1]
+    corrections[1:, 1:] -= predicted[:-1, :-1]
+    advances = corrections + predicted
 
     following = _terms(scales[1:] / scales[:-1], scales[1:, None] * advances)
     at_nodes = _terms(np.ones(len(h)), scales[:-1, None] * corrections)
@@ -61,22 +63,19 @@ def adams_rows(u: Array, scales: Array, form: Form, trust: Trust) -> list[Row]:
 
 def _weights(nodes: Array, trust: Array, shares: Array) -> Array:
     """Each step's weights on its outputs, newest first. `shares` are the steps' of the span."""
-    count = trust.shape[1] + 1
-    nodes = nodes[:, :count]
-    integrals = np.cumprod(_GAUSS_POINTS - nodes[:, :-1, None], axis=1) @ _GAUSS_WEIGHTS
-    gaps = nodes[:, :, None] - nodes[:, None, :] + np.eye(count)
-    differences = np.triu(1 / np.cumprod(gaps, axis=2))  # [step, output, k] in N[s_0, ..., s_k]
-    terms = differences[..., 1:] * integrals[:, None]
-    is_safe = abs(terms).sum(1) < np.maximum(
-        _LARGEST_GAIN * 2.0 ** np.arange(1, count), 10 / shares
-    )
-    trust = trust * np.logical_and.accumulate(is_safe, axis=1)
-    return differences[..., 0] + np.einsum("sjk,sk->sj", terms, trust)
+    k = np.arange(nodes.shape[-1])
+    integrals = (_GAUSS_POINTS - nodes[..., :-1, None]).cumprod(-2) @ _GAUSS_WEIGHTS
+    gaps = nodes[..., None] - nodes[..., None, :] + (k[:, None] == k)
+    differences = (k[:, None] <= k) / gaps.cumprod(-1)  # [step, output, k] in N[s_0, ..., s_k]
+    terms = differences[..., 1:] * integrals[..., None, :]
+    is_safe = abs(terms).sum(-2) < np.maximum(_LARGEST_GAIN * 2.0 ** k[1:], 10 / shares)
+    trust = trust * np.logical_and.accumulate(is_safe, axis=-1)
+    return differences[..., 0] + (terms @ trust[..., None])[..., 0]
 
 
 def _terms(states: Array, outputs: Array) -> list[Terms]:
     lags = output_lags(outputs.shape[1])
     return [
-        ((STATE, state), *[term for term in zip(lags, weights, strict=True) if term[1]])
+        ((STATE, state), *compress(zip(lags, weights, strict=True), weights))
         for state, weights in zip(states.tolist(), outputs.tolist(), strict=True)
     ]
