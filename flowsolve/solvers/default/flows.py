@@ -16,7 +16,7 @@ import numpy as np
 
 from flowsolve.arrays.aliases import Array, Span
 from flowsolve.equations.base import ODE
-from flowsolve.equations.frames import DATA, StraightFrame
+from flowsolve.equations.frames import StraightFrame
 from flowsolve.equations.schedules import Schedule
 from flowsolve.plans.grids import Grid
 from flowsolve.plans.plan import Plan, PlannedSolver
@@ -58,8 +58,8 @@ class Tuning(NamedTuple):
     """The same for the last step, which no corrector follows."""
     first_bonus: float
     """The share that an output at pure noise gains on its weight in the trapezoid rule."""
-    first_doubt: float
-    """How far to distrust a first output in which the model's error is magnified."""
+    first_discount: float
+    """What it loses where a table ends short of pure noise, as a noise model is worst there."""
 
 
 SMALL = Tuning(
@@ -79,23 +79,23 @@ SMALL = Tuning(
     second_stretch=1.0,
     last_stretch=1.14,
     first_bonus=0.0,
-    first_doubt=0.0,
+    first_discount=0.0,
 )
 """For data of the scale 1 or less."""
 
 IMAGES = SMALL._replace(
-    noise_power=1.27,
-    data_power=2.57,
-    crowding=-0.05,
-    coarse_lift=1.34,
-    frame=3.3,
-    finest=0.106,
-    second_stretch=1.43,
-    last_stretch=7.94,
-    first_bonus=0.652,
-    first_doubt=1.11,
+    noise_power=1.14,
+    data_power=2.86,
+    crowding=0.617,
+    coarse_lift=1.4,
+    frame=2.85,
+    finest=0.0302,
+    second_stretch=2.01,
+    last_stretch=3.72,
+    first_bonus=0.336,
+    first_discount=1.49,
 )
-"""For the scale 3 or more."""
+"""For the scale 3 or more. An image's detail spans more octaves."""
 
 _COARSEST = 4
 _FLOOR = 0.002
@@ -135,12 +135,13 @@ class FlowRule(PlannedSolver):
         u = tuning.frame * signal / scales
         settled = np.log((sigma + tuning.finest * signal) / (sigma + signal))
         trust = _trust(tuning, abs(np.diff(settled) / math.log(tuning.finest)))
-        queries = query_times(ode, times)
-        if times[0] < times[-1]:
-            _weigh_first_call(trust, tuning, ode, queries[0], u[1])
+        begun = min(u[0] / u[1], 1) if u[1] else 1  # 0 from pure noise, and 1 for a short step
+        trust.corrector[0, 0] += (1 - begun) ** 2 * (
+            tuning.first_bonus - tuning.first_discount * begun**0.5
+        )
         form = StraightFrame(ode.schedule, tuning.frame * ode.scale).form
         rows = adams_rows(u, scales, form, trust)
-        return self._assemble(ode, times, queries, rows)
+        return self._assemble(ode, times, query_times(ode, times), rows)
 
 
 def query_times(ode: ODE, times: Sequence[float]) -> list[float]:
@@ -149,25 +150,6 @@ def query_times(ode: ODE, times: Sequence[float]) -> list[float]:
         # The step multiplies the model's error by r at the query over r at the step's end.
         queries[0] += (times[1] - times[0]) / 3
     return queries
-
-
-def _weigh_first_call(trust: Trust, tuning: Tuning, ode: ODE, t: float, next_u: float) -> None:
-    """A noise model's error enters the predicted data times r, so it goes as 1 / u.
-
-    A doubted output gets the weight that integrates 1 / u over the first step exactly, and no later
-    difference reaches back to it.
-    """
-    alpha, sigma = ode.schedule.scales(t)
-    signal = tuning.frame * ode.scale * alpha
-    begun = signal / (sigma + signal) / next_u  # 0 from pure noise, and near 1 for a short step
-    trust.corrector[0, 0] += tuning.first_bonus * (1 - begun) ** 2
-    magnification = abs((ode.conversion(DATA, t) or (0, 0))[1]) / ode.scale
-    if tuning.first_doubt and magnification > 1 and 0 < begun < 0.999:
-        doubt = tuning.first_doubt * (1 - 1 / magnification)
-        exact = -2 * begun * (1 + math.log(begun) / (1 - begun)) / (1 - begun)
-        trust.corrector[0, 0] += doubt * (exact - trust.corrector[0, 0])
-        for reaching_back in (trust.predictor[1:], trust.corrector[1:, 1:]):
-            reaching_back[np.diag_indices(min(reaching_back.shape))] *= 1 - doubt
 
 
 def _nodes(tuning: Tuning, scale: float, steps: int, span: Span, schedule: Schedule) -> list[float]:

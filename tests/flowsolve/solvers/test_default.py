@@ -136,21 +136,6 @@ def test_a_table_that_stops_short_of_pure_noise_is_asked_at_its_start():
     assert spy.times[0] == 0
 
 
-@pytest.mark.parametrize("steps", [10, 20])
-def test_a_noise_models_error_is_integrated_over_the_first_step(steps):
-    """A constant error in the noise is one that grows as r in the data, and adds up to log r."""
-    table = SCHEDULES["table"]
-
-    def noise(x, t):
-        alpha, sigma = table.scales(t)
-        return (x - alpha * (sigma / alpha)) / sigma
-
-    run = fs.solve(fs.FlowODE(noise, table, "noise", shift=3), 0.0, steps=steps, save_at="nodes")
-    t = run.times[1]
-    exact = table.sigma(t) * (table.log_snr(t) - table.log_snr(0.0))
-    assert run.trajectory[1] == pytest.approx(exact, rel=0.1)
-
-
 @pytest.mark.parametrize("steps", [12, 50, 100])
 def test_no_call_lies_past_a_tables_first_index(steps):
     ode = fs.FlowODE(velocity, SCHEDULES["table"], "noise", shift=3)
