@@ -238,7 +238,15 @@ class _Table:
         gap = sigma**2 / (1 + alpha)
         index = bisect(self._listed, gap, key=itemgetter(3)) - 1
         cubic, square, linear, constant = self._listed[index]
-        s = _root(lambda s: ((cubic * s + square) * s + linear) * s + constant - gap)
+
+        def excess(s: float) -> float:
+            return float(((cubic * s + square) * s + linear) * s + constant - gap)
+
+        s = 0.5
+        for _ in range(4):  # Newton's method, which is enough where a piece is all but straight
+            s -= excess(s) / ((3 * cubic * s + 2 * square) * s + linear or 1.0)
+        if not (0 <= s <= 1 and abs(excess(s)) <= 4e-16 * gap):
+            s = _root(excess)
         return 1 - (index + s) / self.count
 
 

@@ -6,7 +6,6 @@ extrapolating over a long step is what fails under guidance. See docs/derivation
 """
 
 import math
-from bisect import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -162,8 +161,15 @@ def _nodes(tuning: Tuning, scale: float, steps: int, span: Span, schedule: Sched
         return powers + tuning.crowding * (s - 0.5) + coarse * tuning.coarse_lift
 
     def position(t: float) -> float:
-        wanted, parts = math.log(math.exp(-schedule.log_snr(t)) / scale + _FLOOR), 2**52
-        return bisect(range(1, parts), -wanted, key=lambda i: -log_r(i / parts)) / parts
+        """By Newton's method in log(s / (1 - s)), where log r is all but a straight line."""
+        wanted, s, logit = math.log(math.exp(-schedule.log_snr(t)) / scale + _FLOOR), 0.5, 0.0
+        if wanted == math.inf:
+            return 0.0
+        for _ in range(7):
+            fall = tuning.data_power * s + (noise_power - tuning.crowding * s) * (1 - s)
+            logit += (log_r(s) - wanted) / fall
+            s = 1 / (1 + math.exp(-logit))
+        return s
 
     start, end = map(position, span)
     if span[0] < schedule.last_time < span[1] and 1 < steps <= _MOST_SAMPLING_STEPS:
@@ -182,7 +188,7 @@ def _trust(tuning: Tuning, lengths: Array) -> Trust:
 
     slope, curvature, higher = (1 / (1 + (ahead / (tuning.reach * reaches[:3])) ** 3)).T
     third, fourth = tuning.third * curvature * higher, tuning.fourth * higher
-    predictor = np.stack([slope, slope * curvature, third, fourth], axis=1)
+    predictor = np.array([slope, slope * curvature, third, fourth]).T
     corrector = np.ones((len(lengths), 5))
     corrector[:, 1:] /= 1 + (lengths / (tuning.corrector_reach * reaches)) ** 3
     corrector[:, 1:2] *= 1 + tuning.boost * lengths
