@@ -7,7 +7,7 @@ import diffusers as d
 import torch
 
 import flowsolve_torch as ft
-from tests.benchmarks.calls import FRESH_SEED
+from tests.benchmarks.calls import SEED
 from tests.benchmarks.models import CASES, CIFAR
 
 IMAGES, STEPS = 4, (10, 25)
@@ -23,7 +23,7 @@ def walk(scheduler, unet, x, steps):
 @torch.no_grad()
 def main():
     case, config = CASES["cifar"](), d.DDPMScheduler.load_config(CIFAR)
-    unet, images = case.ode.model.net, case.truth(*case.inputs(case.samples, FRESH_SEED))[:IMAGES]
+    unet, images = case.ode.model.net, case.truth(*case.inputs(case.samples, SEED))[:IMAGES]
     pairs = {
         "flowsolve": (
             ft.Scheduler.from_config(config, inverse=True),
