@@ -179,6 +179,11 @@ class Scheduler(StockAttributes, SchedulerMixin, ConfigMixin):  # type: ignore[m
         """Begin the run at this index of `timesteps`."""
         table = self._table()
         self.begin_index = whole_number("begin_index", begin_index, 0, len(table.timesteps))
+        if begin_index and self._caller.has_strength and self.config.get("inverse"):
+            raise ValueError(
+                "strength noises the image, and inverse=True needs it clean; pass its latents to "
+                "the text-to-image pipeline"
+            )
         self._run, self._has_noised = None, False
         if begin_index < table.calls:  # else nothing is left, which the pipeline reports
             self._timetable = table.starting_at(self.begin_index)

@@ -76,6 +76,12 @@ def test_a_pipelines_eta_is_the_configs():
     assert torch.equal(tiny(ours(tiny), 9, eta=1.0), tiny(ours(tiny, eta=1.0), 9))
 
 
+def test_image_to_image_cannot_invert():
+    tiny = build("sd3", "img2img")
+    with pytest.raises(ValueError, match="needs it clean"):
+        tiny(ours(tiny, inverse=True), 4)
+
+
 def test_a_network_with_a_table_of_timesteps_gets_whole_ones():
     def rows(sample, timestep):
         told.append(timestep)
