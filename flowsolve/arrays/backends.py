@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from importlib import import_module
+from numbers import Number
 from typing import Any
 
 import numpy as np
 
 from flowsolve.arrays.aliases import Array, DType, Model, State, Time
+from flowsolve.arrays.host import wants_gradient
 from flowsolve.arrays.operators import (
     Matrix,
     Sparse,
@@ -134,7 +137,10 @@ class Backend:
             and self.xp is np
         ):
             return output
-        if isinstance(output, list):
+        if isinstance(output, list) and any(map(wants_gradient, output)):
+            raise TypeError(f"the {source} returned a list of arrays with gradients; stack them")
+        is_numbers = isinstance(output, tuple) and all(isinstance(each, Number) for each in output)
+        if isinstance(output, list) or is_numbers:
             output = np.asarray(output)
         if not (hasattr(output, "shape") or isinstance(output, int | float | complex)):
             raise TypeError(
@@ -262,6 +268,12 @@ class Backend:
     def is_finite(self, x: State) -> bool:
         """True as well where there are no values to look at."""
         return bool(self.xp.isfinite(x).all())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "xp": self.xp.__name__}  # a module cannot be pickled
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, xp=import_module(state["xp"]))
 
 
 class NumberBackend(Backend):

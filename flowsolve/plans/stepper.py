@@ -10,7 +10,7 @@ from flowsolve.arrays.backends import Terms
 from flowsolve.arrays.dispatch import backend_for
 from flowsolve.arrays.noise import Noise, Rng
 from flowsolve.equations.base import ODE, as_ode, takes_float_time
-from flowsolve.equations.breaks import NO_BREAKS, Breaks
+from flowsolve.equations.breaks import Breaks
 from flowsolve.plans.grids import Grid
 from flowsolve.plans.ivp import IVP
 from flowsolve.plans.layout import Layout
@@ -52,6 +52,9 @@ class Stepper:
     """None on a step aside."""
     _detours: list[tuple[int, float, float]]
     """The saved states still to be stepped to, last first: (slot, from, to)."""
+    _slot: int | None = None
+    """On a step aside, the saved state that it leads to; `_end` then holds the result."""
+    _end: State = None
 
     def __init__(
         self,
@@ -84,14 +87,6 @@ class Stepper:
         """A stepper for a program that is at hand."""
         stepper = object.__new__(cls)
         stepper._begin(ivp, program)
-        return stepper
-
-    @classmethod
-    def aside(cls, ivp: IVP, program: Program, x: State) -> Self:
-        """A stepper from another state, inside a solve that has begun. Nothing is recorded."""
-        stepper = object.__new__(cls)
-        stepper._attach(ivp, program)
-        stepper._load(program, x)
         return stepper
 
     @property
@@ -188,7 +183,11 @@ class Stepper:
             program.report.check_shape(ivp.backend.shape)
         # No polynomial in t follows a stiff A, so its saved states are stepped to from a node.
         before = ivp.begin(program.nodes, 0 if program.wants_forcing else program.order)
-        self._attach(ivp, program)
+        self._ivp, self._backend = ivp, ivp.backend
+        self._combine, self._accept = program.combine_on(ivp.backend), ivp.backend.accept
+        self._linear_term = None if program.wants_forcing else ivp.ode.linear_term(ivp.backend)
+        self._project = ivp.ode.projector(ivp.backend)
+        self.kwargs, self.nodes, self._detours = ivp.kwargs, program.nodes, []
         self._recorder = recorder = ivp.recorder
         if program.is_noisy:
             self._noise = Noise(ivp.backend, ivp.rng)
@@ -202,16 +201,6 @@ class Stepper:
             self._detours = [(slot, s, t) for slot, (s, t) in enumerate(ends) if s != t][::-1]
         x, ivp.backend.start = ivp.backend.start, None  # the tape frees it when it can
         self._load(program, x)
-
-    def _attach(self, ivp: IVP, program: Program) -> None:
-        self._ivp, self._backend = ivp, ivp.backend
-        self._combine, self._accept = program.combine_on(ivp.backend), ivp.backend.accept
-        self._linear_term = None if program.wants_forcing else ivp.ode.linear_term(ivp.backend)
-        self._project = ivp.ode.projector(ivp.backend)
-        self.kwargs, self.nodes = ivp.kwargs, program.nodes
-        self._recorder, self._detours = None, []
-        self._slot: int | None = None
-        self._end: State = None
 
     def _load(self, program: Program, x: State) -> None:
         backend = self._backend
@@ -253,8 +242,10 @@ class Stepper:
         if recorder and self._detours:
             self._slot, start, end = self._detours.pop()
             self._end, self._recorder = self.state, None
-            program = one_step("etdrk4", ivp.ode, start, end, ivp.layout.breaks)
-            self._load(program, recorder.states[self._slot])
+            layout = Layout(times=(start, end), breaks=ivp.layout.breaks)
+            plan = SOLVERS.resolve("etdrk4").plan_for(ivp.ode, layout)
+            # Not `program_for`, which would push the main run's program out of the cache.
+            self._load(Program(plan, ivp.ode), recorder.states[self._slot])
         else:
             self.done, self._tape = True, []
 
@@ -271,14 +262,6 @@ class Stepper:
             recorder.states = list(recorder.states)
             twin._recorder = self._recorder and recorder
         return twin
-
-
-def one_step(
-    solver: str, ode: ODE, start: float, end: float, breaks: Breaks = NO_BREAKS
-) -> Program:
-    """A step aside from the main run. It is not cached, so as not to push that run's plan out."""
-    layout = Layout(times=(start, end), breaks=breaks)
-    return Program(SOLVERS.resolve(solver).plan_for(ode, layout), ode)
 
 
 def _finished() -> ValueError:

@@ -89,10 +89,10 @@ def from_diffusers(
     _check_network(net)
     config = config_of(scheduler)
     if kind := kind_of(config):
+        hint = ". To solve its ODE regardless, set stochastic_sampling to False"
         raise ValueError(
-            f"this config's model ({kind}) is not supported outside its pipeline, as it needs "
-            "preconditioning or steps of its own; use ft.Scheduler. To solve a flow's ODE "
-            "regardless of stochastic_sampling, set that key to False"
+            f"this config's model ({kind}) has steps or a scaling that only its pipeline knows; "
+            "use ft.Scheduler" + (hint if config.get("stochastic_sampling") else "")
         )
     options.setdefault("project", config.get("project") or threshold_of(config))
     schedule, prediction, clock = read_config(config)

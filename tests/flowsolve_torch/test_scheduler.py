@@ -205,10 +205,11 @@ def test_one_object_serves_many_runs():
     assert torch.equal(run(scheduler), first)  # without set_timesteps, as DDIM allows
 
 
-def test_a_copy_in_mid_run_goes_its_own_way():
+@pytest.mark.parametrize("fork", [copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))])
+def test_a_copy_in_mid_run_goes_its_own_way(fork):
     scheduler = planned(6, solver="unipc")
     x = run(scheduler, timesteps=scheduler.timesteps[:3])
-    twin = copy.deepcopy(scheduler)
+    twin = fork(scheduler)
     results = [run(each, x, timesteps=each.timesteps[3:]) for each in (scheduler, twin)]
     assert torch.equal(*results)
     assert torch.equal(results[0], run(planned(6, solver="unipc")))

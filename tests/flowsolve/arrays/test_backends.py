@@ -148,3 +148,10 @@ def test_jax_jit_grad_and_vmap():
     np.testing.assert_allclose(solve(jnp.ones((2, 3))), exact(), rtol=1e-3)
     with pytest.raises(fs.SolveError):
         fs.solve(lambda x, t: x * jnp.nan, jnp.ones(2), steps=2)
+
+
+def test_a_model_may_return_a_tuple_of_numbers_but_no_list_with_gradients():
+    end = fs.solve(lambda x, t: (x[1], -x[0]), [1.0, 0], rtol=1e-6).x
+    assert end == pytest.approx([np.cos(1), -np.sin(1)], abs=1e-5)
+    with pytest.raises(TypeError, match="stack them"):
+        fs.solve(lambda x, t: [x[1], -x[0]], torch.ones(2, requires_grad=True), steps=2)

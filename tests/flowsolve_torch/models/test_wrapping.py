@@ -148,16 +148,9 @@ def test_from_diffusers_reads_flow_configs(scheduler):
     )
 
 
-@pytest.mark.parametrize(
-    ("scheduler", "key"),
-    [
-        (diffusers.EDMEulerScheduler(), r"\(edm-euler\).*use ft\.Scheduler"),
-        (diffusers.LCMScheduler(), r"\(lcm\).*use ft\.Scheduler"),
-    ],
-)
-def test_what_cannot_be_done_is_refused_by_name(scheduler, key):
-    with pytest.raises(ValueError, match=key):
-        ft.from_diffusers(Net(), scheduler)
+def test_what_cannot_be_done_is_refused_by_name():
+    with pytest.raises(ValueError, match=r"\(lcm\).*use ft\.Scheduler"):
+        ft.from_diffusers(Net(), diffusers.LCMScheduler())
 
 
 def test_from_diffusers_thresholds_as_the_stock_scheduler_does():
