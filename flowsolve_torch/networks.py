@@ -1,17 +1,23 @@
 """What flowsolve's own networks share, and one for data of up to a few thousand dimensions."""
 
 import inspect
+import json
 import math
 import warnings
 from collections.abc import Mapping
+from functools import lru_cache
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from flowsolve.checks import whole_number
-from flowsolve.equations.records import BUFFER, record_of
+from flowsolve.equations.flow import FlowODE
+from flowsolve.equations.records import BUFFER, layers_of, record_of, schedule_of
+from flowsolve.equations.targets import target_weights, trained_span
 
+_Model = TypeVar("_Model")
 _FREQUENCIES = 8
 CLOCK_FEATURES = 2 * _FREQUENCIES + 1
 _HORIZON = 1.02  # just past t = 1, which keeps 1 / (1 - t) bounded
@@ -24,12 +30,17 @@ class Network(nn.Module):
     in training mode it replaces a share `label_dropout` of the labels, as guidance requires.
     Training data may hold that label itself only if `label_dropout` is 0.
 
+    Its layers always compute a rectified flow's velocity, the only output that their form suits.
+    Trained for another schedule or prediction, it converts that velocity exactly.
+
     A subclass keeps its arguments as attributes, and has the modules `labels` and `head`.
     """
 
     frequencies: Tensor
     flowsolve_record: Tensor | None
     labels: nn.Embedding | None
+    _target: str | None = None
+    """The record's schedule and prediction, as JSON so that the network can be pickled."""
 
     def __init__(self, classes: int, label_dropout: float) -> None:
         super().__init__()
@@ -49,7 +60,26 @@ class Network(nn.Module):
     def keep_record(self, stored: Tensor | None) -> None:
         """Hold what training recorded. It is read here, so that `forward` need not read it."""
         self.flowsolve_record = stored
-        self.needs_label = record_of(self).get("needs_label", False)
+        record = record_of(self)
+        self.needs_label = record.get("needs_label", False)
+        is_converted = "prediction" in record
+        self._target = (
+            json.dumps([record["schedule"], record["prediction"]]) if is_converted else None
+        )
+
+    def forward(self, x: Tensor, t: Tensor | float, label: Tensor | int | None = None) -> Tensor:
+        if self._target is None:
+            return self._velocity(x, t, label)
+        flow = _flow_of(self._target)
+        times = t.reshape(-1).tolist() if isinstance(t, Tensor) else [float(t)]
+        rows = {time: _as_rectified(flow, time) for time in set(times)}
+        weights = x.new_tensor([rows[time] for time in times]).reshape(-1, 4, *[1] * (x.ndim - 1))
+        scale, time, of_state, of_velocity = weights.unbind(1)
+        state = scale * x
+        return of_state * state + of_velocity * self._velocity(state, time, label)
+
+    def _velocity(self, x: Tensor, t: Tensor | float, label: Tensor | int | None) -> Tensor:
+        raise NotImplementedError
 
     def _clock(self, t: Tensor | float, count: int) -> tuple[Tensor, Tensor, Tensor]:
         """A column of t, one of about 1 / (1 - t), and their features."""
@@ -131,7 +161,7 @@ class MLP(Network):
         nn.init.zeros_(self.head.weight)
         nn.init.zeros_(self.head.bias)
 
-    def forward(self, x: Tensor, t: Tensor | float, label: Tensor | int | None = None) -> Tensor:
+    def _velocity(self, x: Tensor, t: Tensor | float, label: Tensor | int | None) -> Tensor:
         if x.ndim == 0 or math.prod(x.shape[1:]) != self.dim:
             raise ValueError(
                 f"MLP(dim={self.dim}) needs a batch of samples with {self.dim} values each, "
@@ -143,6 +173,33 @@ class MLP(Network):
         aim, gate = self.head(functional.silu(self.norm(self.blocks(hidden)))).chunk(2, dim=1)
         velocity: Tensor = (aim - flat) * gate.sigmoid() * (2 * gain)
         return velocity.reshape(x.shape)
+
+
+def uncompiled(net: _Model) -> _Model:
+    return getattr(net, "_orig_mod", net)
+
+
+def built_in(net: object) -> Network | None:
+    """The `Network` that `net` is, or wraps without adding weights."""
+    inner = uncompiled(layers_of(net)[-1])
+    return inner if isinstance(inner, Network) else None
+
+
+@lru_cache(maxsize=16)
+def _flow_of(target: str) -> FlowODE:
+    schedule, prediction = json.loads(target)
+    return FlowODE(lambda x, t: x, schedule_of({"schedule": schedule}), prediction)
+
+
+def _as_rectified(flow: FlowODE, t: float) -> tuple[float, float, float, float]:
+    """The factor from x to a rectified flow's state y, y's time, and the output's weights of y, v.
+
+    At that time s, the data is y + (1 - s) v and the noise y - s v.
+    """
+    first, last = trained_span(flow)
+    alpha, sigma, a, b = target_weights(flow, min(max(t, first), last))
+    s = alpha / (alpha + sigma)
+    return 1 / (alpha + sigma), s, a + b, a * (1 - s) - b * s
 
 
 def _receive_record(net: Network, weights: Mapping[str, Tensor], prefix: str, *_: object) -> None:

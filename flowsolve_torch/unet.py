@@ -40,7 +40,7 @@ class UNet(Network):
             nn.init.zeros_(weight)
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
-    def forward(self, x: Tensor, t: Tensor | float, label: Tensor | int | None = None) -> Tensor:
+    def _velocity(self, x: Tensor, t: Tensor | float, label: Tensor | int | None) -> Tensor:
         if x.ndim != 4 or x.shape[1] != self.channels:
             raise ValueError(
                 f"UNet(channels={self.channels}) needs images of the shape (batch, "

@@ -263,7 +263,9 @@ Data = Rows | Mapping[str, Any] | Table | Dataset[Any] | DataLoader[Any]
 def as_batches(
     data: Data, conditions: Conditions | None, batch_size: int, reader: Reader
 ) -> Table | Loaded | Streamed:
-    if not (isinstance(data, Table | DataLoader | Dataset) or _holds_dicts(data)):
+    if isinstance(data, Mapping) and data and all(map(is_dataset, data.values())):
+        raise TypeError(f"this holds several datasets; pass one, as in data[{next(iter(data))!r}]")
+    if not (isinstance(data, Table | DataLoader) or is_dataset(data)):
         samples, own = reader.split(data) if isinstance(data, Mapping) else ({"data": data}, {})
         columns = make_columns({**own, **(conditions or {})} if own else conditions, **samples)
         return Table([len(columns["data"])], lambda _: columns)
@@ -281,9 +283,11 @@ def as_batches(
     return Streamed(data, reader) if in_order else Loaded(data, reader)
 
 
-def _holds_dicts(data: Any) -> bool:
-    """As a Hugging Face dataset does, which is no torch Dataset."""
+def is_dataset(data: Any) -> bool:
+    """Whether to read it item by item. Like a DataLoader, this needs no subclass of Dataset."""
+    if isinstance(data, Dataset):
+        return True
     is_indexed = hasattr(data, "__getitem__") and isinstance(data, Sized)
     if not is_indexed or isinstance(data, Mapping) or hasattr(data, "__array__"):
         return False
-    return len(data) > 0 and isinstance(data[0], Mapping)
+    return not isinstance(data, Sequence) or (len(data) > 0 and isinstance(data[0], Mapping))

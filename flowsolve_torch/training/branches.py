@@ -15,7 +15,7 @@ from torch import nn
 
 from flowsolve.arrays.conditions import take
 from flowsolve.equations.base import ODE
-from flowsolve_torch.networks import Network
+from flowsolve_torch.networks import Network, uncompiled
 from flowsolve_torch.training import teachers
 from flowsolve_torch.training.batches import Batches, Draw
 from flowsolve_torch.training.conditioning import blanked
@@ -44,6 +44,7 @@ class Branch:
 
 
 def classes_of(net: object) -> int:
+    net = uncompiled(net)
     return net.classes if isinstance(net, Network) else 0
 
 
@@ -51,27 +52,34 @@ def missing_branch(
     teacher: ODE, student: nn.Module, example: Columns, mask: str | None
 ) -> Branch | None:
     """The branch that pairs like `example` leave out, if the teacher can teach it."""
-    net, classes = teachers.network_of(teacher), classes_of(student)
+    net, student = uncompiled(teachers.network_of(teacher)), uncompiled(student)
+    classes, uncond = classes_of(student), teachers.uncond_of(teacher)
     if conditions_in(example).keys() - {mask}:
         blank = _blank(teacher, example, mask) if classes or type(student) is type(net) else None
-        return None if blank is None else Branch(blank, _UNCONDITIONAL_EVERY, classes or None)
+        label = None if uncond and classes == classes_of(net) else classes or None
+        return None if blank is None else Branch(blank, _UNCONDITIONAL_EVERY, label)
     if classes > classes_of(net):
         raise ValueError(
             "the student has classes, but would learn none; pass the teacher's labels, as in "
             'conditions={"label": labels}, or build it without classes='
+        )
+    if uncond and not classes and type(student) is type(net):
+        raise ValueError(
+            f"the teacher has the conditions {list(uncond)}, which its student would not learn; "
+            "pass samples of them as conditions="
         )
     return Branch({"label": torch.arange(classes)}, 2) if classes else None
 
 
 def _blank(teacher: ODE, example: Columns, mask: str | None) -> Conditions | None:
     """The conditions that make the teacher unconditional. Padding stays as it is."""
-    net, given = teachers.network_of(teacher), conditions_in(example)
-    if net is None:
+    net, given = uncompiled(teachers.network_of(teacher)), conditions_in(example)
+    if net is None or (isinstance(net, Network) and net.needs_label):
         return None
-    if isinstance(net, Network):
-        return None if net.needs_label else {"label": [net.classes]}
     if uncond := teachers.uncond_of(teacher):
         return blanked(given, uncond)
+    if isinstance(net, Network):
+        return {"label": [net.classes]}
     kept = {name: given.pop(name) for name in given.keys() & {mask}}
     parameters = inspect.signature(net.forward).parameters
     if not all(name in parameters and parameters[name].default is None for name in given):
@@ -114,5 +122,7 @@ class Alternating:
 def keep_conditions(net: nn.Module) -> None:
     """Take out of training mode the modules that drop conditions: the outermost, and embedders."""
     for module in net.modules():
-        if module is net or any(isinstance(child, nn.Embedding) for child in module.children()):
+        if module is uncompiled(net) or any(
+            isinstance(child, nn.Embedding) for child in module.children()
+        ):
             module.training = False

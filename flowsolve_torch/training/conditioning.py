@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from flowsolve.arrays import trees
+from flowsolve_torch.networks import uncompiled
 from flowsolve_torch.training.inputs import Conditions, Rows, to_tensor
 
 
@@ -20,9 +21,12 @@ class Keywords:
 
     @staticmethod
     def of(net: object) -> "Keywords":
-        net = getattr(net, "_orig_mod", net)  # inside torch.compile's wrapper
+        net = uncompiled(net)
         function: Any = net.forward if isinstance(net, nn.Module) else net
-        parameters = list(inspect.signature(function).parameters.values())
+        try:
+            parameters = list(inspect.signature(function).parameters.values())
+        except ValueError:  # TorchScript has no signature
+            return Keywords()
         takes_any = any(each.kind == each.VAR_KEYWORD for each in parameters)
         return Keywords(tuple(each.name for each in parameters[2:]), takes_any)
 
@@ -118,3 +122,13 @@ class Mask:
         if mask.dtype != torch.bool and ((mask != 0) & (mask != 1)).any():
             raise ValueError("a mask must be 1 or True where the data is real, and 0 in padding")
         return mask.bool().reshape(*mask.shape, *[1] * (data.ndim - mask.ndim)).expand_as(data)
+
+
+def check_not_inverted(real: Tensor) -> None:
+    """Inverted, a batch's samples of full length are empty, and none is full."""
+    rows = real.reshape(len(real), -1)
+    if not rows.any(dim=1).all() and not rows.all(dim=1).any():
+        raise ValueError(
+            "the mask leaves some samples empty and none whole, so it seems to mark the padding; "
+            "it must be true where the data is real, as ~is_pad is"
+        )

@@ -128,10 +128,10 @@ class Units:
             if varies and widths[first] < _NARROWEST * self.scale.reshape(-1)[index] / 2:
                 row = int(np.abs(flat[:, index] / 2 - values[first] / 2).argmax())
                 raise ValueError(
-                    f"row {row} of {name} holds {flat[row, index]:g} in column {index}, whose "
-                    f"values lie mostly from {values[first]:g} to {values[first + inside - 1]:g}. "
-                    "Beside such an outlier they would come out blurred; drop or clip it, or take "
-                    "logarithms"
+                    f"row {row} of {name} holds {flat[row, index]:g} in column {index} (both count "
+                    "the numbers, from 0), whose values lie mostly from "
+                    f"{values[first]:g} to {values[first + inside - 1]:g}. Beside such an outlier "
+                    "they would come out blurred; drop or clip it, or take logarithms"
                 )
 
     def standardise(self, samples: np.ndarray) -> np.ndarray:

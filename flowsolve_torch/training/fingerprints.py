@@ -12,6 +12,7 @@ from torch import Tensor
 from flowsolve_torch.training.inputs import Columns, flattened, to_tensor
 
 Sketch = dict[str, list[float]]
+_CHANCE = 10  # standard errors
 
 
 def digest(groups: Iterable[Columns], text: str = "") -> str:
@@ -38,4 +39,17 @@ def differ(stored: object, wanted: object) -> bool:
     match stored, wanted:
         case {"sketch": old}, {"sketch": new}:
             return bool(np.linalg.norm(np.subtract(old, new)) > 3e-3 * np.linalg.norm(old))
+        case {"draw": old}, {"draw": new}:
+            return _is_no_redraw(np.array(old), np.array(new))
     return bool(stored != json.loads(json.dumps(wanted)))
+
+
+def _is_no_redraw(old: np.ndarray, new: np.ndarray) -> bool:
+    """Of two results of `starts.describe_start`, which have a row for each tensor."""
+    if old.shape != new.shape or not old.size:
+        return old.shape != new.shape
+    gaps, errors = np.abs(old[:, :2] - new[:, :2]), np.hypot(old[:, 2:4], new[:, 2:4])
+    gaps -= 1e-6 * np.abs(old[:, :2])  # the rounding that differs between machines
+    is_changed = (gaps > 1e-4 * errors).any(axis=1)
+    is_trained = np.maximum(old[:, 4], new[:, 4]) > _CHANCE
+    return bool((gaps > _CHANCE * errors).any() or (is_changed & is_trained).any())

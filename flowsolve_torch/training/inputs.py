@@ -64,13 +64,19 @@ def make_columns(conditions: Conditions | None, **samples: Rows) -> Columns:
     """Check what a user passed. A list with an entry for each sample becomes one array."""
     if not isinstance(conditions, Mapping | None):
         raise TypeError('conditions must name the network\'s arguments, as in {"label": labels}')
+    conditions = trees.map_leaves(_arrayed, conditions or {})
     columns: Columns = {name: checked_rows(name, values) for name, values in samples.items()}
     count = next(map(len, columns.values()), None)
-    columns |= _checked(conditions or {}, count)
+    columns |= _checked(conditions, count)
     _check_one_length(columns)
     if conditions and count:
         check_lengths(conditions, count)  # refuses a list that could be read either way
     return columns
+
+
+def _arrayed(leaf: object) -> object:
+    """For sequences other than lists and tuples, such as a Hugging Face dataset's columns."""
+    return np.asarray(leaf) if isinstance(leaf, Sequence) else leaf
 
 
 def _checked(conditions: Conditions, count: int | None) -> Columns:

@@ -87,4 +87,10 @@ def collate(items: Sequence[Any]) -> Any:
 
     if isinstance(items[0], Mapping):
         items = [trees.map_leaves(arrayed, item, is_leaf=is_numbers) for item in items]
-    return default_collate(list(items))
+    try:
+        return default_collate(list(items))
+    except (TypeError, RuntimeError) as error:
+        raise ValueError(
+            f"the dataset's items do not stack ({error}). Turn images into tensors in the dataset; "
+            "pad sequences to one length, and mark their real entries with mask="
+        ) from None

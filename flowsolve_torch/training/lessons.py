@@ -49,18 +49,11 @@ class Lessons:
 
     def record(self) -> Record:
         record = Record(own_source=True) if self.first.has_own_source() else Record()
-        if classes_of(self.student) and self.branch is None:
+        uncond, branch = uncond_of(as_flow(self.teacher)), self.branch
+        if classes_of(self.student) and branch is None:
             record["needs_label"] = True
-        elif (
-            self.branch
-            and self.branch.label is None
-            and (uncond := uncond_of(as_flow(self.teacher)))
-        ):
-            record["uncond"] = describe_uncond(uncond)
-        elif (
-            self.branch and self.branch.label and "uncond" in record_of(as_flow(self.teacher).model)
-        ):
-            record["uncond"] = {"label": self.branch.label}
+        elif branch and uncond:
+            record["uncond"] = {"label": branch.label} if branch.label else describe_uncond(uncond)
         return record
 
     def identity(self, steps: int) -> Identity:

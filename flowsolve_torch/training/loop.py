@@ -11,12 +11,19 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from flowsolve.equations.records import Record
+from flowsolve.equations.records import Record, record_of
 from flowsolve_torch.training import models
 from flowsolve_torch.training.batches import Batches, Draw
+from flowsolve_torch.training.conditioning import check_not_inverted
 from flowsolve_torch.training.history import HISTORY, History, Log
-from flowsolve_torch.training.inputs import Columns, placed, working_dtype
-from flowsolve_torch.training.objective import Objective
+from flowsolve_torch.training.inputs import (
+    Columns,
+    check_unit_scale,
+    conditions_in,
+    placed,
+    working_dtype,
+)
+from flowsolve_torch.training.objective import Objective, check_labelled
 from flowsolve_torch.training.processes import on_device, processes, progress_bar
 from flowsolve_torch.training.randomness import derive, seeded
 from flowsolve_torch.training.recipe import Recipe
@@ -41,8 +48,7 @@ class Stage:
     """What the network carries afterwards."""
     validation: Validation | None = None
     source: Source | None = None
-    check: Callable[[Columns], None] | None = None
-    """Sees the run's first batch before any weight changes."""
+    checks_scale: bool = False
     set_mode: Callable[[nn.Module], None] | None = None
     """Adjusts the network once it is in training mode, for batches of several kinds."""
 
@@ -57,15 +63,21 @@ def fit(net: nn.Module, stage: Stage, recipe: Recipe, folder: Path | None) -> Hi
             if recipe.progress:
                 state.print(f"loaded the finished run in {folder}; nothing to train", sys.stderr)
             return history
-    data = stage.data()
+    data, record = stage.data(), record_of(net)
     with on_device(net), torch.inference_mode(False), torch.enable_grad():
         is_dense = not (stage.set_mode or stage.objective.uncond)
         trainer = Trainer(net, recipe, stage.objective, history, is_dense)
-        if folder and (folder / CHECKPOINT).exists():
-            trainer.restore(folder / CHECKPOINT)
-        _take_steps(trainer, data, stage, folder)
+        start = history.steps
+        try:
+            models.set_record(net, stage.record)
+            if folder and (folder / CHECKPOINT).exists():
+                trainer.restore(folder / CHECKPOINT)
+            _take_steps(trainer, data, stage, folder)
+        finally:
+            if trainer.history.steps == start:  # it failed, and the weights are as they were
+                models.set_record(net, record)
         trainer.finish()
-    models.set_record(net.eval(), stage.record)
+    net.eval()
     if folder and state.is_main:
         save_tensors(folder / HISTORY, "history", trainer.history.tensors())
         models.save(net, folder, steps=recipe.steps, step=trainer.history.steps)
@@ -86,14 +98,12 @@ def _take_steps(trainer: Trainer, data: Batches, stage: Stage, folder: Path | No
                 if stage.source:
                     batch = batch | {"noise": stage.source(len(batch["data"]))}
                 batch = placed(batch, state.device, dtype)
-                if stage.check and index == 0:
-                    stage.check(batch)
-                if index == first:  # so that a callback can sample
-                    models.set_record(net, stage.record)
                 if index == first or not net.training:  # a callback may have called eval
                     net.train()
                     if stage.set_mode:
                         stage.set_mode(net)
+                if index == 0:
+                    _check_start(stage, net, batch)
                 trainer.accumulate(batch)
                 if not ends_step:
                     continue
@@ -109,6 +119,19 @@ def _take_steps(trainer: Trainer, data: Batches, stage: Stage, folder: Path | No
             log.update(history, is_last=stops or history.steps == recipe.steps)
             if stops:
                 return
+
+
+def _check_start(stage: Stage, net: nn.Module, batch: Columns) -> None:
+    """Before any weight changes."""
+    mask, conditions = stage.objective.mask, conditions_in(batch)
+    check_labelled(net, mask.for_network(conditions))
+    real = mask.real_entries(batch["data"], conditions)
+    if real is not None:
+        check_not_inverted(real)
+    if stage.checks_scale:
+        check_unit_scale(batch if real is None else batch | {"data": batch["data"].where(real, 0)})
+    if stage.validation:
+        stage.validation.check_like(batch)
 
 
 def _asks_to_stop(callback: Callable[..., object] | None, history: History) -> bool:

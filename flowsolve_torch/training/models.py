@@ -2,15 +2,17 @@
 
 import json
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from flowsolve.equations.records import BUFFER, Record, find_buffer, record_of
-from flowsolve_torch.networks import MLP, Network
+from flowsolve.equations.records import BUFFER, Record, layers_of, record_of
+from flowsolve_torch.networks import MLP, Network, uncompiled
 from flowsolve_torch.training.randomness import seeded
 from flowsolve_torch.training.storage import Facts, load_tensors, save_tensors
 from flowsolve_torch.unet import UNet
@@ -20,27 +22,23 @@ _REBUILT: dict[str, type[Network]] = {"mlp": MLP, "unet": UNet}
 
 
 def set_record(net: nn.Module, record: Record) -> None:
-    """A `Network`'s `state_dict` holds the record. That of a user's class keeps its own keys."""
-    if (old := find_buffer(net)) is not None:  # perhaps of a network that `net` wraps
-        for module in net.modules():
-            if getattr(module, BUFFER, None) is old:
-                _keep(module, None)
-    if not record:
+    """A `Network`'s `state_dict` holds the record, and brings it to another.
+
+    That of a user's class holds it only if the weights would be sampled wrongly without it. A
+    plain `load_state_dict` then fails, where it would otherwise lose the record unnoticed.
+    """
+    net, stored = uncompiled(net), None
+    if record:
+        text = json.dumps(record, sort_keys=True).encode()
+        stored = torch.tensor(list(text), dtype=torch.uint8, device=next(net.parameters()).device)
+    inner = cast(nn.Module, uncompiled(layers_of(net)[-1]))
+    if isinstance(inner, Network):
+        inner.keep_record(stored)
         return
-    if not hasattr(net, BUFFER):
-        net.register_buffer(BUFFER, None, persistent=False)
-    is_hooked = _one_time_a_sample in net._forward_pre_hooks.values()
-    if "sample_steps" in record and not (is_hooked or isinstance(net, Network)):
-        net.register_forward_pre_hook(_one_time_a_sample)
-    text = json.dumps(record, sort_keys=True).encode()
-    _keep(net, torch.tensor(list(text), dtype=torch.uint8, device=next(net.parameters()).device))
-
-
-def _keep(net: nn.Module, stored: Tensor | None) -> None:
-    if isinstance(net, Network):
-        net.keep_record(stored)
-    else:
-        setattr(net, BUFFER, stored)
+    if hasattr(inner, BUFFER):  # `net` may wrap the network that has the record
+        delattr(net := inner, BUFFER)
+    if record:
+        net.register_buffer(BUFFER, stored, "sample_steps" in record or "prediction" in record)
 
 
 def weights_of(net: nn.Module) -> dict[str, Tensor]:
@@ -48,12 +46,31 @@ def weights_of(net: nn.Module) -> dict[str, Tensor]:
     return {name: value for name, value in net.state_dict().items() if not name.endswith(BUFFER)}
 
 
-def _one_time_a_sample(net: nn.Module, arguments: tuple[object, ...]) -> tuple[object, ...]:
-    """`solve` passes a bare network one t for the batch; it was trained with one a sample."""
-    match arguments:
-        case (Tensor() as x, Tensor(ndim=0) as t, *others):
-            return x, t.expand(len(x)), *others
-    return arguments
+def fill(net: nn.Module, weights: Mapping[str, Tensor], origin: object) -> None:
+    """Load what `weights_of` gave, whether or not either network was compiled. Records stay."""
+    ours, state = weights_of(net), net.state_dict()
+    names, weights = {_plain(name): name for name in ours}, _plainly_named(weights)
+    # Checked first, as load_state_dict overwrites the weights that fit before it complains.
+    odd = names.keys() ^ weights.keys() or [
+        plain
+        for plain, name in names.items()
+        if not is_lazy(ours[name]) and ours[name].shape != weights[plain].shape
+    ]
+    if odd:
+        raise ValueError(
+            f"{origin} holds the weights of another architecture, which differs in {min(odd)}; "
+            "build the network as it was trained"
+        )
+    state.update({name: weights[plain] for plain, name in names.items()})
+    net.load_state_dict(state)
+
+
+def _plain(name: str) -> str:
+    return name.replace("_orig_mod.", "")
+
+
+def _plainly_named(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {_plain(name): value for name, value in weights.items()}
 
 
 def is_finished(folder: Path | None) -> bool:
@@ -61,16 +78,24 @@ def is_finished(folder: Path | None) -> bool:
 
 
 def save(net: nn.Module, folder: Path, **facts: object) -> None:
+    inner = uncompiled(net)
     for name, kind in _REBUILT.items():
-        facts[name] = net.arguments() if isinstance(net, kind) and type(net) is kind else None
+        facts[name] = inner.arguments() if isinstance(inner, kind) and type(inner) is kind else None
     save_tensors(folder / MODEL, "model", weights_of(net), record=record_of(net), **facts)
 
 
-def load(path: str | os.PathLike[str], net: nn.Module | None = None) -> nn.Module:
-    """The network that a run left in its `out` folder, in eval mode. A student keeps its plan.
+def load(
+    path: str | os.PathLike[str] | Mapping[str, Tensor], net: nn.Module | None = None
+) -> nn.Module:
+    """The network that a run left in its `out` folder, in eval mode and with its record.
 
     An `MLP` or `UNet` is rebuilt. For any other class, pass an instance as `net` to be filled.
+    A `state_dict` may take the place of the folder.
     """
+    if isinstance(path, Mapping):
+        if net is None:
+            raise ValueError("a state_dict needs a network to fill; pass load(state_dict, net)")
+        return _load_state(path, net)
     path = Path(path)
     if not (path / MODEL).exists() and (inner := sorted(path.glob(f"*/{MODEL}"))):
         raise FileNotFoundError(
@@ -83,19 +108,20 @@ def load(path: str | os.PathLike[str], net: nn.Module | None = None) -> nn.Modul
         if (name := next((name for name in _REBUILT if facts.get(name)), None)) is None:
             raise ValueError(f"{path} holds a network of your own class; pass load(path, net)")
         with seeded(0):
-            net = _REBUILT[name](**facts[name]).to(weights["head.weight"].dtype)
-    # Checked first, as load_state_dict overwrites the weights that fit before it complains.
-    ours = weights_of(net)
-    odd = ours.keys() ^ weights.keys() or [
-        name for name in ours if not is_lazy(ours[name]) and ours[name].shape != weights[name].shape
-    ]
-    if odd:
-        raise ValueError(
-            f"{path} holds the weights of another architecture, which differs in {min(odd)}; "
-            "build the network as it was trained"
-        )
-    net.load_state_dict(weights)
+            net = _REBUILT[name](**facts[name]).to(_plainly_named(weights)["head.weight"].dtype)
+    fill(net, weights, path)
     set_record(net, facts["record"] if facts["version"] > 1 else _record_of_version_1(file, facts))
+    return net.eval()
+
+
+def _load_state(state: Mapping[str, Tensor], net: nn.Module) -> nn.Module:
+    weights = _plainly_named(state)
+    records = {name: weights.pop(name) for name in list(weights) if name.endswith(BUFFER)}
+    fill(net, weights, "the state_dict")
+    set_record(net, {})
+    for name, stored in records.items():
+        owner = uncompiled(net).get_submodule(name.rpartition(".")[0])
+        set_record(owner, json.loads(bytes(map(int, stored.tolist()))))
     return net.eval()
 
 

@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from flowsolve.checks import one_of
 from flowsolve.equations.schedules import Schedule
 from flowsolve_torch.models.blanks import describe_uncond
-from flowsolve_torch.networks import Network
+from flowsolve_torch.networks import Network, built_in
 from flowsolve_torch.training.conditioning import Mask, dropped
 from flowsolve_torch.training.couplings import transported
 from flowsolve_torch.training.fingerprints import digest, sketch
@@ -99,8 +100,16 @@ class Objective:
 
     def _measure(self, output: Tensor, target: Tensor, x: Tensor, t: Tensor) -> Tensor:
         measure = resolve_loss(self.loss)
-        extras = {"x": x, "t": t} if _wants_state(measure) else {}
+        extras = {"x": x, "t": t} if self._wants_state else {}
         return measure(output, target, **extras).mean()
+
+    @cached_property
+    def _wants_state(self) -> bool:
+        loss = resolve_loss(self.loss)
+        function = loss.forward if isinstance(loss, nn.Module) else loss
+        if inspect.isbuiltin(function):  # torch's own have no signature
+            return False
+        return {"x", "t"} <= set(list(inspect.signature(function).parameters)[2:])
 
 
 def flow_loss(
@@ -137,6 +146,11 @@ def flow_loss(
     masking, conditions = Mask.of(mask, net, conditions)
     check_labelled(net, masking.for_network(conditions or {}))
     target = Target(net, schedule, prediction)
+    if (schedule or prediction) and built_in(net) is not None and not target.is_kept_by(net):
+        raise ValueError(
+            "an MLP or UNet gives the output that it remembers, at first a rectified flow's "
+            "velocity; set another with train(net, data, schedule=, prediction=, steps=1)"
+        )
     objective = Objective(times, loss, target, masking, coupling, uncond, uncond_share)
     return objective(net, data, noise, conditions or {})
 
@@ -156,9 +170,11 @@ def _leaving_labels(net: object) -> Iterator[None]:
 
 
 def check_labelled(net: object, conditions: Conditions) -> None:
-    if isinstance(net, Network) and net.classes and net.training and not conditions:
+    modules = net.modules() if isinstance(net, nn.Module) and not conditions else ()
+    if labelled := [m for m in modules if isinstance(m, Network) and m.classes and m.training]:
+        name = type(labelled[0]).__name__
         raise ValueError(
-            f"this {type(net).__name__} has classes but would be trained without labels, and learn "
+            f"this {name} has classes but would be trained without labels, and learn "
             'no class; pass conditions={"label": labels}, or build it without classes='
         )
 
@@ -169,10 +185,3 @@ def output_of(returned: object, x: Tensor) -> Tensor:
         found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
         raise ValueError(f"the network must return x's shape {tuple(x.shape)}, not {found}")
     return output
-
-
-def _wants_state(loss: Loss) -> bool:
-    function = loss.forward if isinstance(loss, torch.nn.Module) else loss
-    if inspect.isbuiltin(function):  # torch's own have no signature
-        return False
-    return {"x", "t"} <= set(list(inspect.signature(function).parameters)[2:])

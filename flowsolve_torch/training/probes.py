@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from flowsolve.arrays.conditions import take
 from flowsolve.equations.records import BUFFER
+from flowsolve_torch.networks import uncompiled
 from flowsolve_torch.training.conditioning import Mask
 from flowsolve_torch.training.fingerprints import Sketch, sketch
 from flowsolve_torch.training.inputs import (
@@ -27,6 +28,7 @@ from flowsolve_torch.training.inputs import (
     working_dtype,
 )
 from flowsolve_torch.training.losses import Loss
+from flowsolve_torch.training.models import set_record
 from flowsolve_torch.training.objective import flow_loss, output_of
 from flowsolve_torch.training.processes import on_device, processes
 from flowsolve_torch.training.randomness import CPU, if_repeatable, seeded
@@ -94,7 +96,8 @@ def probe_calls(
 
     try:
         with seeded(0):
-            stand_in = _stand_in(net, copies)
+            stand_in = _stand_in(uncompiled(net), copies)
+        set_record(stand_in, {})  # which a run adds, and which changes what a `Network` returns
     except Exception:  # it holds something that cannot be copied
         return {}
     with on_device(stand_in):

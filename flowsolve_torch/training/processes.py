@@ -5,6 +5,7 @@ them share one state, so it would inherit a user's gradient accumulation, and re
 """
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -90,6 +91,6 @@ def on_device(net: nn.Module | None) -> Iterator[None]:
 
 
 def progress_bar(name: str, total: int, wanted: bool, done: int = 0) -> "tqdm[Never]":
-    """Shown by the main process, and only on a terminal or in a notebook."""
-    hidden = None if wanted and processes().is_main else True
-    return tqdm(desc=name, total=total, initial=done, disable=hidden, leave=False)
+    """Shown by the main process, and only on a terminal."""
+    is_shown = wanted and processes().is_main and getattr(sys.stderr, "isatty", bool)()
+    return tqdm(desc=name, total=total, initial=done, disable=not is_shown, leave=False)

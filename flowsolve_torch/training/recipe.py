@@ -1,5 +1,6 @@
 """The options that all stages share, checked, and what they make of a run's identity."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -44,19 +45,25 @@ class Recipe:
     callback: Callable[..., object] | None = None
 
     def __post_init__(self) -> None:
-        whole_number("steps", self.steps, 1, MAX_STEPS)
-        whole_number("batch_size", self.batch_size, processes().count, MAX_BATCH)
-        whole_number("accumulate", self.accumulate, 1, _MAX_ACCUMULATE)
-        whole_number("seed", self.seed, 0)
-        whole_number("checkpoint_every", self.checkpoint_every)
+        for name, limits in {
+            "steps": (1, MAX_STEPS),
+            "batch_size": (processes().count, MAX_BATCH),
+            "accumulate": (1, _MAX_ACCUMULATE),
+            "seed": (0, math.inf),
+            "checkpoint_every": (1, math.inf),
+        }.items():
+            self._keep(name, whole_number(name, getattr(self, name), *limits))
         if self.validate_every is not None:
             whole_number("validate_every", self.validate_every)
         if self.learning_rate is not None:
-            positive_number("learning_rate", self.learning_rate)
+            self._keep("learning_rate", positive_number("learning_rate", self.learning_rate))
         if self.weight_decay != 0:
-            positive_number("weight_decay", self.weight_decay)
+            self._keep("weight_decay", positive_number("weight_decay", self.weight_decay))
         if not 0 <= self.ema < 1:
             raise ValueError(f"ema must be a decay in [0, 1), where 0 is none, not {self.ema}")
+        self._keep("ema", float(self.ema))
+        if self.callback is not None and not callable(self.callback):
+            raise TypeError(f"callback must be one function of (step, loss), not {self.callback!r}")
         if self.optimizer is not None and not callable(self.optimizer):
             raise TypeError(
                 "optimizer must be a function of the weights, as in "
@@ -67,6 +74,10 @@ class Recipe:
         resolve_times(self.times)
         resolve_loss(self.loss)
         check_trackers(self.log_with)
+
+    def _keep(self, name: str, value: float) -> None:
+        """As a Python number, since JSON takes none of NumPy's."""
+        object.__setattr__(self, name, value)
 
     def validates_at(self, step: int) -> bool:
         every = self.validate_every or min(1000, max(1, self.steps // 10))

@@ -11,7 +11,7 @@ from torch.distributions import Distribution
 from torch.utils.data import DataLoader, Dataset
 
 from flowsolve.checks import whole_number
-from flowsolve_torch.training.batches import Draw, Loaded, Streamed, Table
+from flowsolve_torch.training.batches import Draw, Loaded, Streamed, Table, is_dataset
 from flowsolve_torch.training.fingerprints import digest, sketch
 from flowsolve_torch.training.inputs import Rows, checked_rows, to_tensor
 from flowsolve_torch.training.items import Reader, collate
@@ -53,8 +53,9 @@ class Source:
     def fingerprint(self) -> object:
         """Every row of stored samples, or many draws of a function."""
         given = self._given
-        if isinstance(given, Dataset):
-            return Loaded(DataLoader(given, 256, collate_fn=collate), Reader()).digest_rows()
+        if is_dataset(given):
+            loader = DataLoader(cast(Dataset[Any], given), 256, collate_fn=collate)
+            return Loaded(loader, Reader()).digest_rows()
         if given is None:
             return None
         if isinstance(given, Distribution) or callable(given):
@@ -68,11 +69,13 @@ def _sampler(source: SourceLike) -> Callable[[int], Tensor]:
         return lambda count: source.sample((count,))
     if callable(source):
         return lambda count: to_tensor(source(count))
-    rows = cast(Any, source if isinstance(source, Dataset) else checked_rows("source", source))
+    rows = cast(
+        Any, source if (has_items := is_dataset(source)) else checked_rows("source", source)
+    )
 
     def draw(count: int) -> Tensor:
         chosen = torch.randint(len(rows), (count,)).numpy()
-        if isinstance(source, Dataset):
+        if has_items:
             return to_tensor(Reader()(collate([rows[int(i)] for i in chosen]))["data"])
         return to_tensor(rows[chosen])
 

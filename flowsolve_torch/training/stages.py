@@ -22,16 +22,13 @@ from flowsolve_torch.training import models, teachers
 from flowsolve_torch.training.batches import Data, Draw, as_batches
 from flowsolve_torch.training.branches import keep_conditions
 from flowsolve_torch.training.conditioning import Keywords, Mask
-from flowsolve_torch.training.fingerprints import sketch
+from flowsolve_torch.training.fingerprints import digest, sketch
 from flowsolve_torch.training.history import History
 from flowsolve_torch.training.inputs import (
-    Columns,
     Conditions,
     Folder,
     Rows,
     check_names,
-    check_unit_scale,
-    conditions_in,
 )
 from flowsolve_torch.training.items import Reader
 from flowsolve_torch.training.lessons import Lessons
@@ -43,6 +40,7 @@ from flowsolve_torch.training.randomness import derive, if_repeatable
 from flowsolve_torch.training.recipe import Recipe
 from flowsolve_torch.training.runs import Identity, claimed
 from flowsolve_torch.training.sources import Source, SourceLike, starts_at_gaussian
+from flowsolve_torch.training.starts import comes_from, describe_start, trained_in
 from flowsolve_torch.training.targets import Target
 from flowsolve_torch.training.teachers import Teacher
 from flowsolve_torch.training.validation import Validation
@@ -134,15 +132,6 @@ def train(
     if not is_gaussian:
         record["own_source"] = True
 
-    def identity(steps: int) -> Identity:
-        inputs = batches.identity(Draw(recipe.batch_size, recipe.seed), steps * recipe.accumulate)
-        start = Identity(
-            {"source": draw and if_repeatable(lambda: sketch(draw(4)))},
-            {"source's rows": draw and draw.fingerprint()},
-        )
-        shared = replace(recipe, steps=steps).identity(net, batches.example, masking)
-        return shared | inputs | start | objective.identity()
-
     stage = Stage(
         "train",
         lambda: batches,
@@ -150,18 +139,23 @@ def train(
         record,
         Validation.of(recipe, objective, reader, draw),
         source=draw,
-        check=partial(_check_scale, masking) if check_scale else None,
+        checks_scale=check_scale,
     )
-    folder = None if out is None else Path(out)
-    with (
-        claimed(folder, "train", identity(first_steps(folder, steps))) if folder else nullcontext()
-    ):
+    if out is None:
+        return fit(net, stage, recipe, None)
+    folder = Path(out)
+    first = replace(recipe, steps=first_steps(folder, recipe.steps))
+    identity = first.identity(net, batches.example, masking) | objective.identity()
+    identity |= batches.identity(Draw(first.batch_size, first.seed), first.steps * first.accumulate)
+    identity |= Identity(
+        {"source": draw and if_repeatable(lambda: sketch(draw(4)))},
+        {
+            "source's rows": draw and draw.fingerprint(),
+            "starting weights": None if comes_from(folder, net) else describe_start(net),
+        },
+    )
+    with claimed(folder, "train", identity), trained_in(folder, net):
         return fit(net, stage, recipe, folder)
-
-
-def _check_scale(mask: Mask, batch: Columns) -> None:
-    real = mask.real_entries(batch["data"], conditions_in(batch))
-    check_unit_scale(batch if real is None else batch | {"data": batch["data"].where(real, 0)})
 
 
 def reflow(
@@ -250,11 +244,19 @@ def _teach(
     lessons = Lessons(teacher, net, pairs, request | {"conditions": conditions}, recipe, mask)
     if not models.is_finished(root):
         lessons.check_room(root)
-    record, original = lessons.record(), first_steps(root, steps)
+    record, original = lessons.record(), first_steps(root, recipe.steps)
     if sample_steps:
         record["sample_steps"] = sample_steps
-    shape = Identity({"rounds": rounds, "sample_steps": sample_steps})
-    with claimed(root, stage, lessons.identity(original) | shape) if root else nullcontext():
+
+    def identity() -> Identity:
+        # A student that the user built may be a fresh draw; a teacher's copy is exactly the same.
+        start = digest([models.weights_of(net)]) if student is None else describe_start(net)
+        own = Identity(
+            {"rounds": rounds, "sample_steps": sample_steps}, {"starting weights": start}
+        )
+        return lessons.identity(original) | own
+
+    with claimed(root, stage, identity()) if root else nullcontext():
         for number in range(1, rounds + 1):
             # The last round's model lies in `out` itself, and more steps extend only that round.
             workspace, is_last = root and root / f"round-{number}", number == rounds
@@ -267,7 +269,7 @@ def _teach(
                 validation,
                 set_mode=keep_conditions if lessons.is_conditional else None,
             )
-            length = steps if is_last else original
+            length = recipe.steps if is_last else original
             fit(
                 net,
                 lesson,

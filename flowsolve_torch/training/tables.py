@@ -31,8 +31,8 @@ def _split(text: str) -> tuple[list[_Row], str]:
     last = [line for line in text[-(2**20) :].splitlines() if re.search(r"\d", line)][-21:]
     common = (each for each in "\t;|, " if 2 * sum(each in line for line in last) > len(last))
     separator = next(common, "\t")
-    if separator == " ":  # columns may be aligned
-        text = re.sub(r"(?m)^ +| +$", "", text)
+    if separator == " ":  # columns may be aligned, and NumPy puts "# " before its header
+        text = re.sub(r"(?m)^#? +| +$", "", text)
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
     rows = ((reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
     return [(line, cells) for line, cells in rows if any(cells)], separator
@@ -71,8 +71,7 @@ def _below_header(rows: list[_Row]) -> tuple[_Row | None, list[_Row]]:
     for start, (_, cells) in enumerate(rows):
         filled = list(filter(None, cells))
         numbers = sum(bool(_NUMBER.fullmatch(cell)) for cell in filled)
-        counts_columns = len(filled) > 1 and filled == [str(n) for n in range(len(filled))]
-        if start == 0 and counts_columns:  # the header of a data frame that has no names
+        if start == 0 and _counts_columns(cells, rows[1:]):
             continue
         if numbers == len(filled) or (numbers and len(filled) >= widths.most_common(1)[0][0]):
             return rows[start - 1] if start else None, rows[start:]
@@ -84,9 +83,17 @@ def _below_header(rows: list[_Row]) -> tuple[_Row | None, list[_Row]]:
     )
 
 
+def _counts_columns(cells: list[str], below: list[_Row]) -> bool:
+    """Whether this is 0, 1, ..., the header of a data frame with no names, and not a sample."""
+    names = list(filter(None, cells))
+    counts = len(cells) > 1 and names == [str(number) for number in range(len(names))]
+    return counts and all(row != cells for _, row in below)
+
+
 def _is_index(names: list[str], body: list[_Row], columns: list[int]) -> bool:
     """Whether the first column alone has no name, and holds whole numbers: a row index."""
-    if len(columns) < 2 or names[columns[0]] or not all(names[index] for index in columns[1:]):
+    is_named = names[columns[0]] not in ("", "Unnamed: 0")  # as pandas calls it on reading
+    if len(columns) < 2 or is_named or not all(names[index] for index in columns[1:]):
         return False
     return all(cells[columns[0] :][:1] and cells[columns[0]].isdigit() for _, cells in body)
 

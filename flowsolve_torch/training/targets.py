@@ -1,14 +1,13 @@
 """What a network is trained to predict, and at which states."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from flowsolve.equations.flow import FlowODE
-from flowsolve.equations.frames import DATA, NOISE
 from flowsolve.equations.records import Record, describe_schedule, record_of, schedule_of
 from flowsolve.equations.schedules import RF, Schedule
-
-_MARGIN = 1e-5  # at an end of t, a score or a velocity may be unbounded or tell nothing
+from flowsolve.equations.targets import target_weights, trained_span
 
 
 class Target:
@@ -31,24 +30,23 @@ class Target:
         schedule = describe_schedule(self.flow.schedule)
         return Record(schedule=schedule, prediction=self.flow.prediction)
 
+    def is_kept_by(self, net: object) -> bool:
+        kept = Target(net).flow
+        return kept.prediction == self.flow.prediction and np.allclose(
+            kept.schedule.fingerprint, self.flow.schedule.fingerprint, atol=1e-4
+        )
+
     def mix(self, data: Tensor, noise: Tensor, t: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The state x, its time, and what the network should return there."""
         if self.is_plain:
             velocity = data - noise
             return torch.addcmul(noise, beside(t, data), velocity), t, velocity
-        t = t.clamp(_MARGIN, min(self.flow.schedule.last_time, 1 - _MARGIN))
-        weights = torch.tensor([self._weights(time) for time in t.tolist()], dtype=t.dtype)
+        t = t.clamp(*trained_span(self.flow))
+        weights = torch.tensor(
+            [target_weights(self.flow, time) for time in t.tolist()], dtype=t.dtype
+        )
         alpha, sigma, a, b = (beside(column, data) for column in weights.to(t.device).T)
         return alpha * data + sigma * noise, t, a * data + b * noise
-
-    def _weights(self, t: float) -> tuple[float, float, float, float]:
-        """Of (data, noise), in x and in the output. Solves `FlowODE`'s c x + d output = form."""
-        alpha, sigma = self.flow.schedule.scales(t)
-        for p, q in (DATA, NOISE):
-            c, d = self.flow.conversion((p, q), t) or (0, 0)
-            if d:
-                return alpha, sigma, (p - c * alpha) / d, (q - c * sigma) / d
-        raise ValueError(f"{self.flow.prediction} is undefined at t = {t:g}; leave that time out")
 
     def balanced(self, output: Tensor, target: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
         """Both as the loss compares them. A score has a finite variance only times sigma."""

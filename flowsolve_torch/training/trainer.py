@@ -14,7 +14,7 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 from flowsolve_torch.training import models, optimizers
 from flowsolve_torch.training.history import History
 from flowsolve_torch.training.inputs import Columns, conditions_in, flattened, to_tensor
-from flowsolve_torch.training.objective import Objective, check_labelled, output_of
+from flowsolve_torch.training.objective import Objective, output_of
 from flowsolve_torch.training.processes import mixed_precision, processes
 from flowsolve_torch.training.recipe import Recipe
 from flowsolve_torch.training.storage import load_tensors, save_tensors
@@ -51,9 +51,9 @@ class Trainer:
     def accumulate(self, batch: Columns) -> None:
         """Add one batch's share to the gradient."""
         conditions, count = conditions_in(batch), self.recipe.accumulate
-        check_labelled(self.net, self.objective.mask.for_network(conditions))
         if not self._losses:
-            self.net.zero_grad()
+            for weight in self.weights:
+                weight.grad = None
         is_last = len(self._losses) + 1 == count
         with self.shared.no_sync() if self.shared and not is_last else nullcontext():
             net = self.local if self.shared is None else self.shared
@@ -64,11 +64,8 @@ class Trainer:
             self._suspect = batch
 
     def step(self) -> None:
-        scaler, step, steps = (
-            self.scaler,
-            self.history.steps - self.first,
-            self.recipe.steps - self.first,
-        )
+        scaler = self.scaler
+        step, steps = self.history.steps - self.first, self.recipe.steps - self.first
         ramps = (step + 1) / _WARMUP, steps, (steps - step) / _COOLDOWN
         for group, rate in zip(self.optimizer.param_groups, self.rates, strict=True):
             group["lr"] = rate * min(ramps) / steps
@@ -134,7 +131,7 @@ class Trainer:
                 f"steps={facts['steps']}, or name another folder"
             )
         weights = {key[4:]: value for key, value in tensors.items() if key.startswith("net/")}
-        self.net.load_state_dict(weights)
+        models.fill(self.net, weights, path)
         for index, average in enumerate(self.average):
             average.copy_(tensors[f"average/{index}"])
         optimizers.restore_state(self.optimizer, tensors, facts.get("optimizer"))

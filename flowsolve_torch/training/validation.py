@@ -34,22 +34,29 @@ class Validation:
         self.objective, self.source = replace(objective, uncond=None), source
         self.batch_size = batch_size
         self.measure: Callable[[nn.Module], float] = given if callable(given) else self._loss
-        if not callable(given):
-            match given:
-                case (data, Mapping() as conditions) if not isinstance(data, Mapping):
-                    self.data = as_batches(data, conditions, batch_size, reader)
-                case _:
-                    self.data = as_batches(given, None, batch_size, reader)
-            if not (isinstance(self.data, Streamed) and self.data.reads_once()):
-                with seeded(0):
-                    self._check(self.data.example())
-
-    def _check(self, example: Columns) -> None:
-        """Now, and not a tenth of the way through the run."""
-        if self.objective.coupling == "given" and "noise" not in example:
+        self.example: Columns | None = None
+        if callable(given):
+            return
+        match given:
+            case (data, Mapping() as conditions) if not isinstance(data, Mapping):
+                self.data = as_batches(data, conditions, batch_size, reader)
+            case _:
+                self.data = as_batches(given, None, batch_size, reader)
+        if isinstance(self.data, Streamed) and self.data.reads_once():
+            raise ValueError("validation= is read at every score, and this stream only once")
+        with seeded(0):
+            self.example = self.data.example()
+        if objective.coupling == "given" and "noise" not in self.example:
             raise ValueError("validation= needs held-out pairs here, as from make_pairs(seed=1)")
-        if (name := self.objective.mask.name) and name not in conditions_in(example):
-            raise ValueError(f"validation= needs its own mask, as in (x, {{{name!r}: mask}})")
+
+    def check_like(self, batch: Columns) -> None:
+        """Now, and not a tenth of the way through the run."""
+        if self.example is None:
+            return
+        if missing := conditions_in(batch).keys() - conditions_in(self.example).keys():
+            raise ValueError(
+                f"validation= needs its own {min(missing)}, as in (x, {{{min(missing)!r}: ...}})"
+            )
 
     @staticmethod
     def of(

@@ -32,7 +32,7 @@ def test_each_sample_has_its_own_time_and_label():
     assert len(together.unique(dim=0)) == 3
 
 
-@pytest.mark.filterwarnings("ignore:this MLP has classes")
+@pytest.mark.filterwarnings("ignore:this network has classes")
 def test_labels_are_dropped_only_in_training():
     net, x = random_mlp(2, classes=3, label_dropout=0.3), torch.ones(2000, 2)
 
@@ -69,6 +69,8 @@ def test_the_unconditional_label_may_be_given_where_the_network_drops_none():
 def test_forgotten_labels_are_refused():
     with pytest.raises(ValueError, match=r"without labels.*conditions="):
         ft.train(random_mlp(2, classes=3), torch.ones(4, 2), steps=1)
+    with pytest.raises(ValueError, match=r"without labels.*conditions="):
+        ft.train(torch.nn.DataParallel(random_mlp(2, classes=3)), torch.ones(4, 2), steps=1)
     with pytest.raises(ValueError, match=r"without labels.*conditions="):
         ft.flow_loss(random_mlp(2, classes=3).train(), torch.ones(4, 2))
 

@@ -17,13 +17,13 @@ from tests.flowsolve_torch.training.toys import (
 
 CENTERS = torch.tensor([[-2.0, 0.0], [0.0, 0.0], [2.0, 0.0]])
 NOISE, LABELS = points(3000, seed=1), {"label": [0, 1, 2]}
-SHORT = {"pairs": 3000, "steps": 300, "solver_steps": 10}
+SHORT = {"pairs": 3000, "steps": 200, "solver_steps": 10}
 
 
 @pytest.fixture(scope="module")
 def teacher():
     net, labels = small_mlp(width=32, depth=2, classes=3), torch.arange(3000) % 3
-    ft.train(net, CENTERS[labels] + 0.15 * points(3000), conditions={"label": labels}, steps=700)
+    ft.train(net, CENTERS[labels] + 0.15 * points(3000), conditions={"label": labels}, steps=400)
     return net
 
 
@@ -40,7 +40,7 @@ def shares(net, steps=None, **conditions):
         (lambda net: ft.distill(net, shape=(2,), **SHORT), None),
         (
             lambda net: ft.distill(
-                net, pairs=ft.make_pairs(net, shape=(2,), pairs=3000, conditions=LABELS), steps=300
+                net, pairs=ft.make_pairs(net, shape=(2,), pairs=3000, conditions=LABELS), steps=200
             ),
             None,
         ),
@@ -91,6 +91,19 @@ def test_a_branch_that_no_teacher_could_teach_is_refused(tmp_path):
     assert fs.solve(flow, NOISE, kwargs={"label": 1}).calls == 1
     with pytest.raises(ValueError, match="needs a label"):
         fs.solve(flow, NOISE)
+
+
+def test_a_teachers_conditions_cannot_be_left_out_unnoticed():
+    with pytest.raises(ValueError, match=r"\['label'\].*conditions="):
+        ft.distill(ft.wrap(Optional(), uncond={"label": 2}), shape=(1,))
+
+
+def test_an_mlp_whose_blank_is_one_of_its_classes_passes_that_on(tmp_path):
+    net, options = small_mlp(classes=3), {"conditions": {"label": [0, 1]}, "steps": 1}
+    ft.train(net, points(2), uncond={"label": 2}, **options)
+    student = ft.distill(net, shape=(2,), pairs=8, solver_steps=1, out=tmp_path, **options)
+    assert ft.Pairs.open(tmp_path / "round-1" / "branch").conditions["label"].tolist() == [2, 2]
+    assert ft.wrap(student).model.guidance.uncond == {"label": 2}
 
 
 def test_a_run_with_two_branches_resumes_to_the_same_weights(teacher, tmp_path):

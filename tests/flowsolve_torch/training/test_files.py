@@ -35,10 +35,17 @@ def read(folder, text, encoding="utf-8"):
         ",a,b\n0,1.5,-2\n1,0.25,3000\n2,7,1e-3\n",
         ",0,1\n0,1.5,-2\n1,0.25,3000\n2,7,1e-3\n",
         "0,1" + CLEAN[3:],
+        "# " + CLEAN.replace(",", " "),
+        "Unnamed: 0,a,b\n0,1.5,-2\n1,0.25,3000\n2,7,1e-3\n",
     ],
 )
 def test_a_table_reads_the_same_however_it_was_saved(text, tmp_path):
     assert read(tmp_path, text).tolist() == TABLE
+
+
+def test_a_first_row_of_0_and_1_is_a_header_unless_it_recurs(tmp_path):
+    assert read(tmp_path, "0,1\n1,1\n0,1\n").tolist() == [[0, 1], [1, 1], [0, 1]]
+    assert read(tmp_path, ",0\n0,2.5\n1,3\n").tolist() == [[2.5], [3]]
 
 
 def test_a_single_column_and_a_header_in_another_encoding(tmp_path):

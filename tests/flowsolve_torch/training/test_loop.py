@@ -2,14 +2,16 @@
 
 import math
 import shutil
+import sys
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from accelerate.tracking import GeneralTracker
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from torch.utils.data import TensorDataset
+from torch.utils.data import IterableDataset, TensorDataset
 
 import flowsolve_torch as ft
 from tests.flowsolve_torch.training.toys import (
@@ -114,7 +116,7 @@ def test_a_finished_run_is_extended_and_the_extension_resumes(run, tmp_path):
 def test_an_extension_starts_from_the_result(tmp_path):
     options = {"out": tmp_path, "optimizer": partial(torch.optim.SGD, lr=1e-9)}
     ft.train(Watcher(), ROWS, steps=1, **options)
-    (other := Watcher()).gain.data += 5
+    (other := Watcher()).gain.data += 5  # as one number may be a draw
     ft.train(other, ROWS, steps=2, **options)
     assert other.gain.item() == pytest.approx(0, abs=1e-6)
 
@@ -152,12 +154,53 @@ def test_trackers_get_the_history(tmp_path):
     assert [event.value for event in events.Scalars("train/loss")] == pytest.approx(means)
 
 
+def test_numpys_numbers_serve_as_options(tmp_path):
+    options = {"steps": np.int64(2), "seed": np.int32(1), "learning_rate": np.float32(0.5)}
+    assert ft.train(small_mlp(), ROWS, out=tmp_path / "a", **options).steps == 2
+    ft.reflow(small_mlp(), out=tmp_path / "b", **TINY, **options)
+    assert ft.History.load(tmp_path / "b").steps == 2
+
+
+class Tee:
+    """What scripts put in the place of stderr. It has no `isatty`."""
+
+    text = ""
+
+    def write(self, text):
+        self.text += text
+
+    def flush(self):
+        pass
+
+
+class Terminal(Tee):
+    def isatty(self):
+        return True
+
+
+@pytest.mark.parametrize("stream", [Tee, Terminal])
+def test_bars_are_drawn_only_on_a_terminal(stream, monkeypatch):
+    monkeypatch.setattr(sys, "stderr", stream())
+    ft.reflow(small_mlp(), steps=1, **TINY)
+    assert [name in sys.stderr.text for name in ("pairs", "reflow")] == [stream is Terminal] * 2
+
+
+class Once(IterableDataset):
+    def __init__(self):
+        self.rows = iter(ROWS)
+
+    def __iter__(self):
+        return self.rows
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"optimizer": torch.optim.Adam(Noisy().parameters())}, "function of the weights"),
         ({"optimizer": lambda _: torch.optim.Adam(Noisy().parameters())}, "another network"),
         ({"optimizer": torch.optim.Adam, "weight_decay": 0}, "your own optimizer"),
+        ({"validation": Once()}, "only once"),
+        ({"conditions": {"label": [0] * 40}, "validation": ROWS}, "its own label"),
         ({"accumulate": 0}, "accumulate"),
         ({"log_with": "tensorbord"}, "choose from.*tensorboard"),
         ({"log_with": "swanlab"}, "pip install swanlab"),

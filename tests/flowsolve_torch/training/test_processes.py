@@ -1,7 +1,6 @@
-"""Real processes: one alone and two under torchrun, some of which are killed."""
+"""Real processes: one alone and two under torchrun's launcher, some of which are killed."""
 
 import os
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -17,15 +16,20 @@ from tests.flowsolve_torch.training.toys import Noisy
 ROOT = Path(__file__).parents[3]
 
 
-def launch(*arguments, **environment):
-    return subprocess.run(
-        [sys.executable, *map(str, arguments)],
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("processes")
+    interface = "lo0" if sys.platform == "darwin" else "lo"
+    result = subprocess.run(
+        [sys.executable, "-m", worker.__name__, folder],
         cwd=ROOT,
-        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""} | environment,
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": interface},
         capture_output=True,
         text=True,
         timeout=300,
     )
+    assert result.returncode == 0, result.stderr
+    return folder
 
 
 def assert_resumed(notes):
@@ -35,32 +39,11 @@ def assert_resumed(notes):
     assert len(notes["whole history/validation"]) == 4
 
 
-def test_a_run_killed_while_it_saves_resumes_to_the_same_weights(tmp_path):
-    result = launch("-m", worker.__name__, "killed", tmp_path)
-    assert result.returncode == -signal.SIGKILL, result.stderr
-    assert list(tmp_path.glob(".checkpoint*"))
-    assert_resumed(worker.resumed(tmp_path))
-    assert sorted(path.stem for path in tmp_path.iterdir()) == ["history", "model", "run"]
-
-
-def launch_two(*arguments):
-    return launch(
-        *("-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"),
-        *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"),
-        *("-m", worker.__name__, *arguments),
-        ACCELERATE_MIXED_PRECISION="bf16",
-        GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
-    )
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("torchrun")
-    result = launch_two("killed", folder / "killed")
-    assert list((folder / "killed").glob(".checkpoint*")), result.stderr
-    result = launch_two("together", folder)
-    assert result.returncode == 0, result.stderr
-    return folder
+def test_a_run_killed_while_it_saves_resumes_to_the_same_weights(folder):
+    out = folder / "alone"
+    assert list(out.glob(".checkpoint*"))
+    assert_resumed(worker.resumed(out))
+    assert sorted(path.stem for path in out.iterdir()) == ["history", "model", "run"]
 
 
 @pytest.fixture(scope="module")

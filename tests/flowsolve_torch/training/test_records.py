@@ -10,7 +10,8 @@ from torch import nn
 
 import flowsolve as fs
 import flowsolve_torch as ft
-from tests.flowsolve_torch.training.toys import Noisy, points, small_mlp
+from flowsolve.equations.records import record_of
+from tests.flowsolve_torch.training.toys import Noisy, points, same_weights, small_mlp
 
 TINY = {"shape": (2,), "pairs": 8, "steps": 2, "solver_steps": 1}
 
@@ -48,10 +49,45 @@ def test_an_mlps_weights_bring_their_plan_or_its_absence():
     assert fs.solve(flow, noise, solver="euler", steps=3).calls == 3
 
 
-def test_a_users_class_keeps_its_own_keys_and_attributes():
-    student = ft.distill(Noisy(), **TINY)
-    assert student.state_dict().keys() == Noisy().state_dict().keys()
-    assert vars(student).keys() == vars(Noisy()).keys()
+def vp_trained(net):
+    ft.train(net, points(9), steps=1, schedule="vp", prediction="noise")
+    return net
+
+
+@pytest.mark.parametrize("train", [partial(ft.distill, **TINY), vp_trained])
+def test_a_users_class_cannot_lose_through_its_state_dict_how_it_is_sampled(train):
+    net = train(Noisy())
+    with pytest.raises(RuntimeError, match="flowsolve_record"):
+        filled(Noisy(), net)
+    assert record_of(ft.load(net.state_dict(), copied := Noisy())) == record_of(net) != {}
+    assert same_weights(copied, net)
+    assert record_of(ft.load(Noisy().state_dict(), copied)) == {}
+    assert not net._forward_pre_hooks
+
+
+def test_a_users_class_keeps_its_own_keys_where_it_is_sampled_as_any_other():
+    ft.train(net := Noisy(), points(9), source=points(9), steps=1)
+    assert same_weights(filled(Noisy(), net), net)
+
+
+def test_a_shells_state_dict_carries_the_record_of_its_mlp():
+    copied = filled(Shell(small_mlp()), vp_trained(Shell(small_mlp())))
+    assert ft.wrap(copied).prediction == ft.wrap(copied.net).prediction == "noise"
+
+
+def test_a_call_that_fails_leaves_a_student_its_plan():
+    student = ft.distill(small_mlp(), **TINY)
+    with pytest.raises(ValueError, match="2 values each"):
+        ft.train(student, points(9, 3))
+    assert fs.solve(ft.wrap(student), points(3)).calls == 1
+
+
+def test_a_compiled_network_is_taught_stored_and_loaded_as_the_plain_one(tmp_path):
+    teacher = small_mlp(classes=2)
+    plain = ft.distill(teacher, **TINY)
+    with torch.compiler.set_stance("force_eager"):
+        ft.distill(torch.compile(teacher, backend="eager"), out=tmp_path, **TINY)
+    assert same_weights(ft.load(tmp_path), plain)
 
 
 @pytest.mark.parametrize("build", [small_mlp, Noisy])

@@ -2,6 +2,7 @@ import io
 import runpy
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -17,12 +18,24 @@ from flowsolve_torch.training.rectify import is_rectified, rectify, sample_recti
 RANDOM = np.random.default_rng(0)
 
 
+@pytest.fixture(autouse=True)
+def few_measurements(monkeypatch):
+    monkeypatch.setattr(rectifying, "_ARRAYS", replace(rectifying._ARRAYS, measured=(300, 8)))
+
+
+@pytest.fixture
+def no_report(monkeypatch):
+    monkeypatch.setattr(rectifying.Report, "add", lambda *_: None)
+
+
 def saved(folder, array):
     np.save(folder / "data.npy", array)
     return str(folder / "data.npy")
 
 
-def test_samples_come_back_in_the_datas_units(tmp_path, capsys):
+def test_samples_come_back_in_the_datas_units(tmp_path, capsys, monkeypatch):
+    shallow = replace(rectifying._ARRAYS, build=lambda _: ft.MLP(3, 32, 2))
+    monkeypatch.setattr(rectifying, "_ARRAYS", shallow)
     z = RANDOM.normal(size=(2, 3000))
     table = np.stack([1e6 + 50 * z[0], 1e-6 * (0.8 * z[0] + 0.6 * z[1]), np.full(3000, 0.1)], 1)
     path, out = saved(tmp_path, np.asfortranarray(table.astype(">f8"))), tmp_path / "out"
@@ -47,16 +60,16 @@ def test_samples_come_back_in_the_datas_units(tmp_path, capsys):
         rectify(saved(tmp_path, 2 * table), out, steps=240, pairs=2000)
 
 
+@pytest.mark.usefixtures("no_report")
 def test_later_rounds_remove_their_pairs_and_a_finished_run_needs_none(tmp_path, monkeypatch):
-    monkeypatch.setattr(rectifying.Report, "add", lambda *_: None)
     for _ in range(2):
         rectify("ring", tmp_path, rounds=2, steps=3, pairs=9)
         assert not list(tmp_path.rglob("shard-*"))
         monkeypatch.setattr(rectifying, "make_pairs", None)
 
 
-def test_a_run_that_version_1_began_is_finished_with_its_network(tmp_path, monkeypatch):
-    monkeypatch.setattr(rectifying.Report, "add", lambda *_: None)
+@pytest.mark.usefixtures("no_report")
+def test_a_run_that_version_1_began_is_finished_with_its_network(tmp_path):
     shutil.copytree(Path(__file__).with_name("version_1") / "rectifying", out := tmp_path / "out")
     rectify(saved(tmp_path, np.arange(9.0)), out, steps=3, pairs=9)
     assert ft.load(out / "distilled").width == 128
@@ -140,6 +153,7 @@ def test_an_outlier_that_would_blur_its_column_is_refused(missing, code, is_flag
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.usefixtures("no_report")
 def test_rare_spikes_and_long_tails_are_no_outliers(tmp_path):
     table = RANDOM.normal(size=(2000, 4))
     table[:, 0], table[:, 1], table[:, 2] = table[:, 0] > 2, np.exp(table[:, 1]), 0

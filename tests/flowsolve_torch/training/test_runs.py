@@ -1,5 +1,6 @@
 """A folder serves only the run that made it, whole, and one run at a time."""
 
+import copy
 import runpy
 import shutil
 from functools import partial
@@ -12,6 +13,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, TensorDataset
 
 import flowsolve_torch as ft
+from flowsolve_torch.training import starts
 from tests.flowsolve_torch.training.toys import (
     Interrupt,
     interrupt_at,
@@ -111,6 +113,40 @@ def test_a_network_built_afresh_with_no_seed_resumes(tmp_path):
         ft.train(Net(dropout=0.2), ROWS, callback=interrupt_at(3), **options)
     ft.train(Net(dropout=0.2), ROWS, callback=lambda step, _: steps.append(step), **options)
     assert steps == [3, 4]
+
+
+def pretrained(seed):
+    torch.manual_seed(seed)
+    ft.train(net := ft.MLP(2, 32, 1), ROWS, steps=60, batch_size=16, seed=seed)
+    return net
+
+
+def test_other_pretrained_weights_are_refused(tmp_path):
+    start = pretrained(0)
+    ft.train(copy.deepcopy(start), ROWS, steps=1, out=tmp_path)
+    ft.train(tuned := copy.deepcopy(start), ROWS, steps=2, learning_rate=1e-4)
+    for other in (tuned, pretrained(1), ft.MLP(2, 32, 1)):
+        with pytest.raises(ValueError, match="differs in its starting weights"):
+            ft.train(other, ROWS, steps=1, out=tmp_path)
+    assert ft.train(start, ROWS, steps=2, out=tmp_path).steps == 2
+
+
+def test_a_student_of_ready_pairs_is_refused_another_start(tmp_path):
+    options = {"pairs": ft.Pairs(ROWS, ROWS), "steps": 1, "out": tmp_path}
+    ft.distill(ft.MLP(2, 4, 1), **options)
+    with pytest.raises(ValueError, match="differs in its starting weights"):
+        ft.distill(ft.MLP(2, 4, 1), **options)
+
+
+def test_the_weights_that_a_run_left_go_on_with_it(tmp_path):
+    net, first, second = small_mlp(), tmp_path / "first", tmp_path / "second"
+    with pytest.raises(Interrupt):
+        ft.train(net, ROWS, steps=4, checkpoint_every=2, out=first, callback=interrupt_at(3))
+    for _ in range(2):  # a notebook's cell
+        ft.train(net, ROWS, steps=4, out=first)
+        ft.train(net, -ROWS, steps=2, out=second)
+    starts._folders.clear()  # as in a new process
+    assert ft.train(ft.load(first), ROWS, steps=5, out=first).steps == 5
 
 
 def test_a_stream_that_can_be_read_once_loses_no_row_to_its_fingerprint(tmp_path):

@@ -47,11 +47,12 @@ class Augmented(TensorDataset):
     [
         (ROWS, {"label": LABELS}),
         (np.asfortranarray(ROWS.numpy().astype(">i2")), {"label": LABELS.tolist()}),
+        (ROWS, {"label": range(12)}),
         (LABELLED, None),
         (DataLoader(LABELLED, 8, shuffle=True), None),
         (Stream(), None),
     ],
-    ids=["tensor", "array", "dataset", "loader", "stream"],
+    ids=["tensor", "array", "sequence", "dataset", "loader", "stream"],
 )
 def test_an_epoch_shows_each_row_once_with_its_label_and_fresh_noise(data, conditions):
     watcher = Watcher()
@@ -62,6 +63,19 @@ def test_an_epoch_shows_each_row_once_with_its_label_and_fresh_noise(data, condi
     assert sorted(first) == sorted(second) == list(range(12))
     assert first != second
     assert torch.pdist(watcher["noise"]).min() > 1e-3
+
+
+def test_a_dataset_that_is_no_subclass_is_augmented_afresh():
+    class Items:
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            return ROWS[index] + torch.randn(2)
+
+    watcher = Watcher()
+    ft.train(watcher, Items(), steps=3, batch_size=4, loss=watcher.loss)
+    assert torch.pdist(watcher["data"]).min() > 1e-3
 
 
 def test_a_loaders_own_sampler_is_obeyed():
@@ -114,7 +128,7 @@ def test_the_teacher_is_not_disturbed(stage, given_as):
 
 def test_a_student_carries_its_plan_until_it_is_trained_again():
     student, noise = ft.distill(Noisy().requires_grad_(False), **TINY), points(5)
-    assert torch.equal(fs.solve(student, noise).x, noise + student(noise, torch.zeros(5)))
+    assert torch.equal(fs.solve(ft.wrap(student), noise).x, noise + student(noise, torch.zeros(5)))
     with pytest.raises(ValueError, match="takes 1 steps"):
         fs.solve(student, noise, steps=4)
     again = ft.reflow(student, **TINY | {"solver_steps": None})
@@ -242,6 +256,7 @@ def train(data=ROWS, net=None, **options):
         (lambda: ft.reflow(Noisy(), invert=TensorDataset(ROWS)), TypeError, "be a TensorDataset"),
         (lambda: ft.make_pairs(Noisy(), steps=3), TypeError, "solver_steps"),
         (lambda: train(lr=1), TypeError, "learning_rate"),
+        (lambda: train(callback=[print]), TypeError, "one function"),
         (lambda: train(ema=1), ValueError, "ema"),
         (lambda: train(source=points(5, 3)), ValueError, "noise of that shape"),
         (lambda: ft.Pairs(ROWS, ROWS[:, :1]), ValueError, "one shape"),

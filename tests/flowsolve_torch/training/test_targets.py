@@ -1,6 +1,8 @@
 """Schedules and prediction types, against Gaussian data's closed forms."""
 
+import copy
 import math
+import pickle
 from functools import partial
 
 import numpy as np
@@ -10,6 +12,7 @@ from torch import nn
 
 import flowsolve as fs
 import flowsolve_torch as ft
+from flowsolve.equations.frames import DATA
 from tests.flowsolve_torch.training.toys import Noisy, points, small_mlp
 
 BENT = fs.Schedule(lambda t: t * t, lambda t: math.sqrt(1 - t), name="bent")
@@ -71,11 +74,49 @@ class Plain(nn.Module):
 @pytest.mark.parametrize("build", [Plain, lambda: small_mlp(1, width=32)])
 def test_no_later_stage_is_told_the_schedule_again(build, tmp_path):
     options = {"schedule": "vp-cosine", "prediction": "v", "learning_rate": 0.03}
-    ft.train(build(), 1 + 0.5 * points(2000, 1), steps=300, out=tmp_path, **options)
+    ft.train(build(), 1 + 0.5 * points(2000, 1), steps=200, out=tmp_path, **options)
     net, noise = ft.load(tmp_path, build()), points(500, 1, seed=1)
-    student = ft.distill(net, shape=(1,), pairs=1000, steps=150, learning_rate=0.03)
+    student = ft.distill(net, shape=(1,), pairs=1000, steps=100, learning_rate=0.03)
     for samples in (fs.solve(ft.wrap(net), noise, steps=20).x, fs.solve(ft.wrap(student), noise).x):
         assert (samples - (1 + 0.5 * noise)).abs().mean() < 0.06
+
+
+@pytest.mark.parametrize(
+    ("schedule", "prediction"),
+    [("vp", "noise"), ("vp-cosine", "v"), ("rf", "data"), (TABLE, "score"), (BENT, "velocity")],
+    ids=str,
+)
+@pytest.mark.parametrize("build", [lambda: small_mlp(4), lambda: ft.UNet(1, width=4)])
+def test_a_built_in_network_is_the_same_flow_under_any_prediction(build, schedule, prediction):
+    net, x, t = build().double(), points(3, 4).reshape(3, 1, 2, 2).double(), 0.4
+    nn.init.normal_(net.head.weight, std=0.1)
+    plain, frozen = copy.deepcopy(net), partial(torch.optim.SGD, lr=0)
+    ft.train(
+        net, x, steps=1, batch_size=3, schedule=schedule, prediction=prediction, optimizer=frozen
+    )
+    flow = ft.wrap(pickle.loads(pickle.dumps(net)))
+    alpha, sigma = flow.schedule.scales(t)
+    s = alpha / (alpha + sigma)
+    c, d = flow.conversion(DATA, t)
+    data = c * (state := (alpha + sigma) * x) + d * flow.model(state, t)
+    torch.testing.assert_close(data, x + (1 - s) * plain(x, s), atol=1e-5, rtol=0)
+
+
+def test_an_mlp_learns_noise_in_more_dimensions_than_its_width(tmp_path):
+    net, data = small_mlp(32), 0.5 + 0.1 * points(500, 32)
+    options = {"schedule": "vp", "prediction": "noise", "batch_size": 32, "out": tmp_path}
+    for steps in (1, 150):
+        ft.train(net, data, steps=steps, learning_rate=0.03, **options)
+    samples = fs.solve(ft.wrap(net), points(100, 32, seed=1), steps=10).x
+    assert (samples - 0.5).square().mean().sqrt() < 0.2
+
+
+def test_flow_loss_asks_no_mlp_for_an_output_that_it_does_not_give():
+    options = {"schedule": BENT, "prediction": "noise"}
+    with pytest.raises(ValueError, match="output that it remembers"):
+        ft.flow_loss(net := small_mlp(), points(3), **options)
+    ft.train(net, points(3), steps=1, **options)
+    assert ft.flow_loss(net, points(3), **options).isfinite()
 
 
 @pytest.mark.parametrize("schedule", [BENT, TABLE, fs.VP(beta_max=10)], ids=str)

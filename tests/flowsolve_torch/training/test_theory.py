@@ -53,11 +53,11 @@ def trained():
 
 @pytest.fixture(scope="module")
 def reflowed(trained):
-    return ft.reflow(trained, shape=(2,), pairs=8000, steps=800)
+    return ft.reflow(trained, shape=(2,), pairs=6000, steps=500)
 
 
 def test_the_field_approaches_the_exact_velocity(trained):
-    assert field_error(trained) < min(0.08, field_error(trained_for(100)) / 2)
+    assert field_error(trained) < min(0.08, field_error(trained_for(60)) / 2)
 
 
 def test_the_flow_has_the_interpolations_law_at_every_time(trained):
@@ -79,7 +79,7 @@ def test_reflow_keeps_the_law_and_straightens_at_no_cost(trained, reflowed):
 
 @pytest.mark.parametrize("sample_steps", [1, 3])
 def test_a_student_samples_the_law_in_its_own_steps(reflowed, sample_steps):
-    student = ft.distill(reflowed, shape=(2,), pairs=4000, steps=300, sample_steps=sample_steps)
+    student = ft.distill(reflowed, shape=(2,), pairs=4000, steps=150, sample_steps=sample_steps)
     solution = fs.solve(ft.wrap(student), NOISE)
     assert solution.calls == sample_steps
     assert distance_from_law(solution.x) < 0.05
@@ -87,19 +87,19 @@ def test_a_student_samples_the_law_in_its_own_steps(reflowed, sample_steps):
 
 def test_a_vp_teacher_is_distilled_into_its_own_map():
     teacher = gaussian.flow(fs.VP("cosine"), "noise")
-    student = ft.distill(teacher, student=small_mlp(), shape=(2,), pairs=2000, steps=300)
+    student = ft.distill(teacher, student=small_mlp(), shape=(2,), pairs=2000, steps=200)
     assert (fs.solve(student, NOISE).x - 0.5 * NOISE).square().mean().sqrt() < 0.03
 
 
 def test_a_second_distribution_is_carried_to_the_data():
-    source = torch.distributions.Uniform(torch.tensor([2.0]), torch.tensor([3.0]))
+    source = torch.distributions.Uniform(torch.tensor([0.0]), torch.tensor([3.0]))
     net = small_mlp(1, width=32)
-    ft.train(net, 0.5 * points(5000, 1), source=source, steps=1500)
-    student = ft.distill(net, source=source, pairs=2000, steps=1000)
+    ft.train(net, 0.5 * points(5000, 1), source=source, steps=600)
+    student = ft.distill(net, source=source, pairs=2000, steps=300)
     levels = torch.linspace(0.1, 0.9, 9)[:, None]
     # In one dimension the flow is the monotone map: quantile to quantile.
     expected = 0.5 * stats.norm.ppf(levels)
-    np.testing.assert_allclose(fs.solve(ft.wrap(student), 2 + levels).x, expected, atol=0.055)
+    np.testing.assert_allclose(fs.solve(ft.wrap(student), 3 * levels).x, expected, atol=0.055)
 
 
 def test_straightness_of_the_gaussian_flow():

@@ -1,13 +1,18 @@
-"""What test_processes.py runs in processes of their own: worker.py JOB FOLDER."""
+"""The jobs of test_processes.py: worker.py FOLDER. Each is forked, so that torch loads once."""
 
+import multiprocessing
 import os
 import signal
 import sys
+from contextlib import suppress
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+from torch.distributed.launcher import LaunchConfig, elastic_launch
 from torch.utils.data import TensorDataset
 
 import flowsolve_torch as ft
@@ -102,5 +107,28 @@ def together(folder):
     torch.distributed.destroy_process_group()
 
 
+def launch_two(job, folder):
+    """What torchrun calls."""
+    local = {"rdzv_backend": "c10d", "rdzv_endpoint": "127.0.0.1:0", "local_addr": "127.0.0.1"}
+    config = LaunchConfig(
+        1, 1, 2, run_id=job.__name__, start_method="fork", max_restarts=0, **local
+    )
+    elastic_launch(config, job)(folder)
+
+
+def main(folder):
+    torch.optim.SGD([torch.zeros(1)])  # the first optimizer imports much
+    import_module(ft.train.__module__)
+    alone = multiprocessing.get_context("fork").Process(target=killed, args=[folder / "alone"])
+    alone.start()
+    alone.join()
+    assert alone.exitcode == -signal.SIGKILL
+    os.environ["ACCELERATE_MIXED_PRECISION"] = "bf16"
+    with suppress(ChildFailedError):
+        launch_two(killed, folder / "killed")
+    assert list((folder / "killed").glob(".checkpoint*"))
+    launch_two(together, folder)
+
+
 if __name__ == "__main__":
-    {"killed": killed, "together": together}[sys.argv[1]](Path(sys.argv[2]))
+    main(Path(sys.argv[1]))
