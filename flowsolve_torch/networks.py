@@ -70,11 +70,8 @@ class Network(nn.Module):
     def forward(self, x: Tensor, t: Tensor | float, label: Tensor | int | None = None) -> Tensor:
         if self._target is None:
             return self._velocity(x, t, label)
-        flow = _flow_of(self._target)
-        times = t.reshape(-1).tolist() if isinstance(t, Tensor) else [float(t)]
-        rows = {time: _as_rectified(flow, time) for time in set(times)}
-        weights = x.new_tensor([rows[time] for time in times]).reshape(-1, 4, *[1] * (x.ndim - 1))
-        scale, time, of_state, of_velocity = weights.unbind(1)
+        convert = torch.compiler.disable(_factors) if torch.compiler.is_compiling() else _factors
+        scale, time, of_state, of_velocity = convert(self._target, x, t).unbind(1)
         state = scale * x
         return of_state * state + of_velocity * self._velocity(state, time, label)
 
@@ -183,6 +180,13 @@ def built_in(net: object) -> Network | None:
     """The `Network` that `net` is, or wraps without adding weights."""
     inner = uncompiled(layers_of(net)[-1])
     return inner if isinstance(inner, Network) else None
+
+
+def _factors(target: str, x: Tensor, t: Tensor | float) -> Tensor:
+    """`_as_rectified` for each sample. Schedules run on the host, and are not compiled."""
+    times = t.reshape(-1).tolist() if isinstance(t, Tensor) else [float(t)]
+    rows = {time: _as_rectified(_flow_of(target), time) for time in set(times)}
+    return x.new_tensor([rows[time] for time in times]).reshape(-1, 4, *[1] * (x.ndim - 1))
 
 
 @lru_cache(maxsize=16)

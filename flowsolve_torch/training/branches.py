@@ -5,7 +5,6 @@ another sample under each label, and a student that is not told the label learns
 the student drops nothing, and the branch that the pairs leave out gets pairs of its own.
 """
 
-import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import count
@@ -24,6 +23,7 @@ from flowsolve_torch.training.inputs import (
     Conditions,
     as_columns,
     conditions_in,
+    parameters_of,
     placed,
     working_dtype,
 )
@@ -81,7 +81,7 @@ def _blank(teacher: ODE, example: Columns, mask: str | None) -> Conditions | Non
     if isinstance(net, Network):
         return {"label": [net.classes]}
     kept = {name: given.pop(name) for name in given.keys() & {mask}}
-    parameters = inspect.signature(net.forward).parameters
+    parameters = parameters_of(net)
     if not all(name in parameters and parameters[name].default is None for name in given):
         return None
     row = placed(

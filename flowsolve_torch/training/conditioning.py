@@ -1,15 +1,14 @@
 """Conditions in training: dropping them for guidance, and the mask of padded samples."""
 
-import inspect
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from flowsolve.arrays import trees
 from flowsolve_torch.networks import uncompiled
-from flowsolve_torch.training.inputs import Conditions, Rows, to_tensor
+from flowsolve_torch.training.inputs import Conditions, Rows, parameters_of, to_tensor
 
 
 @dataclass(frozen=True)
@@ -21,12 +20,7 @@ class Keywords:
 
     @staticmethod
     def of(net: object) -> "Keywords":
-        net = uncompiled(net)
-        function: Any = net.forward if isinstance(net, nn.Module) else net
-        try:
-            parameters = list(inspect.signature(function).parameters.values())
-        except ValueError:  # TorchScript has no signature
-            return Keywords()
+        parameters = list(parameters_of(uncompiled(net)).values())
         takes_any = any(each.kind == each.VAR_KEYWORD for each in parameters)
         return Keywords(tuple(each.name for each in parameters[2:]), takes_any)
 

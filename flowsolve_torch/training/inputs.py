@@ -1,5 +1,6 @@
 """What users pass as samples and conditions, checked and turned into tensors."""
 
+import inspect
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -28,6 +29,15 @@ _LARGEST_RMS, _SMALLEST_RMS = 16, 0.01
 def check_names(options: Mapping[str, object], known: set[str]) -> None:
     if unknown := sorted(options.keys() - known):
         raise TypeError(f"unknown option {unknown[0]!r}; choose from {', '.join(sorted(known))}")
+
+
+def parameters_of(function: Any) -> Mapping[str, inspect.Parameter]:
+    """Of a module, its `forward`'s. Builtins and TorchScript, with no signature, take anything."""
+    try:
+        target = function.forward if isinstance(function, nn.Module) else function
+        return inspect.signature(target).parameters
+    except ValueError:
+        return inspect.signature(lambda x, t, **conditions: None).parameters
 
 
 def to_tensor(values: Rows) -> Tensor:

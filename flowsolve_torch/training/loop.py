@@ -1,6 +1,5 @@
 """The one training loop."""
 
-import inspect
 import json
 import sys
 from collections.abc import Callable
@@ -20,6 +19,7 @@ from flowsolve_torch.training.inputs import (
     Columns,
     check_unit_scale,
     conditions_in,
+    parameters_of,
     placed,
     working_dtype,
 )
@@ -137,18 +137,12 @@ def _check_start(stage: Stage, net: nn.Module, batch: Columns) -> None:
 def _asks_to_stop(callback: Callable[..., object] | None, history: History) -> bool:
     if callback is None:
         return False
+    parameter = parameters_of(callback).get("history")
+    wants_history = parameter is not None and parameter.default is parameter.empty
     with suppress(StopIteration):
-        extras = {"history": history} if _wants_history(callback) else {}
-        callback(history.steps, history.loss[-1], **extras)
+        callback(history.steps, history.loss[-1], **({"history": history} if wants_history else {}))
         return False
     return True
-
-
-def _wants_history(callback: Callable[..., object]) -> bool:
-    if inspect.isbuiltin(callback):  # which may have no signature
-        return False
-    parameter = inspect.signature(callback).parameters.get("history")
-    return parameter is not None and parameter.default is parameter.empty
 
 
 def _load_finished(net: nn.Module, folder: Path, steps: int) -> tuple[History, int]:

@@ -1,6 +1,5 @@
 """The flow-matching loss of one batch."""
 
-import inspect
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -17,7 +16,7 @@ from flowsolve_torch.networks import Network, built_in
 from flowsolve_torch.training.conditioning import Mask, dropped
 from flowsolve_torch.training.couplings import transported
 from flowsolve_torch.training.fingerprints import digest, sketch
-from flowsolve_torch.training.inputs import Conditions
+from flowsolve_torch.training.inputs import Conditions, parameters_of
 from flowsolve_torch.training.losses import Loss, Times, resolve_loss, resolve_times
 from flowsolve_torch.training.runs import Identity
 from flowsolve_torch.training.targets import Target
@@ -105,11 +104,7 @@ class Objective:
 
     @cached_property
     def _wants_state(self) -> bool:
-        loss = resolve_loss(self.loss)
-        function = loss.forward if isinstance(loss, nn.Module) else loss
-        if inspect.isbuiltin(function):  # torch's own have no signature
-            return False
-        return {"x", "t"} <= set(list(inspect.signature(function).parameters)[2:])
+        return {"x", "t"} <= set(list(parameters_of(resolve_loss(self.loss)))[2:])
 
 
 def flow_loss(

@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import numpy.typing as npt
@@ -121,21 +121,15 @@ def _is_namedtuple(node: object) -> bool:
 
 
 def _save_shard(path: Path, shard: Columns) -> None:
-    tensors = {name: to_tensor(values) for name, values in flattened(shard).items()}
-    is_flat = tensors.keys() == shard.keys()
-    save_tensors(
-        path,
-        "shard",
-        shard if is_flat else tensors,
-        **({} if is_flat else {"layout": _layout(shard)}),
-    )
+    tensors = cast(dict[str, Tensor], flattened(shard))
+    save_tensors(path, "shard", tensors, layout=_layout(shard))
 
 
 def _load_shard(folder: Path, index: int, rows: int) -> Columns:
     tensors, facts = load_tensors(_shard_path(folder, index), "shard")
     if len(tensors["data"]) != rows:
         raise ValueError(f"{folder} is damaged: shard {index} does not have its {rows} rows")
-    if "layout" not in facts:
+    if "layout" not in facts:  # version 1 has no nested conditions
         return tensors
     return dict(trees.map_leaves(tensors.get, ast.literal_eval(facts["layout"])))
 

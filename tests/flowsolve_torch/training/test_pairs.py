@@ -97,9 +97,9 @@ def test_the_shards_in_memory_do_not_grow_with_the_pairs(pairs, tmp_path, monkey
         alive.append(weakref.ref(shard["data"]))
         counts.append(sum(reference() is not None for reference in alive))
 
-    def save(path, kind, shard, real=pairs_module.save_tensors):
+    def save(path, kind, shard, real=pairs_module.save_tensors, **facts):
         note(shard)
-        real(path, kind, shard)
+        real(path, kind, shard, **facts)
 
     def load(path, kind, real=pairs_module.load_tensors):
         shard, facts = real(path, kind)
