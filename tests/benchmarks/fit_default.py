@@ -112,7 +112,7 @@ def fit(row, names, cases, rounds):
     """Gauss-Newton on the samples' errors, which are close to linear in the values."""
     measures = [errors for case in cases for errors in cells(case)]
     tuning = getattr(FlowRule(), row)
-    units = np.array([max(abs(getattr(tuning, name)), 0.3) for name in names])
+    units = np.array([abs(getattr(tuning, name)) or 0.3 for name in names])
 
     def moved(moves):
         values = np.array([getattr(tuning, name) for name in names]) + units * moves
@@ -135,7 +135,8 @@ def fit(row, names, cases, rounds):
             columns = np.stack([base, *((each - base) / 0.01 for each in near)], 1)
             grams.append(columns @ columns.transpose(0, 2, 1) / base.shape[1])
         for _ in range(4):
-            moves = minimize(linear_cost, 0 * units, (grams, caution)).x
+            bounds = [(-0.2, 0.2)] * len(names)
+            moves = minimize(linear_cost, 0 * units, (grams, caution), bounds=bounds).x
             there = errors_after(moves)
             if true_cost(there) < true_cost(here):
                 tuning, here, caution = moved(moves), there, caution / 3

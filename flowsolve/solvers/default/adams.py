@@ -32,6 +32,8 @@ class Trust(NamedTuple):
 
     predictor: Array
     corrector: Array
+    carried: Array | float = 1.0
+    """Of the shape (steps, 1): the share of the last step's correction that outlasts this one."""
 
 
 def adams_rows(u: Array, scales: Array, form: Form, trust: Trust) -> list[Row]:
@@ -52,7 +54,7 @@ def adams_rows(u: Array, scales: Array, form: Form, trust: Trust) -> list[Row]:
     corrections = np.zeros(corrected.shape)
     corrections[1:] = corrected[:-1]
     corrections[1:, 1:] -= predicted[:-1, :-1]
-    advances = corrections + predicted
+    advances = trust.carried * corrections + predicted
 
     following = _terms(scales[1:] / scales[:-1], scales[1:, None] * advances)
     at_nodes = _terms(np.ones(len(h)), scales[:-1, None] * corrections)

@@ -138,6 +138,10 @@ class FlowRule(PlannedSolver):
         trust.corrector[0, 0] += (1 - begun) ** 2 * (
             tuning.first_bonus - tuning.first_discount * begun**0.5
         )
+        if len(times) <= _COARSEST and ode.prediction in ("noise", "score"):
+            # The last correction would bring the first call's magnified error into the sample.
+            lost = min(tuning.first_discount, 1) * (sigma[1:, None] == 0)
+            trust = trust._replace(carried=1 - lost)
         form = StraightFrame(ode.schedule, tuning.frame * ode.scale).form
         rows = adams_rows(u, scales, form, trust)
         return self._assemble(ode, times, query_times(ode, times), rows)

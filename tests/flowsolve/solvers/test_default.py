@@ -130,6 +130,15 @@ def test_the_start_does_not_magnify_a_noise_models_error(schedule, steps, solver
     assert abs(fs.solve(biased, 0.0, solver=solver, steps=steps).x) < bound
 
 
+@pytest.mark.parametrize("shift", [1, 3, 8])
+@pytest.mark.parametrize("steps", [2, 3])
+@pytest.mark.parametrize("name", ["table", "cosine"])
+def test_nor_do_two_or_three_steps(name, steps, shift):
+    ideal = flow(SCHEDULES[name], "noise").model
+    biased = fs.FlowODE(lambda x, t: ideal(x, t) + 0.01, SCHEDULES[name], "noise", shift=shift)
+    assert abs(fs.solve(biased, 0.0, steps=steps).x) < 0.2
+
+
 def test_a_table_that_stops_short_of_pure_noise_is_asked_at_its_start():
     spy = Spy(flow(SCHEDULES["table"], "noise").model)
     fs.solve(fs.FlowODE(spy, SCHEDULES["table"], "noise"), 1.0, steps=2)
