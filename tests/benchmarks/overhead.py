@@ -31,21 +31,25 @@ UNTUNED = [(3, 7, 11), (10, 16, 128, 128)]
 STEPS = 20
 
 
-def best(*runs, seconds=1.0, clock=time.process_time):
+def now():
+    """CPU time, unless the work is done elsewhere."""
+    if not torch.cuda.is_initialized():
+        return time.process_time()
+    torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def best(*runs, seconds=1.0, clock=now):
     """The least time of each run. They take turns, so that noise falls on all alike.
 
     A short run is made twice in its turn, or the one after the peer would find the caches cold.
     """
-    on_gpu = torch.cuda.is_initialized()
-    clock = time.perf_counter if on_gpu else clock
     times, rounds, deadline = [np.inf] * len(runs), 0, clock() + seconds
     while rounds < 3 or clock() < deadline:
         for index, run in enumerate(runs):
             for _ in range(2 if times[index] < 0.01 else 1):
                 start = clock()
                 run()
-                if on_gpu:
-                    torch.cuda.synchronize()
                 times[index] = min(times[index], clock() - start)
         rounds += 1
     return np.array(times)
@@ -268,9 +272,9 @@ def backends(device):
 
                 solve = jax.jit(run) if "jit" in name else run
                 cache.clear()
-                start = time.perf_counter()
+                start = now()
                 solve(x)
-                cold = time.perf_counter() - start
+                cold = now() - start
                 (warm,) = best(
                     lambda solve=solve, x=x: jax.block_until_ready(solve(x)), seconds=0.1
                 )
@@ -290,9 +294,9 @@ def others(device):
 
     def timed(model):
         def call(*arguments, **kwargs):
-            start = time.perf_counter()
+            start = now()
             output = model(*arguments, **kwargs)
-            spent.append(time.perf_counter() - start)
+            spent.append(now() - start)
             return output
 
         return call
@@ -312,9 +316,9 @@ def others(device):
     for name, job in jobs.items():
         job()
         spent.clear()
-        start = time.perf_counter()
+        start = now()
         job()
-        total = time.perf_counter() - start
+        total = now() - start
         row(name, f"{total * 1e3:,.1f}", f"{sum(spent) / total:.0%}" if spent else "")
 
     del net.forward
