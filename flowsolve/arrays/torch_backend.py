@@ -86,6 +86,11 @@ class TorchBackend(Backend):
             return self.cast(x, self.dtype)
         return x if x.dtype is self.dtype else x.to(self.dtype)
 
+    def lend(self, x: State) -> State:
+        if type(x) is self._tensor and x.dtype is self.dtype:
+            return x.clone()
+        return super().lend(x)
+
     def time(self, t: float) -> Time:
         return self.xp.scalar_tensor(t, dtype=self._time_dtype, device=self.device)
 

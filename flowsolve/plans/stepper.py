@@ -17,6 +17,7 @@ from flowsolve.plans.layout import Layout
 from flowsolve.plans.program import DRAW, Program
 from flowsolve.plans.recording import Callback, Recorder, SaveAt, recorder_for
 from flowsolve.plans.solver import SOLVERS, Eta, Solver, choose_solver
+from flowsolve.plans.tape import OUTPUT
 from flowsolve.results import Solution, SolveError
 
 
@@ -164,18 +165,14 @@ class Stepper:
 
         The ODE must have no `project`.
         """
-        x, tape, (c, d) = self.state, self._tape, weights
-        keep = self._instructions[self._call][0]
-        # The model may reuse its buffer, so the sum can wait only if the tape has a copy of the
-        # output, which is that alone or x + ratio output.
-        if keep and keep[-1][0] == -1:
+        x, tape, keep = self.state, self._tape, self._instructions[self._call].keep
+        # The model may reuse its buffer, so the sum can wait only if the tape has a copy.
+        if keep and keep[-1][0] == ~OUTPUT:
             self.advance(output, noise)
-            of_kept = d / keep[-1][1]
-            terms = (0, c - of_kept if len(keep) == 2 else c), (1, of_kept)
-            return partial(self._combine, terms, (x, tape[-1]))
+            return partial(_from_kept, self._combine, weights, keep, x, tape[-1])
         output = self._accept(output)
         self.advance(output, noise)
-        total = self._combine(((0, c), (1, d)), (x, output))
+        total = self._combine(tuple(enumerate(weights)), (x, output))
         return lambda: total
 
     def _begin(self, ivp: IVP, program: Program) -> None:
@@ -262,6 +259,18 @@ class Stepper:
             recorder.states = list(recorder.states)
             twin._recorder = self._recorder and recorder
         return twin
+
+
+def _from_kept(
+    combine: Callable[[Terms, Sequence[State]], State],
+    weights: tuple[float, float],
+    keep: Terms,
+    x: State,
+    kept: State,
+) -> State:
+    """c x + d output, where `kept` is the output alone, or x plus a multiple of it."""
+    c, d = weights[0], weights[1] / keep[-1][1]
+    return combine(((0, c - d if len(keep) == 2 else c), (1, d)), (x, kept))
 
 
 def _finished() -> ValueError:

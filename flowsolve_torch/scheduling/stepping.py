@@ -112,7 +112,7 @@ class Run:
     def step(self, output: Tensor, sample: Tensor, rng: Rng, noise: Tensor | None) -> StepOutput:
         assert self._running is not None
         (stepper, backend), bound, call = self._running, self.bound, self.calls
-        self.latest = None
+        self.latest = None  # which may hold two states
         if call and sample is not stepper.state:
             if sample.shape != backend.shape:
                 raise ValueError(
