@@ -124,10 +124,8 @@ class FlowRule(PlannedSolver):
         return partial(_nodes, self.tuning(ode.scale), ode.scale)
 
     def plan(self, ode: ODE, times: Sequence[float]) -> Plan:
-        tuning = self.tuning(ode.scale)
-        if times[0] > times[-1]:
-            # An inversion begins in the fine detail, and has no call at pure noise to distrust.
-            tuning = tuning._replace(frame=self.small.frame, second_stretch=1.0, last_stretch=1.0)
+        # An inversion begins in the fine detail, and has no call at pure noise to distrust.
+        tuning = self.tuning(ode.scale) if times[0] < times[-1] else self.small
         alpha, sigma = np.array([ode.schedule.scales(t) for t in times]).T
         signal = ode.scale * alpha
         scales = sigma + tuning.frame * signal
