@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from flowsolve.equations.base import ODE, as_ode
 from flowsolve.equations.flow import FlowODE
-from flowsolve.equations.records import record_of, schedule_of
+from flowsolve.equations.records import record_of
 from flowsolve.plans.plan import Plan
 from flowsolve.plans.solver import Solver, choose_solver
 from flowsolve_torch.models.network import WrappedNetwork
@@ -25,10 +25,8 @@ def as_flow(model: Teacher) -> ODE:
     """The model's ODE. A bare network is wrapped, so that it runs in eval mode."""
     if isinstance(model, nn.Module):
         return wrap(model)
-    if "prediction" in (record := record_of(model)):  # a network behind `partial`, say
-        return FlowODE(
-            cast(Callable[..., Tensor], model), schedule_of(record), record["prediction"]
-        )
+    if "prediction" in record_of(model):  # a network behind `partial`, say
+        return FlowODE(cast(Callable[..., Tensor], model))
     flow = as_ode(model)
     if isinstance(flow.model, nn.Module):
         project = getattr(flow, "project", None)
