@@ -1,6 +1,6 @@
 """The default's error against model calls, beside the peers: python -m tests.benchmarks.calls
 
-The first run takes an hour on one core, for the networks, the references and the peers.
+The first run takes 25 minutes on one core, for the networks, the references and the peers.
 """
 
 import argparse

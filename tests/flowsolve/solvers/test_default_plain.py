@@ -7,7 +7,7 @@ import torch
 import flowsolve as fs
 from flowsolve.solvers.default.plain import LONGEST_STEP, RUNGS
 from flowsolve.testing.problems import GaussianMixture
-from tests.benchmarks import derive_stable, detest, peers
+from tests.benchmarks import derive_stable, peers, plain
 from tests.gaussian import velocity
 
 
@@ -45,12 +45,7 @@ def test_each_rung_damps_on_the_longest_step(rung):
 
 @pytest.mark.parametrize("calls", [400, 1600])
 def test_it_beats_rk4_on_detest_at_equal_calls(calls):
-    ratios = []
-    for name, (f, start) in detest.PROBLEMS.items():
-        ours = fs.solve(f, start, steps=calls, span=(0, 20)).x
-        theirs = fs.solve(f, start, solver="rk4", steps=calls // 4, span=(0, 20)).x
-        errors = [np.linalg.norm(x - detest.reference(name)) + 1e-13 for x in (theirs, ours)]
-        ratios.append(errors[0] / errors[1])
+    ratios = [*plain.ratios(calls).values()]
     assert np.exp(np.log(ratios).mean()) > 4
     assert np.mean(np.array(ratios) >= 0.99) > 0.85
 
