@@ -269,3 +269,15 @@ def test_a_tridiagonal_matrix_and_one_that_wraps_around(corner):
     A = np.diag(main) + np.diag(side[1:], 1) + np.diag(side[1:], -1)
     A[0, -1] = A[-1, 0] = corner
     np.testing.assert_allclose(fs.LinearODE(A).propagator(1, 0), expm(A), atol=1e-11)
+
+
+@pytest.mark.parametrize("stiffness", [0, 100])
+def test_a_larger_varying_matrix_with_a_forcing_term(stiffness):
+    steady, turning = np.random.default_rng(0).normal(size=(2, 9, 9)) / 3
+
+    def A(t):
+        return steady + math.sin(4 * t) * turning - stiffness * np.eye(9)
+
+    truth = tight(lambda t, x: x @ A(t).T + t, np.ones(9), (0, 1))
+    end = fs.solve(fs.LinearODE(A, lambda x, t: t + 0 * x), np.ones(9), solver="etdrk4", steps=2).x
+    np.testing.assert_allclose(end, truth, atol=1e-9)
