@@ -10,13 +10,16 @@ from torch import Tensor
 from tqdm.auto import trange
 
 from flowsolve.arrays.aliases import Array
+from flowsolve.arrays.dispatch import backend_for
 from flowsolve.checks import finite_numbers
 from flowsolve.equations.schedules import RF
 from flowsolve.plans.grids import checked_times
+from flowsolve.plans.ivp import IVP
 from flowsolve.plans.layout import Layout
 from flowsolve.plans.solver import SOLVERS, Eta, Solver
 from flowsolve.plans.stepper import Stepper
 from flowsolve_torch.models.exploding import VE, Denoiser
+from flowsolve_torch.scheduling.stepping import NoModel
 
 
 def k_sampler(
@@ -64,20 +67,24 @@ class _Sampler:
             )
         highest = 1.0 if self.flow else max(levels)
         schedule = RF() if self.flow else VE(highest)
-        ode = Denoiser(model, schedule, _as_it_is, self.shift).for_shape(x.shape)
-        plan = self.solver.plan_for(ode, Layout(times=[1 - level / highest for level in levels]))
-        extra_args, nodes = extra_args or {}, torch.tensor(levels).to(x.device)
-        stepper, told = Stepper(ode, x, solver=plan, rng=extra_args.get("seed")), -1
-        for call in trange(plan.calls, disable=disable):
-            x, step = stepper.x, call * plan.steps // plan.calls
-            sigma = stepper.state.new_full(x.shape[:1], highest * (1 - stepper.query_time))
+        ode = Denoiser(NoModel(), schedule, _as_it_is, self.shift).for_shape(x.shape)
+        layout = Layout(times=[1 - level / highest for level in levels])
+        program, extra_args = self.solver.program_for(ode, layout), extra_args or {}
+        stepper = Stepper.over(
+            IVP(ode, backend_for(x), layout, rng=extra_args.get("seed")), program
+        )
+        nodes, batch, told = torch.tensor(levels).to(x.device), x.shape[:1], -1
+        calls, steps = len(program.query_times), len(program.nodes) - 1
+        for call in range(calls) if disable else trange(calls, disable=disable):
+            x, step = stepper.x, call * steps // calls
+            sigma = stepper.state.new_full(batch, highest * (1 - stepper.query_time))
             denoised = model(x, sigma, **extra_args)
             if callback and step > told:
                 told, level = step, nodes[step]
                 callback(
                     {"x": x, "i": step, "sigma": level, "sigma_hat": level, "denoised": denoised}
                 )
-            draws = plan.rows[call].noise
+            draws = program.instructions[call].draws
             noise = noise_sampler(*nodes[step : step + 2]) if noise_sampler and draws else None
             stepper.advance(denoised, noise)
         result: Tensor = stepper.solution.x

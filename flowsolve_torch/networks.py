@@ -102,12 +102,12 @@ class Network(nn.Module):
 
     def _labels(self, label: Tensor | int | None, x: Tensor) -> Tensor:
         labels = torch.as_tensor(self.classes if label is None else label, device=x.device)
-        if labels.is_floating_point() or labels.numel() not in (1, len(x)):
+        if labels.is_floating_point() or (labels.numel() != 1 and labels.numel() != x.shape[0]):
             raise ValueError(
                 f"label must hold one integer a sample, not {labels.dtype} of the shape "
                 f"{tuple(labels.shape)}"
             )
-        labels = labels.long().reshape(-1).expand(len(x))
+        labels = labels.long().reshape(-1).expand(x.shape[0])
         if not self.training:
             if self.needs_label and (labels == self.classes).any():
                 raise ValueError(
@@ -129,7 +129,7 @@ class Network(nn.Module):
                 f"labels must be from 0 to {highest}, not {labels.min()} to {labels.max()}; count "
                 "them from 0, or build the network with more classes="
             )
-        dropped = torch.rand(len(x), device=x.device) < self.label_dropout
+        dropped = torch.rand(x.shape[0], device=x.device) < self.label_dropout
         return labels.masked_fill(dropped, self.classes)
 
 
@@ -164,8 +164,8 @@ class MLP(Network):
                 f"MLP(dim={self.dim}) needs a batch of samples with {self.dim} values each, "
                 f"not the shape {tuple(x.shape)}"
             )
-        flat = x.reshape(len(x), self.dim)
-        _, gain, clock = self._clock(t, len(x))
+        flat = x.reshape(x.shape[0], self.dim)
+        _, gain, clock = self._clock(t, x.shape[0])
         hidden = self._with_label(self.stem(torch.cat([flat, clock], dim=1)), label)
         aim, gate = self.head(functional.silu(self.norm(self.blocks(hidden)))).chunk(2, dim=1)
         velocity: Tensor = (aim - flat) * gate.sigmoid() * (2 * gain)

@@ -46,7 +46,7 @@ class UNet(Network):
                 f"UNet(channels={self.channels}) needs images of the shape (batch, "
                 f"{self.channels}, height, width), not {tuple(x.shape)}"
             )
-        _, gain, clock = self._clock(t, len(x))
+        _, gain, clock = self._clock(t, x.shape[0])
         context = functional.silu(self._with_label(self.time(clock), label))
         hidden, skipped = self.stem(functional.pad(x, (0, x.shape[3] % 2, 0, x.shape[2] % 2))), []
         hidden = hidden.contiguous(memory_format=torch.channels_last)  # faster on a CPU

@@ -79,3 +79,20 @@ def test_a_solve_is_one_graph_for_any_batch(trace, batch, options):
     graph = trace(sampler, batch(5))
     torch.testing.assert_close(graph(*inputs), sampler(*inputs))
     assert sampler.net.training
+
+
+class LabelledSampler(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = ft.MLP(3, width=4, depth=1, classes=2)
+        nn.init.normal_(self.net.head.weight)
+        self.ode = ft.wrap(self.net, guidance=2, uncond={"label": 2})
+
+    def forward(self, x, label):
+        return fs.solve(self.ode, x, steps=2, kwargs={"label": label}).x
+
+
+def test_our_own_network_leaves_the_batch_open():
+    sampler, (x, label) = LabelledSampler(), (torch.randn(7, 3), torch.arange(7) % 2)
+    graph = exported(sampler, (x[:5].clone(), label[:5].clone()))
+    torch.testing.assert_close(graph(x, label), sampler(x, label))
