@@ -68,6 +68,11 @@ def calibrate_pipeline(
                 "the pipeline skips steps; calibrate on whole runs, with strength=1 and no "
                 "denoising_end"
             )
+        if any(row.noise for row in spy.plan.rows) or spy.plan.times[0] > spy.plan.times[-1]:
+            raise ValueError(
+                "calibration needs runs from noise to data with no noise in their steps; leave "
+                "eta= and inverse= out, and do not calibrate a distilled model such as an LCM"
+            )
         if not spy.end.isfinite().all():
             raise SolveError("the pipeline's latents are not finite; check its dtype")
         return spy.end
@@ -80,12 +85,12 @@ def calibrate_pipeline(
             mus.add(spy.mu)
             return end, spy.setting
 
-        return Batch(each, run)
+        return Batch(each, run, repr(runs[index].get("guidance_scale")))
 
     def default(steps: int) -> Plan:
         return cast(Plan, probe.plan) if calls else make_plan(probe.ode, steps=steps)
 
-    probe = _Spy(config, solver="default", grid=None)  # learns the pipeline's grid, mu and batch
+    probe = _Spy(config, solver=None, grid=None)  # learns the pipeline's grid, mu and batch
     try:
         pipe.set_progress_bar_config(disable=True)
         each, mus = len(run_with(probe, 0, calls or PROBE_CALLS)), {probe.mu}
@@ -116,10 +121,11 @@ class _Spy(Scheduler):
         self, model_output: Tensor, timestep: Any, sample: Tensor, *args: Any, **kwargs: Any
     ) -> Any:
         result = super().step(model_output, timestep, sample, *args, **kwargs)
-        if self.show:
-            self.show(
-                sample, self._family.output.read(model_output, sample.shape).reshape(sample.shape)
-            )
+        if self.show and (run := self._run):
+            bound, call = run.bound, run.calls - 1
+            if bound.project and bound.data_weights[call][1]:  # the plan's rows weigh this output
+                model_output = bound.output_for(call, sample, result.pred_original_sample)
+            self.show(sample, bound.output.read(model_output, sample.shape).reshape(sample.shape))
         if self.step_index == len(self.timesteps):
             self.end = result.prev_sample.reshape(sample.shape).clone()
             self.setting = pipeline_setting()

@@ -73,7 +73,7 @@ def calibrate(  # type: ignore[misc]
     )
     samples, first = _read_noise(noise)
     check_lengths(conditions or {}, samples)
-    least = max(4, 2 * len(odes))
+    least = 4 * len(odes)  # so that each has one held out
     if samples < least:
         raise ValueError(f"{len(odes)} models need {least} or more samples, not {samples}")
     odes = [ode.for_shape(first.shape) for ode in odes]
@@ -82,20 +82,20 @@ def calibrate(  # type: ignore[misc]
     budgets = read_budgets(calls)
     recipe, used = afford(budgets, samples, max_cost, least, 1, resume is not None)
 
-    def batch(ode: ODE, index: slice) -> Batch:
-        ode = _for_samples(ode, index, samples)
+    def batch(turn: int, index: slice) -> Batch:
+        ode = _for_samples(odes[turn], index, samples)
 
         def run(plan: Plan, show: Show) -> tuple[Array, Setting]:
             start = trees.map_leaves(lambda leaf: leaf[index], noise)
             arguments = {**(kwargs or {}), **take(conditions or {}, index, samples)}
             return _run(ode, plan, start, arguments, show), setting_of(ode.model)
 
-        return Batch(len(range(samples)[index]), run)
+        return Batch(len(range(samples)[index]), run, turn)
 
     fit, held_out = (
         [
-            batch(ode, slice(i, min(i + stride, stop), len(odes)))
-            for turn, ode in enumerate(odes)
+            batch(turn, slice(i, min(i + stride, stop), len(odes)))
+            for turn in range(len(odes))
             for i in range(start + turn, stop, stride)
         ]
         for start, stop in ((0, used - held_out_of(used)), (samples - held_out_of(used), samples))

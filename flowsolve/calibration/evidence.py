@@ -9,7 +9,7 @@ from flowsolve.arrays.aliases import Array
 from flowsolve.calibration.surrogate import PROBES, Path, Secants, Surrogate
 from flowsolve.equations.schedules import Schedule
 
-_RANK = 64
+_RANK = 96
 _MOST_SECANTS = 300
 _WILD = 10  # a run with this many times the median error has changed its mode, and tells no slope
 _BLOCK = 1024
@@ -30,9 +30,7 @@ def distances(a: Array, b: Array) -> Array:
 
 
 class Evidence:
-    def __init__(self, reference: Trace, schedule: Schedule, *, is_run: bool) -> None:
-        """`is_run` tells whether the final plan will have been run on these samples."""
-        self._power = 1 / 2 if is_run else 1 / 4
+    def __init__(self, reference: Trace, schedule: Schedule) -> None:
         times, states, outputs, self.truth = reference
         sigmas = np.array([schedule.scales(t)[1] for t in times])
         self._path = Path(times, sigmas, _joined(states), _joined(outputs), self.truth.ravel())
@@ -41,12 +39,12 @@ class Evidence:
 
     def add(self, trace: Trace) -> Secants:
         """The slopes of each sample are its own, so its part of a secant may be scaled."""
-        run = Secants.of(self._path, trace.times, _joined(trace.states), _joined(trace.outputs))
+        run = Secants.of(self._path, trace.times, trace.states, trace.outputs)
         errors = distances(trace.end, self.truth) + 1e-12
         errors /= np.median(errors)
         self._log_errors.append(np.log(errors))
         tamed = np.repeat(np.minimum(_WILD / errors, 1), self.truth.shape[1]).astype(np.float32)
-        run = Secants(run.positions, run.offsets * tamed, run.responses * tamed)
+        run = run.mapped(lambda table: table * tamed)
         self._runs.append(run)
         while sum(len(each.positions) for each in self._runs) > _MOST_SECANTS:
             del self._runs[0]
@@ -54,12 +52,15 @@ class Evidence:
 
     @property
     def emphasis(self) -> Array:
-        """A factor for each coordinate that turns least squares into the least mean distance.
-
-        That hides the hard samples, which a plan may blow up. So untried plans go only halfway.
-        """
-        factors = np.exp(-self._power * np.mean(self._log_errors, axis=0))
+        """A factor for each coordinate that turns least squares into the least mean distance."""
+        factors = np.exp(-0.5 * np.mean(self._log_errors, axis=0))
         return np.repeat(factors / np.sqrt(np.mean(factors**2)), self.truth.shape[1])
+
+    def squared_error(self, end: Array) -> float:
+        """In the surrogate's units."""
+        emphasis = self.emphasis
+        squares = np.mean(((end - self.truth).ravel() * emphasis) ** 2)
+        return float(squares * min(len(emphasis), _RANK))
 
     def basis(self) -> Array:
         """The map to the principal directions of all that was seen, and the probes."""
@@ -95,12 +96,12 @@ class Evidence:
             part = slice(start, start + _BLOCK)
             outputs = path.outputs[:, part]
             rows = [path.states[0, part], path.end[part], outputs, np.diff(outputs, 2, axis=0)]
-            rows += [table[:, part] for run in self._runs for table in run[1:]]
+            rows += [table[:, part] for run in self._runs for table in run[1:3]]
             yield np.vstack(rows) * emphasis[part]
 
 
 def reduced(run: Secants, basis: Array) -> Secants:
-    return Secants(run.positions, run.offsets @ basis, run.responses @ basis)
+    return run.mapped(lambda table: table @ basis)
 
 
 def _joined(table: Array) -> Array:

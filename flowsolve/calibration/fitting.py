@@ -13,6 +13,8 @@ from flowsolve.plans.tape import Row, by_lag, output_of, state_of
 
 _RIDGE = 1e-10  # keeps the weights small enough for float32
 _STIFF = 1e9
+_MOST_SKIPPING = 20  # with more calls, one more is worth less than a first step that is exact
+_BENDING = 8  # n calls stray by 1 / n^2, and what a linear model misses grows with a stray's square
 _JOLT = 0.05  # what shakes the probes at each call, as a share of the cost
 
 
@@ -24,21 +26,41 @@ class Task:
     history: int
     start: Array
     anchor: Secants
+    caution: float
+    """The price of a squared stray, where the squared error at the end costs 1."""
     pinned: int = 0
     """How many of the first calls must stay at their times."""
-    caution: float = 0.01
-    """The price of a squared stray, where the squared error at the end costs 1."""
     doubt: float = 0.3
     """The same for the part of a stray that no secant explains."""
     inertia: float = 0.003
     """The share by which the cost grows when a call moves by one step."""
 
     @classmethod
-    def near_path(cls, model: Surrogate, history: int, times: Sequence[float]) -> "Task":
+    def near_path(
+        cls, model: Surrogate, history: int, times: Sequence[float], caution: float
+    ) -> "Task":
         """From the noise, with calls near these times."""
         positions = np.array([model.path.position(t) for t in times])
         zeros = np.zeros((len(times), len(model.path.end)))
-        return cls(model, history, model.path.states[0], Secants(positions, zeros, zeros))
+        anchor = Secants(positions, zeros, zeros, 0 * positions)
+        least = _BENDING / len(times) ** 4
+        return cls(model, history, model.path.states[0], anchor, max(caution, least))
+
+    def later(self) -> "Task":
+        """With the noise standing in for the state one step on, which saves that step's call.
+
+        A fit from the start seldom finds this, as its cost rises on the way there.
+        """
+        positions = self.anchor.positions
+        places = np.linspace(0, len(positions), len(positions) + 2)[1:-1]
+        moved = np.interp(places, range(len(positions) + 1), [*positions, 1])
+        return replace(self, anchor=self.anchor._replace(positions=moved))
+
+    def search(self, steps: int) -> "Draft":
+        """The better of the fits from these times and from later ones."""
+        may_skip = not self.pinned and len(self.anchor.positions) <= _MOST_SKIPPING
+        tasks = [self, self.later()] if may_skip else [self]
+        return min((task.fit(steps) for task in tasks), key=lambda draft: draft.cost)
 
     def near_run(self, run: Secants, caution: float) -> "Task":
         return replace(self, anchor=run, caution=caution, doubt=6 * caution, inertia=caution / 100)
@@ -104,7 +126,11 @@ class Draft:
         self._squares = self._residual @ self._residual + max(strayed, 0)
         moved = task.inertia * np.sum((self._moves * len(positions)) ** 2)
         self.cost = float(np.sqrt(self._squares * (1 + moved)))
-        self.error = float(np.linalg.norm(self._residual))
+
+    def fair_caution(self, squared_error: float) -> float:
+        """The caution at which the cost would have foretold a real run's error."""
+        strays = float(np.sum(self._strays**2)) + 1e-300
+        return self.task.caution + (squared_error - float(self._squares)) / strays
 
     def plan(self, seed: Plan, *, keep_times: bool = False) -> Plan:
         """The seed's span, schedule and form, with these weights and times."""

@@ -1,6 +1,9 @@
 """The one engine: plan on the surrogate, run the plan on the model, learn from it, and repeat."""
 
 import math
+import statistics
+import sys
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -8,9 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from flowsolve.arrays.aliases import Array
+from flowsolve.calibration.checking import ProfileReport, Trial
 from flowsolve.calibration.evidence import Evidence, distances, reduced
 from flowsolve.calibration.fitting import Task
-from flowsolve.calibration.profile import Check, Profile, ProfileReport, seed_plan
+from flowsolve.calibration.profile import Profile, seed_plan
 from flowsolve.calibration.recipes import MAX_CALLS, PROBE_CALLS, Recipe
 from flowsolve.calibration.running import Batch, Folder, ResumingRunner, Runner
 from flowsolve.calibration.surrogate import Secants
@@ -23,6 +27,11 @@ from flowsolve.results import SolveError
 from flowsolve.solving import make_plan
 
 _SIZE_SLACK = 1.25
+_FIRST_CAUTION, _CAUTIONS = 0.15, (0.005, 0.5)
+_CAUTION_SHARE = 1 / 3  # the rest of a shortfall is not for a fit to avoid
+_PATH_ROUNDS = 2  # of a refinement, before it keeps near its best run
+_NEARER = 5  # a stray from a real run costs this much less than one from the path
+_WARIER = 1.6  # and this much more after each run that was no better
 _RAMP, _RAMP_DEPTH = 0.15, 0.8  # over this share of the reference, its steps are this much shorter
 
 
@@ -49,6 +58,8 @@ class Calibration:
     cost: int = 0
     max_cost: int | None = None
     _best: dict[int, _Best] = field(default_factory=dict)
+    _rounds: Counter[int] = field(default_factory=Counter)
+    _fair_cautions: list[float] = field(default_factory=list)
 
     def run(
         self, fit: Sequence[Batch], held_out: Sequence[Batch], progress: bool, resume: Folder | None
@@ -70,17 +81,18 @@ class Calibration:
         samples = [runner.samples for runner in runners]
         total = self.cost + self.recipe.cost(*samples)
         total += 0 if resume is None else PROBE_CALLS * sum(samples)
-        title = f"calibrating with {total:,} single-sample calls"
-        with tqdm(desc=title, total=total, initial=self.cost, disable=not progress) as bar:
+        if progress:
+            print(f"calibrating with {total:,} single-sample calls", file=sys.stderr, flush=True)
+        with tqdm(total=total, initial=self.cost, disable=None if progress else True) as bar:
             for runner, part in zip(runners, ("fit", "held-out"), strict=True):
                 if isinstance(runner, ResumingRunner):
                     probe = make_plan(self.ode, solver="ddim", steps=PROBE_CALLS)
                     runner.keep_in(Path(resume or "", part), probe)
             truth = self._held_out.trace(reference).end
-            self._evidence = Evidence(
-                self._fit.trace(reference), self.ode.schedule, is_run=self.recipe.refines
-            )
-            for calls in self.recipe.ladder:
+            self._evidence = Evidence(self._fit.trace(reference), self.ode.schedule)
+            first, *others = self.recipe.ladder
+            self._evidence.add(self._fit.trace(self._seed(Layout(first))))
+            for calls in others:
                 self._learn(calls)
             return self._refined(truth) if self.recipe.refines else self._profile(truth)
 
@@ -103,36 +115,41 @@ class Calibration:
         finish = make_plan(self.ode, solver="ddim", times=(last, 1))
         return replace(plan, rows=plan.rows[:-1] + finish.rows)
 
+    @property
+    def _caution(self) -> float:
+        """The price of straying from the path, by how real runs fell short of their forecasts."""
+        fair = statistics.median(self._fair_cautions or [_FIRST_CAUTION])
+        return min(max(_CAUTION_SHARE * fair, _CAUTIONS[0]), _CAUTIONS[1])
+
     def _learn(self, calls: int) -> None:
-        """Make one real run: the flow rule's at first, and then the best that can be planned."""
-        plan = seed = self._seed(Layout(calls))
-        best = self._best.get(calls) if self.recipe.refines else None
-        is_first = not self._best
-        if not is_first:
-            basis = self._evidence.basis()
-            task = Task.near_path(self._evidence.surrogate(basis), self.history, seed.query_times)
-            if best and best.error < math.inf:
-                task = task.near_run(reduced(best.run, basis), best.caution)
-            plan = task.fit(steps=5).plan(seed)
+        """Make one real run: the best that can be planned, near the path or near the best run."""
+        seed, basis = self._seed(Layout(calls)), self._evidence.basis()
+        surrogate, best = self._evidence.surrogate(basis), self._best.get(calls)
+        task = Task.near_path(surrogate, self.history, seed.query_times, self._caution)
+        self._rounds[calls] += 1
+        anchor = best if self.recipe.refines and self._rounds[calls] > _PATH_ROUNDS else None
+        if anchor:
+            task = task.near_run(reduced(anchor.run, basis), anchor.caution)
+        draft = task.fit(steps=5) if anchor else task.search(steps=5)
+        plan = draft.plan(seed)
         try:
             trace = self._fit.trace(plan)
         except SolveError:
-            if is_first:
-                raise
             if best:
                 best.caution *= 10
             return
+        if not anchor:
+            self._fair_cautions.append(draft.fair_caution(self._evidence.squared_error(trace.end)))
         run = self._evidence.add(trace)
-        # The seed's rows may hold more outputs than `history` allows, so it is never the result.
-        error = math.inf if is_first else distances(trace.end, self._evidence.truth).mean()
+        error = distances(trace.end, self._evidence.truth).mean()
         if best is None or error < best.error:
-            self._best[calls] = _Best(plan, run, error, best.caution / 1.7 if best else 0.05)
-        else:
-            best.caution *= 2.5
+            self._best[calls] = _Best(plan, run, error, task.caution / (2 if anchor else _NEARER))
+        elif anchor:
+            anchor.caution = min(_WARIER * anchor.caution, _CAUTIONS[1])
 
-    def _check(self, plan: Plan, truth: Array) -> Check:
-        errors = (self._held_out.error(each, truth) for each in (plan, self.default(plan.calls)))
-        return Check(plan.calls, *errors)
+    def _trial(self, plan: Plan, truth: Array) -> Trial:
+        errors = (self._held_out.errors(each, truth) for each in (plan, self.default(plan.calls)))
+        return Trial(plan.calls, *errors)
 
     def _report(self, slack: float = 1.0) -> Report:
         """All but the errors."""
@@ -152,7 +169,7 @@ class Calibration:
             calls: self._best[calls].plan if calls in self._best else self.default(calls)
             for calls in self.recipe.checks
         }
-        checks = [self._check(plan, truth) for plan in plans.values()]
+        checks = [self._trial(plan, truth).check() for plan in plans.values()]
         return {
             check.calls: replace(
                 plans[check.calls] if check.passed else self.default(check.calls),
@@ -165,12 +182,13 @@ class Calibration:
         schedule = self.ode.schedule
         unchecked = Profile(
             self._evidence.surrogate(self._evidence.basis()),
-            *(self.scale, self.history, min(self.recipe.reference // 2, MAX_CALLS)),
+            *(self.scale, self._caution, self.history, min(self.recipe.reference // 2, MAX_CALLS)),
             *(schedule.name, schedule.fingerprint, ProfileReport.of(self._report(), ())),
         )
         plans = [unchecked.fitted_plan(self.ode, Layout(calls)) for calls in self.recipe.checks]
-        checks = [
-            self._check(plan or self.default(calls), truth)
+        trials = [
+            self._trial(plan or self.default(calls), truth)
             for plan, calls in zip(plans, self.recipe.checks, strict=True)
         ]
+        checks = [each.check([other for other in trials if other is not each]) for each in trials]
         return replace(unchecked, report=ProfileReport.of(self._report(_SIZE_SLACK), checks))

@@ -1,15 +1,15 @@
 """A profile: what calibration learnt about a model, which makes a plan for any budget."""
 
-import math
+import copy
 import os
-import statistics
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
 
 from flowsolve.arrays.host import untraced
 from flowsolve.calibration import profile_format
+from flowsolve.calibration.checking import ProfileReport
 from flowsolve.calibration.fitting import Task
 from flowsolve.calibration.surrogate import Surrogate
 from flowsolve.equations.base import ODE
@@ -19,58 +19,12 @@ from flowsolve.plans.grids import Grid
 from flowsolve.plans.layout import Layout
 from flowsolve.plans.plan import Plan, PlannedSolver, check_schedule
 from flowsolve.plans.program import Program
-from flowsolve.plans.report import Report, Scope
+from flowsolve.plans.report import Scope
 from flowsolve.solvers.default import Default
 from flowsolve.solvers.default.flows import FlowRule
 
 _FEWEST_CALLS = 3
 _MOST_PLANS = 256
-
-
-class Check(NamedTuple):
-    """The errors of a plan and of the default on the held-out samples."""
-
-    calls: int
-    error: float
-    default_error: float
-
-    @property
-    def passed(self) -> bool:
-        return self.error < self.default_error
-
-    def fill(self, report: Report) -> Report:
-        known = {each.name: getattr(report, each.name) for each in fields(Report)}
-        errors = {"error": min(self[1:]), "default_error": self.default_error}
-        return Report(**{**known, **errors, "fitted": self.passed})
-
-
-@dataclass(frozen=True)
-class ProfileReport(Report):
-    """Its errors are the geometric means over `checks`."""
-
-    checks: tuple[Check, ...] = ()
-
-    @classmethod
-    def of(cls, report: Report, checks: Sequence[Check]) -> "ProfileReport":
-        checks = [Check(int(calls), min(errors), errors[1]) for calls, *errors in checks]
-        errors = [
-            statistics.geometric_mean([max(check[column], 1e-300) for check in checks] or [1])
-            for column in (1, 2)
-        ]
-        return cls(**vars(Check(0, *errors).fill(report)), checks=tuple(checks))
-
-    def around(self, calls: int) -> list[Check]:
-        """The nearest check on each side, the nearer first."""
-        fewer = [check for check in self.checks if check.calls <= calls][-1:]
-        more = [check for check in self.checks if check.calls >= calls][:1]
-        return sorted(fewer + more, key=lambda check: abs(math.log(check.calls / calls)))
-
-    def __str__(self) -> str:
-        lines = [
-            f"{calls:4} calls: {error:.3g} against {default:.3g}"
-            for calls, error, default in self.checks
-        ]
-        return "\n".join([super().__str__(), *lines])
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -82,6 +36,8 @@ class Profile(PlannedSolver):
 
     surrogate: Surrogate
     scale: float
+    caution: float
+    """The price of straying from the path: high if real runs fell short of their forecasts."""
     history: int
     most_calls: int
     """Half the reference's. Beyond it, the reference is too near the default to teach anything."""
@@ -143,12 +99,12 @@ class Profile(PlannedSolver):
         start, is_on_path = seed.times[0], seed.query_times[-1] <= path.times[-1]
         if not (is_on_path and _FEWEST_CALLS <= seed.calls <= self.most_calls):
             return None
-        task = Task.near_path(self.surrogate, self.history, seed.query_times)
+        task = Task.near_path(self.surrogate, self.history, seed.query_times, self.caution)
         if start > path.times[0]:
             task = replace(task, start=path.at(path.position(start))[0], pinned=1)
         if is_imposed := layout.times is not None:
             task = replace(task, pinned=seed.calls)
-        draft = task.fit(steps=10)
+        draft = task.search(steps=10)
         if not draft.cost < task.error_of(seed):
             return None
         return draft.plan(seed, keep_times=is_imposed)
@@ -163,7 +119,7 @@ class Profile(PlannedSolver):
 
     @staticmethod
     def from_dict(document: Mapping[str, Any]) -> "Profile":
-        return profile_format.decode(document, Profile, ProfileReport.of)
+        return profile_format.decode(document, Profile)
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the profile as JSON. An existing file is kept unless `overwrite` is set."""
@@ -185,5 +141,6 @@ def fitted_from_dict(document: Mapping[str, Any]) -> Plan | Profile:
 
 def seed_plan(ode: ODE, scale: float, layout: Layout) -> Plan:
     """The flow rule's plan, also for a bare callable, whose default is a plain ODE's."""
-    flow = FlowODE(ode.model, ode.schedule, ode.prediction, shift=scale)
+    flow = cast(FlowODE, copy.copy(ode)) if ode.kind == "flow" else FlowODE(ode.model)
+    flow.shift = scale
     return FlowRule().plan_for(flow, layout)

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import base64
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from flowsolve.arrays.aliases import Array
+from flowsolve.calibration.checking import ProfileReport
 from flowsolve.calibration.surrogate import Path, Secants, Surrogate
 from flowsolve.plans.plan_format import opened, sealed
 from flowsolve.plans.report import Report
 
 if TYPE_CHECKING:
-    from flowsolve.calibration.profile import Profile, ProfileReport
+    from flowsolve.calibration.profile import Profile
 
 FORMAT, VERSION = "flowsolve-profile", 1
-_NUMBERS = ("scale", "history", "most_calls")
+_NUMBERS = ("scale", "caution", "history", "most_calls")
 _MOST_ROWS = 1000
 
 
@@ -37,7 +38,7 @@ def encode(profile: Profile) -> dict[str, Any]:
     return sealed(content)
 
 
-def decode(document: object, kind: type[Profile], report: Callable[..., ProfileReport]) -> Profile:
+def decode(document: object, kind: type[Profile]) -> Profile:
     def read(fields: Mapping[str, Any]) -> Profile:
         if sealed(fields)["sha256"] != fields["sha256"]:
             raise ValueError("its checksum does not match")
@@ -47,9 +48,10 @@ def decode(document: object, kind: type[Profile], report: Callable[..., ProfileR
         )
         return kind(
             Surrogate(Path(**path), Secants(**secants)),
-            *(float(fields["scale"]), int(fields["history"]), int(fields["most_calls"])),
+            *(float(fields["scale"]), float(fields["caution"])),
+            *(int(fields["history"]), int(fields["most_calls"])),
             *(fields["schedule"], tuple(fields["fingerprint"])),
-            report(Report.from_dict(fields["report"]), fields["checks"]),
+            ProfileReport.of(Report.from_dict(fields["report"]), fields["checks"]),
         )
 
     return opened(document, "profile", VERSION, read)

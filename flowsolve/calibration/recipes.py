@@ -8,7 +8,7 @@ from flowsolve.checks import whole_number
 MAX_CALLS = 50
 PROBE_CALLS = 2
 """Of the short run that tells a pipeline's grid, or that a folder holds this model's runs."""
-_ROUNDS = 14
+_ROUNDS = 14  # of a refinement on few samples; more samples bear more before they are overfitted
 _MOST_SAMPLES, _FEW_SAMPLES = 1024, 16
 
 
@@ -29,7 +29,7 @@ class Recipe(NamedTuple):
 
 
 BRIEF = Recipe(48, (8, 5, 12, 3, 20, 4, 7, 10, 5), (5, 10, 20))
-THOROUGH = Recipe(100, (8, 5, 12, 3, 4, 7, 20, 10, 6, 16, 30, 5, 10, 20), (3, 5, 10, 20, 50))
+THOROUGH = Recipe(100, (8, 5, 12, 3, 4, 7, 20, 10, 6, 16, 30, 5, 10, 20), (3, 5, 10, 20, 30, 50))
 
 
 def read_budgets(calls: int | Iterable[int] | None) -> list[int]:
@@ -41,6 +41,12 @@ def read_budgets(calls: int | Iterable[int] | None) -> list[int]:
 
 def held_out_of(count: int) -> int:
     return max(1, round(count / 4))
+
+
+def _refinement(budgets: Sequence[int], rounds: int) -> Recipe:
+    counts = tuple(dict.fromkeys(budgets))
+    ladder = tuple(calls for calls in counts for _ in range(rounds))
+    return Recipe(max(BRIEF.reference, 5 * max(counts)), ladder, counts, refines=True)
 
 
 def afford(
@@ -59,9 +65,8 @@ def afford(
     count = min(count, max(_MOST_SAMPLES // each, least))
     recipes = [THOROUGH, BRIEF] if count * each > _FEW_SAMPLES else [BRIEF]
     if budgets:
-        counts = tuple(dict.fromkeys(budgets))
-        ladder = tuple(calls for calls in counts for _ in range(_ROUNDS))
-        recipes = [Recipe(max(BRIEF.reference, 5 * max(counts)), ladder, counts, refines=True)]
+        rounds = round(_ROUNDS * max(count * each / _FEW_SAMPLES, 1) ** (1 / 3))
+        recipes = [_refinement(budgets, rounds), _refinement(budgets, _ROUNDS)]
     if max_cost is None:
         return recipes[0], count
     max_cost = whole_number("max_cost", max_cost)

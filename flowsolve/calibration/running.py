@@ -4,7 +4,8 @@ import hashlib
 import io
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,12 +25,15 @@ from flowsolve.results import SolveError
 Show = Callable[[Array, Array], None]
 Folder = str | os.PathLike[str]
 _KEPT = 16_384  # values of each call, over all samples
+_FAILED = 1e300  # the error of a run that is not finite; JSON has no infinity
 
 
 class Batch(NamedTuple):
     samples: int
     run: Callable[[Plan, Show], tuple[Array, Setting]]
     """Runs a plan from its own noise, shows (state, output) of each call, and gives the end."""
+    variant: Hashable
+    """Tells which batches have the same model and guidance."""
 
 
 class Runner:
@@ -59,11 +63,18 @@ class Runner:
             outputs[call] = c * states[call] + d * outputs[call]
         return Trace(np.array(times), states, outputs, record[-1].copy())
 
-    def error(self, plan: Plan, truth: Array) -> float:
-        try:
-            return float(distances(self.trace(plan).end, truth).mean())
-        except SolveError:
-            return math.inf
+    def errors(self, plan: Plan, truth: Array) -> dict[Hashable, list[float]]:
+        """Those of each variant's samples."""
+        found: dict[Hashable, list[float]] = defaultdict(list)
+        start = 0
+        for index, batch in enumerate(self.batches):
+            try:
+                end = self._record(index, plan)[-1]
+            except SolveError:
+                return {batch.variant: [_FAILED] for batch in self.batches}
+            found[batch.variant] += distances(end, truth[start : start + len(end)]).tolist()
+            start += len(end)
+        return found
 
     def _record(self, index: int, plan: Plan) -> Array:
         """The state and the output of each call in turn, and then the end."""
@@ -95,11 +106,9 @@ class ResumingRunner(Runner):
         folder.mkdir(parents=True, exist_ok=True)
         self._folder = folder
         for index in range(len(self.batches)):
-            now, path = super()._record(index, probe), folder / f"{index}.npy"
-            before = _stored(path, lambda now=now: now)  # type: ignore[misc]
-            if before.shape != now.shape or np.linalg.norm(before - now) > 0.01 * np.linalg.norm(
-                now
-            ):
+            now = super()._record(index, probe)
+            before, slack = _stored(folder / f"{index}.npy", now.copy), 0.01 * np.linalg.norm(now)
+            if before.shape != now.shape or np.linalg.norm(before - now) > slack:
                 raise ValueError(
                     f"{folder.parent} holds the runs of another model, or of other noise, "
                     "conditions or batches; name another folder in resume="

@@ -10,10 +10,11 @@ Every real call gives one secant of J. It is a multiple of I, plus a Gaussian pr
 those secants, whose variance tells in which directions J is still unknown.
 
 A few samples may be far stiffer than the whole, as under strong guidance. So the last `PROBES`
-coordinates are test equations: their path is 0, and their J is as negative as the secants'
-scatter allows. A fit shakes them, and pays for what it magnifies.
+coordinates are test equations: their path is 0, and their J is up to twice the most negative slope
+that any one sample showed. A fit shakes them, and pays for what it magnifies.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,11 +23,11 @@ import numpy as np
 from flowsolve.arrays.aliases import Array
 
 PROBES = 12
-_STIFFNESS = np.linspace(0.5, 1.5, PROBES)  # in standard deviations of J
-_MEMORY = 0.3  # the change of position over which J is forgotten
+_STIFFNESS = np.linspace(0.5, 2, PROBES)  # a secant shows only a part of the stiffest direction
+_MEMORY = 0.2  # the change of position over which J is forgotten
 _SCALAR_MEMORY = 0.1  # the same for its multiple of I, which one secant settles
 _ROUGH = 0.3  # the share of a fourth difference that a cubic may miss at a kink
-_NOISE = 0.002  # the variance of a unit secant, as the model is not quite linear
+_NOISE = 0.001  # the variance of a unit secant, as the model is not quite linear
 
 
 @dataclass(frozen=True)
@@ -71,19 +72,31 @@ class Secants(NamedTuple):
     positions: Array
     offsets: Array
     responses: Array
+    stiffest: Array
+    """The least slope of any one sample."""
 
     @classmethod
     def of(cls, path: Path, times: Array, states: Array, outputs: Array) -> "Secants":
+        """From arrays of (calls, samples, coordinates)."""
         positions = np.array([path.position(t) for t in times])
         x, output, sigma = map(np.array, zip(*map(path.at, positions), strict=True))
-        strays = states - x, sigma[:, None] * (outputs - output)
-        return cls(positions, *(each.astype(np.float32) for each in strays))
+        offsets = states - x.reshape(states.shape)
+        responses = sigma[:, None, None] * (outputs - output.reshape(states.shape))
+        # A short offset tells no slope, as the path's own error is in its response.
+        squares = np.sum(offsets**2, axis=2)
+        floor = 0.1 * np.median(squares, axis=1) + path.roughness(positions) ** 2 / len(states[0])
+        slopes = np.sum(offsets * responses, axis=2) / (squares + floor[:, None] + 1e-20)
+        tables = (each.reshape(x.shape).astype(np.float32) for each in (offsets, responses))
+        return cls(positions, next(tables), next(tables), slopes.min(axis=1))
+
+    def mapped(self, change: Callable[[Array], Array]) -> "Secants":
+        return self._replace(offsets=change(self.offsets), responses=change(self.responses))
 
 
 class Surrogate:
     def __init__(self, path: Path, secants: Secants) -> None:
         self.path, self.secants = path, secants
-        positions, offsets, responses = (each.astype(float) for each in secants)
+        positions, offsets, responses, _ = (each.astype(float) for each in secants)
         least = 1e-10 * np.sum(path.states[0] ** 2) + 1e-300  # shorter offsets are round-off
         lengths = np.sqrt(np.sum(offsets**2, axis=1, keepdims=True) + least)
         self._moves, answers = offsets / lengths, responses / lengths
@@ -92,17 +105,13 @@ class Surrogate:
         covariance = self._moves @ self._moves.T * self._correlation(positions)
         self._precision = np.linalg.inv(covariance + np.diag(noise))
         self._images = self._precision @ (answers - self._scalar(positions)[:, None] * self._moves)
-        self._surprises = np.sum(self._images**2, axis=1) / np.diag(
-            self._precision
-        )  # leave-one-out
 
     def respond(self, position: float, offsets: Array) -> Array:
         """J times an offset, or times each row of several."""
         shares = offsets @ self._moves.T * self._correlation(position)
         responses = self._scalar(position) * offsets + shares @ self._images
-        nearness = self._nearness(position) + 1e-12
-        scatter = np.sqrt(nearness @ self._surprises / nearness.sum())
-        responses[..., -PROBES:] -= _STIFFNESS * scatter * offsets[..., -PROBES:]
+        stiffest = np.min(self._nearness(position) * self.secants.stiffest, initial=0)
+        responses[..., -PROBES:] = _STIFFNESS * stiffest * offsets[..., -PROBES:]
         return responses
 
     def ignorance(self, position: float) -> Array:

@@ -1,13 +1,13 @@
 """What calibration gains and costs: python -m tests.benchmarks.calibration [PART ...]
 
-On one core "small", "guidance" and "resources" take a minute or two each, "cifar" and "cifar-rf"
-3 minutes each, and "cifar-refined" 18.
+On one core "cifar-refined" takes 12 minutes, and each other part 3 or less.
 """
 
 import argparse
 import time
 import tracemalloc
 import warnings
+from collections import defaultdict
 from functools import partial
 
 import numpy as np
@@ -19,7 +19,8 @@ from tests.benchmarks import models, networks, peers, pictures
 from tests.benchmarks.peers import distance
 
 FRESH_SEED, FIT_SEED = 2024, 7
-CALLS = (5, 10, 20)
+CALLS, COUNTS = (5, 10, 20), (3, 4, 5, 7, 10, 13, 20, 30, 50)
+SMALL = ("digits", "diabetes", "patches")
 calibrate = partial(fs.calibrate, progress=False)
 
 
@@ -32,19 +33,22 @@ def leads(title, case, solver_for, counts=CALLS):
         solver = solver_for(calls)
         x = fs.solve(case.ode, noise, solver=solver, steps=calls, kwargs=kwargs).x
         found.append(distance(best, truth) / distance(x, truth))
+        theirs, ours = ((each - truth).flatten(1).norm(dim=1) for each in (best, x))
         line = f"{case.name}, {title}, {calls} calls: error {distance(x, truth):.2g}"
-        line += f", lead {found[-1]:.2f}, cost {solver.report.cost:,}"
+        line += f", ratio {found[-1]:.2f}, median ratio {(theirs / ours).quantile(0.5):.2f}"
+        if solver:
+            line += f", cost {solver.report.cost:,}"
         if noise.ndim == 4:
             line += f", perceptual {pictures.perceptual_distance(x, truth):.3f}"
         print(line, flush=True)
     return found
 
 
-def over_default(title, ode, profile, x, counts, span=None, **options):
+def over_default(title, ode, profile, x, counts, span=None, grid=None, **options):
     truth = fs.solve(ode, x, solver="dopri5", rtol=1e-6, atol=1e-6, span=span, **options).x
 
     def error(solver, calls):
-        end = fs.solve(ode, x, solver=solver, steps=calls, span=span, **options).x
+        end = fs.solve(ode, x, solver=solver, steps=calls, span=span, grid=grid, **options).x
         return distance(end, truth)
 
     gains = {calls: round(error("default", calls) / error(profile, calls), 2) for calls in counts}
@@ -52,18 +56,28 @@ def over_default(title, ode, profile, x, counts, span=None, **options):
 
 
 def small():
-    found = {"profile": [], "refined": []}
-    for name in ("digits", "diabetes", "patches"):
+    found = defaultdict(list)
+    for name in SMALL:
         case = models.CASES[name]()
         noise, fresh = case.inputs(128, FIT_SEED)[0], case.inputs(case.samples, FRESH_SEED)[0]
         profile = calibrate(case.ode, noise)
+        found["default"] += leads("default", case, lambda calls: None)
         found["profile"] += leads("profile", case, dict.fromkeys(CALLS, profile).get)
-        found["refined"] += leads("refined", case, partial(calibrate, case.ode, noise))
-        over_default(name, case.ode, profile, fresh, (3, 4, 5, 7, 10, 13, 20, 30, 50))
+        over_default(name, case.ode, profile, fresh, COUNTS)
         late = fs.solve(case.ode, fresh, steps=40, span=(0, 0.4)).x
-        over_default(f"{name} from 0.4", case.ode, profile, late, (3, 5, 7, 13, 20), (0.4, 1))
+        over_default(f"{name} from 0.4", case.ode, profile, late, COUNTS, (0.4, 1))
+        over_default(f"{name} on shift 3", case.ode, profile, fresh, COUNTS, grid=fs.Shifted(3))
     for title, values in found.items():
         print(f"{title}: geometric mean {np.exp(np.log(values).mean()):.2f}")
+
+
+def small_refined(samples):
+    found = []
+    for name in SMALL:
+        case = models.CASES[name]()
+        noise = case.inputs(samples, FIT_SEED)[0]
+        found += leads(f"refined on {samples}", case, partial(calibrate, case.ode, noise))
+    print(f"refined on {samples}: geometric mean {np.exp(np.log(found).mean()):.2f}")
 
 
 def guidance():
@@ -76,7 +90,7 @@ def guidance():
     profile = calibrate([models.guided(net, w) for w in (1, 2, 4, 8)], noise, conditions=labels)
     fresh, labels = case.inputs(case.samples, FRESH_SEED)
     for w in (1, 3, 5, 8):
-        over_default(f"guidance {w}", models.guided(net, w), profile, fresh, CALLS, kwargs=labels)
+        over_default(f"guidance {w}", models.guided(net, w), profile, fresh, COUNTS, kwargs=labels)
 
 
 def resources():
@@ -103,6 +117,7 @@ def image_profile(name):
     case = models.CASES[name]()
     profile = calibrate(case.ode, case.inputs(16, FIT_SEED)[0][:8], max_cost=1000)
     print(profile.report, flush=True)
+    leads("default", case, lambda calls: None)
     leads("profile", case, lambda calls: profile)
 
 
@@ -113,6 +128,7 @@ def cifar_refined(counts=CALLS):
 
 PARTS = {
     "small": small,
+    **{f"refined-{samples}": partial(small_refined, samples) for samples in (128, 1024)},
     "guidance": guidance,
     "resources": resources,
     **{name: partial(image_profile, name) for name in ("cifar", "cifar-rf")},

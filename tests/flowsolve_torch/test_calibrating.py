@@ -34,10 +34,32 @@ def test_a_pipeline_is_calibrated_with_its_prompts_and_keeps_the_plan(family, tm
         tiny(loaded, 5)
 
 
+@pytest.mark.parametrize(
+    "stock",
+    [
+        diffusers.DDIMScheduler(thresholding=True, sample_max_value=1.5),
+        diffusers.EDMEulerScheduler(),
+    ],
+    ids=["thresholding", "edm"],
+)
+def test_the_configs_way_to_the_predicted_data_is_fitted_too(stock):
+    tiny = tiny_pipelines.stable_diffusion()
+    tiny.pipe.scheduler = stock
+    fitted = ft.calibrate_pipeline(
+        tiny.pipe, 4, 2, progress=False, num_images_per_prompt=4, **tiny.inputs
+    )
+    default = ft.Scheduler.from_config(stock.config)
+    truth = tiny(default, 40, seed=9)
+    errors = [(tiny(each, 4, seed=9) - truth).norm() for each in (fitted, default)]
+    assert errors[0] < errors[1] / 2
+
+
 def test_what_cannot_be_calibrated_is_refused_and_the_pipeline_is_left_alone():
     tiny = tiny_pipelines.stable_diffusion("img2img")
     with pytest.raises(ValueError, match="strength=1"):
         ft.calibrate_pipeline(tiny.pipe, 4, 2, **tiny.inputs)
+    with pytest.raises(ValueError, match="no noise in their steps"):
+        ft.calibrate_pipeline(tiny.pipe, 4, 2, **tiny.inputs | {"strength": 1, "eta": 1.0})
     with pytest.raises(ValueError, match="seed="):
         ft.calibrate_pipeline(tiny.pipe, 4, 2, generator=torch.Generator())
     with pytest.raises(ValueError, match="its own noise"):

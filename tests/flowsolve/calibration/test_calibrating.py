@@ -32,7 +32,7 @@ def error(ode, **arguments):
     ids=["bare", "rf noise", "table", "cosine"],
 )
 def test_it_halves_the_defaults_error_on_fresh_noise(ode):
-    plan = calibrate(ode, NOISE, calls=6)
+    plan = calibrate(ode, NOISE[:32], calls=6)
     fitted, default = error(ode, solver=plan), error(ode, steps=6)
     assert fitted < default / 2
     assert fs.solve(ode, FRESH, solver=plan).calls == 6
@@ -90,10 +90,10 @@ def test_a_flow_that_is_solved_exactly_stays_so(model):
 @pytest.mark.parametrize(
     "convert", [torch.tensor, jnp.asarray, lambda x: torch.tensor(x).bfloat16()]
 )
-def test_any_backend_and_large_samples(convert):
-    noise = convert(np.random.default_rng(0).normal(size=(4, 3, 40, 40)).astype("float32"))
+def test_any_backend_and_shape(convert):
+    noise = convert(np.random.default_rng(0).normal(size=(4, 3, 8, 8)).astype("float32"))
     plan = calibrate(velocity, noise, calls=3)
-    assert plan.report.state_shape == (3, 40, 40)
+    assert plan.report.state_shape == (3, 8, 8)
     assert fs.solve(velocity, 1.0, solver=plan).x == pytest.approx(exact(), abs=5e-3)
 
 

@@ -74,6 +74,33 @@ def test_a_profile_that_fails_on_the_held_out_samples_is_the_default():
     assert fs.make_plan(model, solver=failed, steps=7) == fs.make_plan(model, steps=7)
 
 
+def test_a_clear_loss_on_one_variant_outweighs_a_gain_on_the_whole():
+    """The default is exact on a straight flow, and a plan that also suits a curved one is not."""
+    straight = fs.FlowODE(lambda x, t: 0 * x + 1)
+    assert not calibrate([FLOW, straight], NOISE[:32], 4).report.fitted
+    assert calibrate([FLOW, FLOW], NOISE[:32], 4).report.fitted
+    with pytest.raises(ValueError, match="8 or more"):
+        calibrate([FLOW, straight], NOISE[:7])
+
+
+def test_one_stiff_sample_keeps_a_long_plan_stable_for_stiffer_ones(profile):
+    def model(x, t, pull):
+        return FLOW.model(x, t) - pull * x
+
+    pull = np.where(np.arange(96) == 0, 10.0, 0.0)[:, None]
+    warned = calibrate(fs.FlowODE(model), NOISE, conditions={"pull": pull})
+    decay = fs.FlowODE(lambda x, t: -15 * x)
+    ends = [
+        abs(fs.solve(decay, FRESH, solver=each, steps=30).x).max() for each in (warned, profile)
+    ]
+    assert ends[0] < 0.1 < ends[1]
+
+
+def test_a_projection_is_fitted_with_the_model():
+    ode = fs.FlowODE(FLOW.model, project=lambda data, t: np.tanh(data))
+    assert gain(calibrate(ode, NOISE[:16]), ode, steps=7) > 1.5
+
+
 def test_another_schedule_or_size_is_refused(profile):
     with pytest.raises(ValueError, match="schedule"):
         fs.solve(MIXTURE.ode("vp-cosine", "v"), FRESH, solver=profile, steps=5)
@@ -85,7 +112,7 @@ def test_another_schedule_or_size_is_refused(profile):
 def test_the_file_gives_the_same_plans_and_damage_is_refused(profile, tmp_path):
     profile.save(path := tmp_path / "profile.json")
     loaded, document = fs.Profile.load(path), json.loads(path.read_text())
-    assert path.stat().st_size < 500_000
+    assert path.stat().st_size < 700_000
     assert loaded.report == profile.report
     assert fs.make_plan(FLOW, solver=loaded, steps=7) == fs.make_plan(FLOW, solver=profile, steps=7)
     with pytest.raises(FileExistsError):
@@ -113,7 +140,7 @@ def test_the_cost_is_stated_and_capped(capsys):
     assert not model.sizes
     report = fs.calibrate(model, NOISE, max_cost=1000).report
     assert 800 < sum(model.sizes) == report.cost <= 1000
-    assert f"with {report.cost} single-sample calls:   0%" in capsys.readouterr().err
+    assert capsys.readouterr().err == f"calibrating with {report.cost} single-sample calls\n"
 
 
 def test_an_interrupted_calibration_resumes(tmp_path):

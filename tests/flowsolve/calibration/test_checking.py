@@ -1,0 +1,25 @@
+import pytest
+
+from flowsolve.calibration.checking import Trial
+
+
+def trial(ratio, samples):
+    return Trial(5, {0: [ratio] * samples}, {0: [1.0] * samples})
+
+
+@pytest.mark.parametrize(
+    ("ratio", "samples", "elsewhere", "passed"),
+    [
+        (0.9, 2, 3.0, True),
+        (1.2, 2, 0.3, True),
+        (1.2, 2, 0.9, False),
+        (1.2, 32, 0.3, False),
+        (1.6, 2, 0.01, False),
+        (1.0, 2, 0.3, False),  # the plan was the default's
+    ],
+)
+def test_only_a_slight_loss_on_few_samples_yields_to_gains_elsewhere(
+    ratio, samples, elsewhere, passed
+):
+    check = trial(ratio, samples).check([trial(elsewhere, samples)])
+    assert (check.passed, check.error) == (passed, pytest.approx(ratio if passed else 1))
