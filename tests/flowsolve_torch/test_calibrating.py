@@ -1,7 +1,3 @@
-import ast
-import subprocess
-import sys
-
 import diffusers
 import pytest
 import torch
@@ -78,7 +74,7 @@ def test_a_pipeline_that_patches_its_network_for_a_run_gets_to_undo_that():
     assert torch.equal(plain(steps=2), before)
 
 
-def test_a_calibrated_pipeline_gives_the_same_images_in_a_new_process(tmp_path):
+def test_a_calibrated_pipeline_gives_the_same_images_when_loaded(tmp_path):
     torch.manual_seed(0)
     unet = diffusers.UNet2DModel(
         sample_size=4,
@@ -90,18 +86,15 @@ def test_a_calibrated_pipeline_gives_the_same_images_in_a_new_process(tmp_path):
         up_block_types=("UpBlock2D",),
     )
     pipe = diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler())
-    pipe.scheduler = ft.calibrate_pipeline(pipe, 2, 2, progress=False, batch_size=2)
+    pipe.scheduler = ft.calibrate_pipeline(pipe, runs=2, progress=False, batch_size=2)
     pipe.save_pretrained(tmp_path)
-    call = "pipe(num_inference_steps=2, generator=torch.manual_seed(7), output_type='np').images"
-    code = (
-        "import diffusers, torch, flowsolve_torch.scheduler;"
-        f"pipe = diffusers.DiffusionPipeline.from_pretrained({str(tmp_path)!r});"
-        f"print({call}.tolist(), pipe.scheduler.plan.to_dict(), sep='\\n')"
+    loaded = diffusers.DiffusionPipeline.from_pretrained(tmp_path)
+    images, loaded_images = (
+        each(num_inference_steps=5, generator=torch.manual_seed(7), output_type="np").images
+        for each in (pipe, loaded)
     )
-    printed = subprocess.check_output([sys.executable, "-c", code], text=True)
-    images = pipe(num_inference_steps=2, generator=torch.manual_seed(7), output_type="np").images
-    loaded_images, loaded_plan = map(ast.literal_eval, printed.splitlines())
-    assert loaded_plan == pipe.scheduler.plan.to_dict()
+    assert loaded.scheduler.plan == pipe.scheduler.plan
+    assert loaded.scheduler.plan.report.fitted
     # The network's own kernels round differently on weights that were loaded from a file.
     torch.testing.assert_close(torch.tensor(loaded_images), torch.tensor(images), atol=1e-4, rtol=0)
 

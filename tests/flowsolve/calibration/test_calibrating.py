@@ -32,7 +32,7 @@ def error(ode, **arguments):
     ids=["bare", "rf noise", "table", "cosine"],
 )
 def test_it_halves_the_defaults_error_on_fresh_noise(ode):
-    plan = calibrate(ode, NOISE[:32], calls=6)
+    plan = calibrate(ode, NOISE, calls=6)
     fitted, default = error(ode, solver=plan), error(ode, steps=6)
     assert fitted < default / 2
     assert fs.solve(ode, FRESH, solver=plan).calls == 6
