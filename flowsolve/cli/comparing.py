@@ -3,7 +3,7 @@
 import io
 import math
 from argparse import Namespace
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import combinations
 from typing import Any
@@ -19,60 +19,77 @@ from flowsolve.cli.models import load_model
 from flowsolve.cli.progress import progress_bar
 from flowsolve.equations.base import ODE
 from flowsolve.files import check_writable, write_atomically
+from flowsolve.plans.grids import GRIDS, Grid
 from flowsolve.plans.solver import Solver
 from flowsolve.results import Solution, SolveError
 from flowsolve.solvers import SOLVERS
 from flowsolve.solving import solve
 
+Errors = dict[str, list[float]]
+"""Each solver's error within each budget of calls; infinite where it has no solve."""
+
 
 def compare(arguments: Namespace) -> None:
-    """Tabulate error against model calls."""
-    if arguments.plot:
-        kind = one_of("plot format", arguments.plot.suffix.lower(), (".png", ".svg", ".pdf"))
-        check_writable(arguments.plot, overwrite=arguments.overwrite)
+    """Tabulate each solver's error against its model calls."""
+    if plot := arguments.plot:
+        kind = one_of("plot format", plot.suffix.lower(), (".png", ".svg", ".pdf"))
+        check_writable(plot, overwrite=arguments.overwrite)
         figure = _figure()
     budgets = sorted({whole_number("--calls", calls, 1, 10_000) for calls in arguments.calls})
-    ode, noise = load_model(arguments, arguments.samples)
-    names = arguments.solvers or [*SOLVERS.entries, *SOLVERS.names()]  # the classics come first
-    solvers = {name: SOLVERS.resolve(name) for name in names}
-    if not arguments.solvers:
-        solvers = {n: s for n, s in solvers.items() if s.needs_steps}
-
-    def flat(solution: Solution) -> Array:
-        return to_host(solution.x).reshape(len(noise), -1)
+    ode, noise = load_model(arguments, arguments.samples)  # whose module may register names
+    solvers, grid = _solvers(arguments.solvers), arguments.grid and GRIDS.resolve(arguments.grid)
 
     steps = max(200, 10 * budgets[-1])
-    table: dict[str, list[float]] = {}
     with backend_for(noise).no_grad():
-        with progress_bar(total=steps, desc="reference") as bar:
-            truth = flat(solve(ode, noise, steps=steps, callback=lambda step: bar.update()))
-        for name, solver in progress_bar(iterable=solvers.items(), unit="solver"):
-            runs = [
-                (run.calls, distances(flat(run), truth).mean())
-                for run in _runs(ode, noise, solver, arguments.grid, budgets)
-            ]
-            table[name] = [
-                max((run for run in runs if run[0] <= budget), default=(0, math.inf))[1]
-                for budget in budgets
-            ]
+        with progress_bar(total=steps, desc="reference", unit="step") as bar:
+            truth = _flat(solve(ode, noise, steps=steps, callback=lambda step: bar.update()))
+        table = {
+            name: _errors(_runs(ode, noise, solver, grid, budgets), truth, budgets)
+            for name, solver in progress_bar(iterable=solvers.items(), unit="solver")
+        }
     twins = {} if arguments.solvers else _twins(table)
-    rows = [row for row in table.items() if row[0] not in twins]
-    table = dict(sorted(rows, key=lambda row: math.prod(row[1])))
+    best_first = sorted(table, key=lambda name: math.prod(table[name]))
+    table = {name: table[name] for name in best_first if name not in twins}
 
-    width = max(map(len, ["calls", *table]))
     print(f"RMS distance from the solution with {steps} calls, mean of {len(noise)} samples")
+    _print(table, budgets)
+    if twins:
+        print("On this model", ", ".join(f"{name} = {twin}" for name, twin in twins.items()))
+    if plot:
+        _draw(figure, budgets, table)
+        figure.savefig(picture := io.BytesIO(), format=kind[1:], dpi=130)
+        write_atomically(plot, picture.getvalue(), overwrite=arguments.overwrite)
+
+
+def _solvers(names: Sequence[str] | None) -> dict[str, Solver]:
+    """Those named, or else all that take a step count, the built-in ones first."""
+    solvers = {
+        name: SOLVERS.resolve(name) for name in names or [*SOLVERS.entries, *SOLVERS.names()]
+    }
+    return {name: solver for name, solver in solvers.items() if names or solver.needs_steps}
+
+
+def _flat(solution: Solution) -> Array:
+    return to_host(solution.x).reshape(len(solution.x), -1)
+
+
+def _errors(runs: Iterable[Solution], truth: Array, budgets: Sequence[int]) -> list[float]:
+    """For each budget, the error of the run with the most calls within it."""
+    found = [(run.calls, distances(_flat(run), truth).mean()) for run in runs]
+    return [
+        max((run for run in found if run[0] <= budget), default=(0, math.inf))[1]
+        for budget in budgets
+    ]
+
+
+def _print(table: Errors, budgets: Sequence[int]) -> None:
+    width = max(map(len, ["calls", *table]))
     print("calls".ljust(width), *(f"{budget:>9}" for budget in budgets))
     for name, errors in table.items():
         print(name.ljust(width), *(f"{e:9.2e}" if e < math.inf else f"{'-':>9}" for e in errors))
-    if twins:
-        print("On this model", ", ".join(f"{name} = {twin}" for name, twin in twins.items()))
-    if arguments.plot:
-        _draw(figure, budgets, table)
-        figure.savefig(picture := io.BytesIO(), format=kind[1:], dpi=130)
-        write_atomically(arguments.plot, picture.getvalue(), overwrite=arguments.overwrite)
 
 
-def _twins(table: Mapping[str, Sequence[float]]) -> dict[str, str]:
+def _twins(table: Errors) -> dict[str, str]:
     """Each solver whose errors repeat an earlier one's, as DDIM's do Euler's on a straight flow."""
     twins: dict[str, str] = {}
     for earlier, later in combinations(table, 2):
@@ -82,7 +99,7 @@ def _twins(table: Mapping[str, Sequence[float]]) -> dict[str, str]:
 
 
 def _runs(
-    ode: ODE, noise: Array, solver: Solver, grid: str | None, budgets: Sequence[int]
+    ode: ODE, noise: Array, solver: Solver, grid: Grid | None, budgets: Sequence[int]
 ) -> Iterator[Solution]:
     """Solves that come as close to each budget as the solver can without passing it."""
     if solver.fixed_steps:
@@ -118,7 +135,7 @@ def _figure() -> Any:
     return Figure(figsize=(7, 4.5), layout="constrained")
 
 
-def _draw(figure: Any, budgets: Sequence[int], table: Mapping[str, Sequence[float]]) -> None:
+def _draw(figure: Any, budgets: Sequence[int], table: Errors) -> None:
     axes = figure.subplots()
     lines = [axes.loglog(budgets, errors, "o-")[0] for errors in table.values()]
     axes.set(xlabel="model calls", ylabel="error")

@@ -1,6 +1,7 @@
 """What `rectify` tells its user: the cost beforehand, and a table and pictures as it goes."""
 
 import copy
+import math
 import time
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from flowsolve_torch.training.stages import train
 
 _DRAWN_PATHS, _BATCH_VALUES, _TIMED_STEPS = 80, 2**17, 7
 _ROW = "{:<10} {:>18} {:>15} {:>14} {:>11}"
+_LEGEND = "Lower is better. SW is the sliced Wasserstein distance from the data."
 
 
 def estimate_seconds(net: nn.Module, batch: Tensor, steps: int, calls: int) -> float:
@@ -43,8 +45,9 @@ def describe_cost(seconds: float, steps: int, pair_bytes: int) -> str:
     minutes = seconds / 60
     duration = f"{minutes / 60:.1f} hours" if minutes > 120 else f"{max(1, minutes):.0f} min"
     return (
-        f"{steps:,} steps and their pairs will take about {duration}, and {pair_bytes / 1e6:,.0f} "
-        "MB of disk meanwhile. Repeat the command to resume; lower --steps and --pairs to save time"
+        f"{steps:,} steps and their pairs will take about {duration}, and "
+        f"{math.ceil(pair_bytes / 1e6):,} MB of disk meanwhile.\n"
+        "Lower --steps and --pairs to save time. If interrupted, repeat the command to resume."
     )
 
 
@@ -60,6 +63,7 @@ class Report:
         self.lines = [_ROW.format("", *titles)]
         self.panels = {"data": units.restore(self.data[:count])}
         self.paths: dict[str, np.ndarray] = {}
+        processes().print(f"The networks, this table and pictures go to {out}.\n{_LEGEND}\n")
         processes().print(self.lines[0])
 
     def add(self, name: str, net: nn.Module) -> None:

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -10,8 +11,11 @@ from PIL import Image
 import flowsolve as fs
 import flowsolve_torch as ft
 from flowsolve.cli import main
+from tests.gaussian import velocity
 
 GAUSSIAN = ["tests.gaussian:velocity", "--shape", "2"]
+INTERRUPTED = [f"{__name__}:interrupted", "--shape", "2"]
+DECAY = fs.LinearODE(-1.0, lambda x, t: 0 * x)
 PLUG_IN = """
 import math, flowsolve as fs
 def ralston(f, x, t, h):
@@ -23,6 +27,14 @@ fs.register_grid("squares", lambda n, span, schedule: [(i / n) ** 2 for i in ran
 def model(x, t):
     return x * math.cos(t)
 """
+
+
+def interrupted(x, t):
+    raise KeyboardInterrupt
+
+
+def takes_tensors(x, t):
+    return torch.sin(x)
 
 
 def read_table(text):
@@ -108,6 +120,16 @@ def test_without_a_count_calibrate_writes_a_profile_for_any(capsys):
         (["sample", *GAUSSIAN, "--plan", "mine.png"], "not JSON"),
         (["sample", *GAUSSIAN, "--samples", "0"], "--samples"),
         (["calibrate", *GAUSSIAN, "-o", "no/plan.json"], "folder"),
+        (["calibrate", *GAUSSIAN, "--samples", "3"], "--samples must be at least 4"),
+        (["compare", "mine.png"], "is a file"),
+        (["compare", "."], "module:name"),
+        (["compare", "nowhere:model", "--shape", "2"], "working folder"),
+        (["compare", "flowsolve:UniPC", "--shape", "2"], "is a class"),
+        (["compare", "--shift", "0"], "--shift must be positive"),
+        (["compare", f"{__name__}:DECAY", "--shape", "2", "--shift", "2"], "leave out --shift"),
+        (["compare", *INTERRUPTED, "--grid", "karas"], "karras"),  # before any call
+        (["sample", *GAUSSIAN, "--plan", "none.json"], "none.json: No such file"),
+        (["sample", *GAUSSIAN, "--solver", "adams", "--steps", "4"], "leave out --steps"),
     ],
 )
 def test_errors_are_one_line_and_lose_nothing(arguments, message, capsys, tmp_path):
@@ -115,6 +137,48 @@ def test_errors_are_one_line_and_lose_nothing(arguments, message, capsys, tmp_pa
     assert main(arguments) == 1
     assert message in capsys.readouterr().err.splitlines()[-1]
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+@pytest.mark.parametrize("command", ["compare", "sample", "calibrate"])
+def test_ctrl_c_leaves_one_line_and_no_file(command, capsys, tmp_path):
+    assert main([command, *INTERRUPTED]) == 130
+    assert capsys.readouterr().err.endswith("flowsolve: interrupted\n")
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_error_in_the_model_names_its_place(capsys):
+    arguments = ["sample", f"{__name__}:takes_tensors", "--shape", "2", "-o", "x.npy"]
+    assert main(arguments) == 1
+    message = capsys.readouterr().err
+    assert f"TypeError in {__file__}" in message
+    assert "--torch" in message
+    with pytest.raises(TypeError):
+        main([*arguments, "--traceback"])
+    assert main([*arguments, "--torch"]) == 0
+
+
+def test_a_missing_library_shows_before_any_call(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    assert main(["sample", *INTERRUPTED]) == 1
+    assert "[all]" in capsys.readouterr().err
+
+
+def test_shift_reaches_the_default_solver():
+    assert main(["sample", *GAUSSIAN, "--shift", "3", "--steps", "4", "-o", "x.npy"]) == 0
+    noise = np.random.default_rng(0).normal(size=(16, 2))
+    hinted, plain = (fs.solve(fs.FlowODE(velocity, shift=s), noise, steps=4).x for s in (3, None))
+    np.testing.assert_array_equal(np.load("x.npy"), hinted)
+    assert not np.allclose(hinted, plain)
+
+
+@pytest.mark.parametrize("command", ["compare", "sample", "calibrate", "rectify"])
+def test_every_option_has_help(command, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "500")
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    entries = re.split(r"\n  (?=-)", capsys.readouterr().out)[1:]
+    assert len(entries) > 5
+    assert [entry for entry in entries if not re.search(r"  \w", entry)] == []
 
 
 def test_sample_reads_a_folder_but_never_a_pickle(capsys):
@@ -131,15 +195,19 @@ def test_sample_reads_a_folder_but_never_a_pickle(capsys):
     pipe = diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler(prediction_type="v_prediction"))
     pipe.save_pretrained("safe")
     pipe.save_pretrained("pickled", safe_serialization=False)
+    capsys.readouterr()
     assert (
         main(["sample", "safe", "--samples", "3"]) == main(["sample", "safe", "-o", "x.npy"]) == 0
     )
+    assert capsys.readouterr().err == ""
     assert Image.open("samples.png").size == (12, 12)
     noise = torch.tensor(np.random.default_rng(0).normal(size=(16, 1, 4, 4))).float()
     expected = fs.solve(ft.from_diffusers(unet, pipe.scheduler), noise, steps=10).x
     np.testing.assert_allclose(np.load("x.npy"), expected.numpy(), atol=1e-5)
     assert main(["sample", "pickled", "-o", "y.npy"]) == 1
     assert "safetensors" in capsys.readouterr().err
+    assert main(["sample", "safe", "-o", "y.npy", "--shape", "4", "4"]) == 1
+    assert "--shape 1 HEIGHT WIDTH" in capsys.readouterr().err
 
 
 def test_rectify_then_sample_in_the_datas_units():
@@ -147,6 +215,7 @@ def test_rectify_then_sample_in_the_datas_units():
     assert main(["rectify", "data.npy", "-o", "run", "--steps", "30", "--pairs", "256"]) == 0
     assert main(["sample", "run", "-o", "x.npy"]) == main(["sample", "run"]) == 0
     np.testing.assert_allclose(np.load("x.npy").mean(0), [1000, -5], rtol=0.02)
+    assert main(["sample", "run", "-o", "y.npy", "--shift", "2"]) == 1
 
 
 def test_the_default_beats_diffusers_unipc_on_a_pretrained_model(capsys):
