@@ -8,6 +8,7 @@ import copy
 import math
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -21,7 +22,8 @@ from flowsolve.equations.base import ODE, evaluate, takes_float_time
 from flowsolve.equations.frames import StraightFrame
 from flowsolve.plans.solver import Solver, choose_solver
 from flowsolve.results import SolveError
-from flowsolve.solvers.adaptive.tolerance import leading_values, model_roundoff, visible_roundoff
+from flowsolve.solvers.adaptive.course import sliver_for
+from flowsolve.solvers.adaptive.roundoff import leading_values, model_roundoff, visible_roundoff
 from flowsolve.solving import solve
 from flowsolve_torch.models.network import WrappedNetwork
 from flowsolve_torch.training.teachers import Teacher, as_flow
@@ -110,8 +112,8 @@ class _StraightFlow:
         self.x = self._flat(backend.start)
         self.frame = frame = StraightFrame(ode.schedule, getattr(self._ode, "scale", 1.0))
         self.span = frame.coordinate(1.0), frame.coordinate(0.0)
-        sliver = 1e-7 if backend.is_double else 1e-4  # at an end where the output cannot tell N
-        self._first, self._last = (ode.query(frame.form, t, 10 * sliver)[0] for t in (0.0, 1.0))
+        step = 10 * sliver_for(backend)  # `query` moves a tenth of a step off a singular end
+        self._first, self._last = (ode.query(frame.form, t, step)[0] for t in (0.0, 1.0))
 
     def time_at(self, u: float) -> float:
         t = self.frame.time_at(u) if 0 < u < 1 else float(u >= 1)
@@ -200,7 +202,7 @@ def _directions(x: Tensor, signs: Tensor | None) -> Iterator[Tensor]:
 
 def _signs(count: int, x: Tensor, rng: int | torch.Generator | None) -> Tensor:
     """They stay the same along the path, which keeps the ODE smooth."""
-    generator = torch.Generator().manual_seed(rng) if isinstance(rng, int) else rng
+    generator = torch.Generator().manual_seed(int(rng)) if isinstance(rng, int | Integral) else rng
     device = x.device if generator is None else generator.device
     return 2 * torch.randint(2, (count, *x.shape), generator=generator, device=device).to(x) - 1
 

@@ -104,4 +104,4 @@ def test_each_call_draws_its_own_probes_unless_seeded():
 
     torch.manual_seed(0)
     assert not torch.equal(run(), run())
-    assert torch.equal(run(rng=3), run(rng=3))
+    assert torch.equal(run(rng=3), run(rng=np.int64(3)))

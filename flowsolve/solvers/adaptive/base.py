@@ -18,12 +18,12 @@ from flowsolve.plans.solver import Solver
 from flowsolve.solvers.adaptive.calls import Call
 from flowsolve.solvers.adaptive.course import Course
 from flowsolve.solvers.adaptive.dense import Piece, for_user
-from flowsolve.solvers.adaptive.settings import Settings
+from flowsolve.solvers.adaptive.settings import OPTIONS, Settings
 
 
 class Adaptive(Solver):
     is_adaptive = True
-    options: ClassVar[tuple[str, ...]] = Settings.NAMES
+    options: ClassVar[tuple[str, ...]] = OPTIONS
 
     @abstractmethod
     def march(self, course: Course, x: State, slope: State, span: Span) -> Iterator[Call | Piece]:

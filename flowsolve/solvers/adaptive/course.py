@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 class Course:
     tolerance: Tolerance
     """Known from the first model call on."""
-
     known_roundoff = 0.0
     """That of the model, if whoever answers the calls knows more than their outputs show."""
     max_step: float
@@ -39,7 +38,8 @@ class Course:
         self.backend = backend = ivp.backend
         solver.check(backend)
         _refuse_traced(backend, backend.start)
-        span, self._shifts = movable_ends(ivp.layout.span, backend)
+        span, shifts = movable_ends(ivp.layout.span, backend)
+        self._start_shift, self._end_shift = shifts.get(0), shifts.get(1)
         self.span = start, end = ivp.ode.choose_span(span)
         if abs(end - start) > settings.max_step * settings.max_calls and not settings.event:
             raise ValueError(
@@ -60,7 +60,7 @@ class Course:
         self._event = settings.event and Event(settings.event, backend)
         self._has_stopped = False
         self._adjoint = None if settings.adjoint is None else _adjoint_for(self)
-        for index in self._shifts:
+        for index in shifts:
             self._refuse_singular(self.span[index])
 
     def run(self, save_times: Sequence[float]) -> Generator[Call, None, None]:
@@ -71,10 +71,10 @@ class Course:
         self.ahead = sorted(ahead, reverse=end >= start)
         if not backend.is_finite(self.x):
             raise bad_start(start)
-        if 0 in self._shifts:
+        if self._start_shift is not None:
             breaks = self.ivp.layout.breaks
             self.caller.window = breaks.inside(breaks.stretches(self.span)[0])
-            self.x = moved(backend, self.x, -self._shifts[0], (yield from self._velocity()))
+            self.x = moved(backend, self.x, -self._start_shift, (yield from self._velocity()))
         self._saved[start] = self.x
         self._pieces.append(Piece(start, self.x, lambda t: self._saved[start]))
         if start != end:
@@ -98,7 +98,7 @@ class Course:
         return Interpolant(self._pieces)
 
     def shorter(self, step: float, t: float, output: State) -> float:
-        """The length to try after a step on which the model gave this `output`, which has NaN."""
+        """The length to try after a step on which the model gave NaN, as `output` at t."""
         reached = self.nodes[-1]
         if step <= 1e-5 * abs(reached - self.span[0]) + 100 * math.ulp(reached or self.span[1]):
             raise self.caller.stalled(t, output) from None
@@ -108,7 +108,7 @@ class Course:
         """The span, less a sliver at each end where the output cannot be put in the right form."""
         (start, end), conversion = self.span, self.ivp.ode.conversion
         form: Form = "velocity" if self._adjoint else self.frame.form
-        sliver = self._sign * min(1e-7 if self.backend.is_double else 1e-4, abs(end - start) / 4)
+        sliver = self._sign * min(sliver_for(self.backend), abs(end - start) / 4)
         return (
             start if conversion(form, start) else start + sliver,
             end if conversion(form, end) else end - sliver,
@@ -204,8 +204,8 @@ class Course:
                 self._refuse_singular(t)
                 velocity = yield from self._velocity()
                 shift = event.shift(self.x, t, velocity)
-        elif 1 in self._shifts:
-            shift, velocity = self._shifts[1], (yield from self._velocity())
+        elif self._end_shift is not None:
+            shift, velocity = self._end_shift, (yield from self._velocity())
         if shift is not None:
             self.x, self.end_time = moved(backend, self.x, shift, velocity), t + shift
         if len(self.nodes) > 1:
@@ -221,6 +221,11 @@ class Course:
                 f"span cannot get a gradient at t = {t}, where this flow is singular; "
                 "detach that end"
             )
+
+
+def sliver_for(backend: Backend) -> float:
+    """How far to stay from an end at which the output cannot be put in the form that is needed."""
+    return 1e-7 if backend.is_double else 1e-4
 
 
 def _refuse_traced(backend: Backend, x: State) -> None:

@@ -9,14 +9,13 @@ from collections.abc import Generator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from flowsolve.arrays import trees
 from flowsolve.arrays.aliases import Array, Model, State, Time
 from flowsolve.arrays.backends import Backend
-from flowsolve.arrays.conditions import is_column
 from flowsolve.arrays.dispatch import backend_for
 from flowsolve.arrays.host import to_host, wants_gradient
 from flowsolve.arrays.torch_backend import float32_resolves
@@ -26,8 +25,10 @@ from flowsolve.solvers.adaptive.calls import Call
 from flowsolve.solvers.adaptive.course import Course
 from flowsolve.solvers.adaptive.dense import Interpolant, for_user, time_within
 from flowsolve.solvers.adaptive.differences import GradientFound
+from flowsolve.solvers.adaptive.roundoff import model_roundoff
 from flowsolve.solvers.adaptive.settings import Settings
-from flowsolve.solvers.adaptive.tolerance import given_atols, model_roundoff
+from flowsolve.solvers.adaptive.shares import Kwargs, States, atol_of, spans_of
+from flowsolve.solvers.adaptive.tolerance import given_atols
 
 if TYPE_CHECKING:
     from flowsolve.solvers.adaptive.base import Adaptive
@@ -56,20 +57,20 @@ def solve_each(solver: "Adaptive", ivp: IVP) -> tuple[State, Array]:
 
 
 class _Batch:
+    """The courses of all samples, and the rounds in which their calls are answered."""
+
     def __init__(self, solver: "Adaptive", ivp: IVP, settings: Settings, on_host: bool) -> None:
         self._ivp, self._backend, self._settings = ivp, ivp.backend, settings
-        self._on_host = on_host and ivp.backend.library != "numpy"
+        self._states = States(ivp.backend, on_host)
         self._count = count = ivp.backend.shape[0]
-        self._columns = _columns(ivp.kwargs, ivp.options["per_sample"], count)
-        spans = _spans(ivp.layout.span, count)
+        self._kwargs = Kwargs(ivp.kwargs, ivp.options["per_sample"], count)
+        spans = spans_of(ivp.layout.span, count)
         backend, atols = ivp.backend, given_atols(settings.atol, ivp.backend)
         event = settings.event and partial(_one_value, settings.event)
         self._courses = []
-        for index, x in enumerate(self._samples(backend.start, backend)):
-            own = backend_for(x)
-            shares = zip(atols, backend.leaves, strict=True)
-            atol = backend.whole(backend.join([_share(a, leaf.shape, index) for a, leaf in shares]))
-            sample = IVP(ivp.ode, own, ivp.layout._replace(span=spans[index]))
+        for index, x in enumerate(self._states.split(backend.start, backend)):
+            sample = IVP(ivp.ode, backend_for(x), ivp.layout._replace(span=spans[index]))
+            atol = atol_of(index, atols, backend)
             try:
                 course = Course(solver, sample, replace(settings, atol=atol, event=event))
             except ValueError as error:
@@ -77,7 +78,7 @@ class _Batch:
                 raise
             self._courses.append(course)
         self._rounds = 0
-        self._part = list(range(count)), backend, ivp.kwargs
+        self._latest = list(range(count)), backend, ivp.kwargs
         """The samples of the latest call, with their backend and their kwargs."""
 
     def solve(self) -> tuple[State, Array]:
@@ -99,7 +100,7 @@ class _Batch:
 
         if recorder and recorder.save_times:
             saved = zip(*[course.saved_states() for course in courses], strict=True)
-            recorder.states = [self._joined(states) for states in saved]
+            recorder.states = [self._states.join(states) for states in saved]
         ivp.details = {
             "end": self._end_times(),
             "sample_calls": np.array([course.ivp.calls for course in courses]),
@@ -110,7 +111,7 @@ class _Batch:
         nodes = np.full((self._count, max(len(course.nodes) for course in courses)), np.nan)
         for row, course in zip(nodes, courses, strict=True):
             row[: len(course.nodes)] = course.nodes
-        return self._joined([course.x for course in courses]), nodes
+        return self._states.join([course.x for course in courses]), nodes
 
     def _answer(self, calls: Mapping[int, Call], model: Model | None) -> None:
         """One call of the model, for the samples that are not finished."""
@@ -118,7 +119,7 @@ class _Batch:
         is_checked = self._rounds == _CHECKED_ROUND and len(calls) > 1
         alone = self._last_alone(calls, model) if is_checked else None
         backend, raw, output = self._call(list(calls), list(calls.values()), model)
-        if self._on_host and any(map(wants_gradient, backend.split(output))):
+        if self._states.on_host and any(map(wants_gradient, backend.split(output))):
             raise GradientFound
         if self._rounds == 1:  # a course sees only its share, which is in the working dtype
             roundoff = model_roundoff(self._ivp.ode.model, backend, raw)
@@ -126,7 +127,7 @@ class _Batch:
                 course.known_roundoff = roundoff
         if alone:
             self._check_independent(alone, _copies(backend, output))
-        for call, share in zip(calls.values(), self._samples(output, backend), strict=True):
+        for call, share in zip(calls.values(), self._states.split(output, backend), strict=True):
             call.output = share
 
     def _last_alone(self, calls: Mapping[int, Call], model: Model | None) -> list[Array]:
@@ -157,10 +158,10 @@ class _Batch:
     ) -> tuple[Backend, State, State]:
         """The backend of a batch of these samples, and its output: raw, and accepted."""
         ivp, count = self._ivp, len(samples)
-        x = self._joined([call.x for call in calls])
-        if samples != self._part[0]:
-            self._part = samples, backend_for(self._backend.narrow(x)), self._conditions(samples)
-        (_, backend, kwargs), times = self._part, self._time_vector([call.t for call in calls])
+        x = self._states.join([call.x for call in calls])
+        if samples != self._latest[0]:
+            self._latest = samples, backend_for(self._backend.narrow(x)), self._kwargs.of(samples)
+        (_, backend, kwargs), times = self._latest, self._time_vector([call.t for call in calls])
         ivp.calls += 1
         try:
             raw = backend.call(model or ivp.ode.model_on(backend), x, times, kwargs)
@@ -187,40 +188,7 @@ class _Batch:
         if not any(reached):
             raise ValueError(f"t = {t} is outside the span that was solved, for every sample")
         each = zip(self._courses, curves, reached, strict=True)
-        return self._joined([curve(t) if has else c.unreached() for c, curve, has in each])
-
-    def _samples(self, x: State, backend: Backend) -> list[State]:
-        """Each sample, as a batch of one."""
-        arrays = backend.split(x)
-        if self._on_host:
-            arrays = [
-                _as_numpy(array, leaf) for array, leaf in zip(arrays, backend.leaves, strict=True)
-            ]
-        if backend.leaves[0] is backend:
-            return list(arrays[0][:, None])
-        samples = zip(*[list(array[:, None]) for array in arrays], strict=True)
-        return [backend.whole(backend.join(sample)) for sample in samples]
-
-    def _joined(self, states: Sequence[State]) -> State:
-        backend = self._backend
-        concatenate = np.concatenate if self._on_host else backend.xp.concatenate
-        if backend.leaves[0] is backend:
-            return backend.cast(concatenate(states), backend.working)
-        columns = zip(backend.leaves, zip(*map(backend.split, states), strict=True), strict=True)
-        return backend.join([leaf.cast(concatenate(each), leaf.working) for leaf, each in columns])
-
-    def _conditions(self, samples: list[int]) -> dict[str, Any]:
-        def take(place: str, value: Any) -> Any:
-            if place not in self._columns:
-                return value
-            if isinstance(value, list | tuple):
-                return type(value)(value[i] for i in samples)
-            return value[np.array(samples)]
-
-        return {
-            name: trees.map_named(take, value, name=name, is_leaf=_column_test(self._count))
-            for name, value in self._ivp.kwargs.items()
-        }
+        return self._states.join([curve(t) if has else c.unreached() for c, curve, has in each])
 
     def _end_times(self) -> Array:
         times = self._time_vector([course.nodes[-1] for course in self._courses])
@@ -257,47 +225,3 @@ def _one_value(event: Model, x: State, t: Time) -> Array:
             f"the shape {tuple(value.shape)}; keep a sample's own threshold in its state"
         )
     return value
-
-
-def _as_numpy(array: Array, leaf: Backend) -> Array:
-    host = to_host(array)
-    return host if leaf.is_double else host.astype(np.complex64 if leaf.is_complex else np.float32)
-
-
-def _share(atol: Array, shape: tuple[int, ...], index: int) -> Array:
-    return np.broadcast_to(atol, shape)[index : index + 1] if np.ndim(atol) else atol
-
-
-def _spans(span: Any, count: int) -> list[Any]:
-    """Each end is a number, or has one entry a sample."""
-    if span is None:
-        return [span] * count
-    if _shape(span)[:1] != (2,):
-        raise ValueError("span must be a pair (start, end), each a number or one for each sample")
-    ends = []
-    for end in span:
-        if (shape := _shape(end)) not in ((), (count,)):
-            raise ValueError(f"an end of span has shape {shape}; give one time, or {count}")
-        ends.append(list(end) if shape else [end] * count)
-    return list(zip(*ends, strict=True))
-
-
-def _shape(value: Any) -> tuple[int, ...]:
-    return (len(value),) if isinstance(value, list | tuple) else tuple(getattr(value, "shape", ()))
-
-
-def _column_test(count: int) -> Any:
-    return lambda node: is_column(node, count)
-
-
-def _columns(kwargs: Mapping[str, Any], chosen: Any, count: int) -> set[str]:
-    """The places in kwargs that have one entry a sample: all that are as long as the batch."""
-    names = list(kwargs) if chosen is True else [chosen] if isinstance(chosen, str) else chosen
-    if unknown := [name for name in names if name not in kwargs]:
-        raise ValueError(f"per_sample names {unknown[0]!r}, which is not in kwargs")
-    return {
-        place
-        for name in names
-        for place, value in trees.named_leaves(kwargs[name], name, _column_test(count)).items()
-        if _shape(value)[:1] == (count,)
-    }

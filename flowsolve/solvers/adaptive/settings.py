@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, fields
 
 from flowsolve.arrays.aliases import Array, Model, State
 from flowsolve.checks import positive_number, whole_number
@@ -21,13 +20,11 @@ class Settings:
     dense: bool = False
     adjoint: Iterable[Array] | bool | None = None
 
-    NAMES: ClassVar[tuple[str, ...]]
-
     @classmethod
     def read(cls, ivp: IVP) -> "Settings":
         """None stands for the default."""
-        steps, times, grid = ivp.layout[:3]
-        if not (steps is None and times is None and grid is None):
+        layout = ivp.layout
+        if not (layout.steps is None and layout.times is None and layout.grid is None):
             raise ValueError(
                 "an adaptive solver chooses its own steps: leave out steps=, times= and grid=, "
                 "and use rtol=, span= and save_at="
@@ -35,7 +32,7 @@ class Settings:
         given = {
             name: value
             for name, value in ivp.options.items()
-            if name in cls.NAMES and value is not None and value is not False
+            if name in OPTIONS and value is not None and value is not False
         }
         for name, harmless in (("rtol", 0), ("max_step", math.inf), ("first_step", None)):
             if name in given and given[name] != harmless:
@@ -47,4 +44,4 @@ class Settings:
         return cls(**given)
 
 
-Settings.NAMES = Settings.__match_args__
+OPTIONS = tuple(field.name for field in fields(Settings))

@@ -7,18 +7,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from flowsolve.arrays.aliases import Array, DType, Model, Span, State
+from flowsolve.arrays.aliases import Array, Span, State
 from flowsolve.arrays.backends import Backend
 from flowsolve.arrays.host import to_host
 from flowsolve.checks import positive_number, refuse_gradient
 from flowsolve.solvers.adaptive.calls import Call
+from flowsolve.solvers.adaptive.roundoff import find_roundoff
 
 if TYPE_CHECKING:
     from flowsolve.solvers.adaptive.course import Course
-
-_HALF_ROUNDOFFS = {"bfloat16": 2.0**-8, "float16": 2.0**-11}
-_ENOUGH_VALUES = 8
-"""So many different values with few bits are no accident."""
 
 
 class Tolerance:
@@ -84,11 +81,11 @@ def choose_tolerance(
 ) -> Generator[Call, None, Tolerance]:
     """Fill in the defaults, from the state's size and from the precision of the first output."""
     solver, backend, rtol = course.solver, course.backend, course.settings.rtol
-    noise = 0.0 if rtol is not None else (yield from _noise(course, opening, span))
+    noise = 0.0 if rtol is not None else (yield from find_roundoff(course, opening, span))
     # Below the state's own round-off, shorter steps only add more of it.
     roundoff = 2.0**-53 if any(leaf.is_double for leaf in backend.leaves) else 2.0**-24
     rtol = solver.default_rtol(noise) if rtol is None else rtol
-    relative = max(rtol or solver.default_rtol(), roundoff)
+    relative = max(rtol or solver.default_rtol(), roundoff)  # rtol=0 would give an atol of 0
     rtol = max(rtol, roundoff)
     atols = list(course.atols)
     if all(atol is not None for atol in atols):
@@ -133,59 +130,3 @@ def _atol_for(share: float, sizes: Array, leaf: Backend) -> Array:
     if atol.min() == atol.max():
         return float(atol.min())
     return atol.reshape(-1, *[1] * (len(leaf.shape) - 1))
-
-
-def _noise(course: "Course", opening: Call, span: Span) -> Generator[Call, None, float]:
-    """The relative round-off of a model in half precision, and else 0.
-
-    The state's dtype tells, or the output's, or the model itself. An output that was widened
-    still shows its few bits. As round numbers do so too, a call at an odd place has to agree, in
-    entries that are not constants.
-    """
-    backend = course.backend
-    if known := course.known_roundoff or model_roundoff(
-        course.ivp.ode.model, backend, opening.output
-    ):
-        return known
-    first = leading_values(backend, opening.output)
-    if not (seen := visible_roundoff(first)):
-        return 0.0
-    nearby = backend.combine(((0, 1 + math.pi / 1e2),), [opening.x])
-    yield (probe := course.caller.ask(nearby, span[0] + math.e / 1e2 * (span[1] - span[0])))
-    second = leading_values(backend, probe.output)
-    return min(seen, visible_roundoff(second[second != first]))
-
-
-def model_roundoff(model: Model, backend: Backend, output: State) -> float:
-    """What the dtypes tell."""
-    dtypes = {getattr(each, "dtype", None) for each in (*backend.leaves, *backend.split(output))}
-    dtypes.add(getattr(model, "compute_dtype", None) or _matrix_dtype(model, backend))
-    names = str([getattr(dtype, "type", dtype) for dtype in dtypes])  # NumPy's own name is slow
-    return next((unit for name, unit in _HALF_ROUNDOFFS.items() if name in names), 0.0)
-
-
-def _matrix_dtype(model: Model, backend: Backend) -> DType:
-    """That in which a torch module multiplies by its largest matrix."""
-    if backend.library != "torch" or not isinstance(model, backend.xp.nn.Module):
-        return None
-    torch, matrices = backend.xp, [each for each in model.parameters() if each.ndim > 1]
-    if (largest := max(matrices, key=torch.numel, default=None)) is None:
-        return None
-    is_cast = largest.dtype is torch.float32 and torch.is_autocast_enabled(largest.device.type)
-    return torch.get_autocast_dtype(largest.device.type) if is_cast else largest.dtype
-
-
-def leading_values(backend: Backend, output: State) -> Array:
-    leaf, array = backend.leaves[0], backend.split(backend.accept(output))[0]
-    if math.prod(leaf.shape) < _ENOUGH_VALUES:
-        return np.empty(0)
-    return np.real(leaf.xp.reshape(leaf.detach(array), (-1,))[:256].tolist())
-
-
-def visible_roundoff(values: Array) -> float:
-    """What the few bits of widened values tell."""
-    if len(values) < _ENOUGH_VALUES or (values == values.round()).all():
-        return 0.0
-    mantissas = np.frexp(values)[0]
-    unit = next((unit for unit in _HALF_ROUNDOFFS.values() if not (mantissas % unit).any()), 0.0)
-    return unit if unit and len(np.unique(values)) >= _ENOUGH_VALUES else 0.0
