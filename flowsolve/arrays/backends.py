@@ -59,7 +59,7 @@ class Backend:
     """What converted constants may be cached under; None while tracing."""
 
     def __init__(self, x: State) -> None:
-        if isinstance(x, list) and x and hasattr(x[0], "requires_grad"):
+        if isinstance(x, list) and x and (hasattr(x[0], "requires_grad") or wants_gradient(x[0])):
             raise TypeError("a list is one array; pass several tensors as a tuple, or stack them")
         x = np.asarray(x)
         if x.dtype.kind not in "biufc":
@@ -139,6 +139,11 @@ class Backend:
             return output
         if isinstance(output, list) and any(map(wants_gradient, output)):
             raise TypeError(f"the {source} returned a list of arrays with gradients; stack them")
+        if self.xp is np and wants_gradient(output):
+            raise TypeError(
+                f"the {source}'s output is traced or has a gradient, which a number or a NumPy "
+                "state cannot carry; pass the state as a torch or JAX array"
+            )
         is_numbers = isinstance(output, tuple) and all(isinstance(each, Number) for each in output)
         if isinstance(output, list) or is_numbers:
             output = np.asarray(output)

@@ -9,7 +9,7 @@ import numpy as np
 
 from flowsolve.arrays.aliases import Array, DType, Model, State, Time
 from flowsolve.arrays.backends import Backend, Mean, Operands, Terms
-from flowsolve.arrays.operators import Matrix, Weight, apply
+from flowsolve.arrays.operators import Matrix, Sparse, Weight, apply
 
 
 class TorchBackend(Backend):
@@ -118,7 +118,7 @@ class TorchBackend(Backend):
         total, owned = None, False  # whether `total` is new memory
         for index, weight in terms:
             if type(weight) is not float:
-                term = self._apply(weight, values[index])
+                term = self.apply(weight, values[index])
                 total = term if total is None else total + term
             elif total is None:
                 if weight == 1.0:
@@ -134,10 +134,12 @@ class TorchBackend(Backend):
             owned = True
         return total if owned else values[index].clone()
 
-    def _apply(self, weight: Weight, x: State) -> State:
-        if type(weight) is not Matrix:
+    def apply(self, weight: Weight, x: State) -> State:
+        if type(weight) is not Matrix and type(weight) is not Sparse:
             return weight * x
-        with self.xp.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
+        if x.is_meta or not self.xp.is_autocast_enabled(self.device.type):
+            return apply(weight, x)
+        with self.xp.autocast(self.device.type, enabled=False):
             return apply(weight, x)
 
     def generator(self, rng: Any) -> Any:

@@ -10,6 +10,7 @@ from flowsolve.arrays.dispatch import backend_for
 from flowsolve.checks import finite_numbers, refuse_gradient
 from flowsolve.equations.frames import DATA, NOISE, Form, Frame, PlainFrame
 from flowsolve.equations.propagators import ConstantGreen, Green
+from flowsolve.equations.records import Record, schedule_of
 from flowsolve.equations.schedules import RF, Schedule
 
 _LARGEST_GAIN = 1000  # from an error in the output to one in the predicted data
@@ -82,6 +83,15 @@ class ODE:
         """The frame for a solver that chooses its steps, on a span around t."""
         return self.straight_frame()
 
+    def check_record(self, record: Record) -> None:
+        """Refuse a network that training left on another path than this ODE assumes."""
+        if "prediction" in record:
+            raise ValueError(
+                f"this network was trained to predict {record['prediction']!r} on the schedule "
+                f"{schedule_of(record).name!r}, but a bare model counts as a rectified flow's "
+                "velocity; use ft.wrap(net)"
+            )
+
     def check_form(self, form: Form) -> None:
         """Refuse a plan whose rows want what the model's output cannot be turned into."""
 
@@ -113,9 +123,13 @@ class ODE:
         raise ValueError(f"{self.schedule} is singular at t = {t} for {self.prediction} prediction")
 
     def magnifies_errors(self, t: float) -> bool:
-        """Whether the output says next to nothing about the data, as noise does at pure noise."""
-        conversion = self.conversion(DATA, t)
-        return conversion is None or abs(conversion[1]) > _LARGEST_GAIN
+        """Whether the output says next to nothing about the data, as noise does at pure noise.
+
+        That takes a small alpha. Where the gain comes from a large sigma, a later time would
+        expect a smaller state.
+        """
+        conversion, sigma = self.conversion(DATA, t), self.schedule.scales(t)[1]
+        return conversion is None or abs(conversion[1]) > _LARGEST_GAIN * max(sigma, 1) ** 2
 
     def data_weights(self, t: float) -> tuple[float, float] | None:
         """(c, d) for the predicted data; None if the model predicts none."""

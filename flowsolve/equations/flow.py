@@ -50,6 +50,8 @@ class FlowODE(ODE):
     ) -> None:
         super().__init__(model)
         record = record_of(model) if schedule is None or prediction is None else Record()
+        settings = ("schedule", schedule), ("prediction", prediction)
+        self._recorded = [(name, record.get(name)) for name, given in settings if given is None]
         self.schedule = schedule_of(record) if schedule is None else SCHEDULES.resolve(schedule)
         prediction = record.get("prediction", "velocity") if prediction is None else prediction
         self.prediction = one_of("prediction", prediction, PREDICTIONS)
@@ -73,6 +75,14 @@ class FlowODE(ODE):
 
     def cache_key(self) -> Hashable:
         return self.schedule.cache_key(), self.prediction, self.shift
+
+    def check_record(self, record: Record) -> None:
+        for name, recorded in self._recorded:
+            if record.get(name) != recorded:
+                raise ValueError(
+                    f"the network was trained or loaded with another {name} after this ODE was "
+                    "made; call ft.wrap(net) or fs.FlowODE again"
+                )
 
     def choose_span(self, span: Times | None) -> Span:
         ends = super().choose_span(span)

@@ -29,6 +29,7 @@ from flowsolve.equations.base import ODE
 from flowsolve.equations.breaks import Breaks
 from flowsolve.equations.frames import DeferredFrame, Form, Frame
 from flowsolve.equations.propagators import ConstantGreen, Green, VaryingGreen
+from flowsolve.equations.records import Record
 
 _MAX_VARYING_ROWS = 700  # the propagator of an A(t) solves dense systems of seven times as many
 _MAX_TINY_ROWS = 32  # a dense product costs less than a call to a sparse one, at any stiffness
@@ -95,6 +96,9 @@ class LinearODE(ODE):
         if wants_gradient(entries(A)) or (is_too_large and not self._is_constant):
             return self.straight_frame()
         return Frame(self.green(), "forcing", shares_steps=False)
+
+    def check_record(self, record: Record) -> None:
+        """b may be any network."""
 
     def check_form(self, form: Form) -> None:
         if isinstance(form, tuple):

@@ -3,12 +3,14 @@
 import math
 from bisect import bisect
 from collections.abc import Callable, Hashable
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from flowsolve.arrays.aliases import Array, Time
+from flowsolve.arrays.host import untraced
 from flowsolve.checks import finite_numbers, one_of, positive_number, refuse_gradient
 from flowsolve.registry import Registry
 
@@ -30,10 +32,10 @@ class Schedule:
         *,
         name: str = "custom",
     ) -> None:
-        self.alpha, self.sigma, self.name = alpha, sigma, name
-        self._d_alpha, self._d_sigma = d_alpha, d_sigma
+        self.alpha, self.sigma, self.name = _never_traced(alpha), _never_traced(sigma), name
+        self._d_alpha, self._d_sigma = (d and _never_traced(d) for d in (d_alpha, d_sigma))
         self._identity: Hashable = (alpha, sigma, d_alpha, d_sigma)
-        refuse_gradient("a schedule", alpha(0.5), sigma(0.5))
+        refuse_gradient("a schedule", self.alpha(0.5), self.sigma(0.5))
         previous = -1.0
         for t in (i / 16 for i in range(17)):
             a, s = self.scales(t)
@@ -46,9 +48,9 @@ class Schedule:
             previous = a / (a + s)
 
     def scales(self, t: float) -> tuple[float, float]:
-        """(alpha, sigma) as floats. Round-off such as cos(pi / 2) counts as zero."""
+        """(alpha, sigma) as floats. Round-off counts as zero: cos(pi / 2) is -4e-8 in float32."""
         alpha, sigma = float(self.alpha(t)), float(self.sigma(t))
-        return (0.0 if abs(alpha) < 1e-15 else alpha), (0.0 if abs(sigma) < 1e-15 else sigma)
+        return (0.0 if -1e-6 < alpha < 1e-15 else alpha), (0.0 if -1e-6 < sigma < 1e-15 else sigma)
 
     def rates(self, t: float) -> tuple[float, float]:
         """The derivatives of (alpha, sigma); NaN where one is unbounded."""
@@ -64,7 +66,7 @@ class Schedule:
     def time_at(self, log_snr: float) -> float:
         """The inverse of `log_snr`, held to [0, 1]."""
         signal, noise = _logistic(log_snr), _logistic(-log_snr)
-        return _root(lambda t: float(self.alpha(t) * noise - self.sigma(t) * signal))
+        return _root(lambda t: float(self.alpha(t)) * noise - float(self.sigma(t)) * signal)
 
     @property
     def fingerprint(self) -> tuple[float, ...]:
@@ -250,6 +252,16 @@ class _Table:
         return 1 - (index + s) / self.count
 
 
+def _never_traced(curve: Curve) -> Curve:
+    """Under `jax.jit`, a function that is written with jax.numpy is traced even on a float."""
+    return curve if isinstance(_untraced(curve, 0.5), float) else partial(_untraced, curve)
+
+
+def _untraced(curve: Curve, t: Time) -> Time:
+    with untraced():
+        return curve(t)
+
+
 def _namespace(t: Time) -> Any:
     if isinstance(t, (float, int)):
         return math
@@ -279,13 +291,16 @@ def _slope(curve: Curve, derivative: Curve | None, t: float) -> float:
                 return float(derivative(t))
         except ZeroDivisionError:
             return math.nan
+
+    def chord(start: float, end: float) -> float:
+        return (float(curve(end)) - float(curve(start))) / (end - start)
+
     room = min(t, 1 - t)
     if room > 1e-10:
         h = 2.0 ** math.floor(math.log2(min(5e-4, room / 100)))
-        near, far = curve(t + h) - curve(t - h), curve(t + 2 * h) - curve(t - 2 * h)
-        return float(8 * near - far) / (12 * h)
+        return (4 * chord(t - h, t + h) - chord(t - 2 * h, t + 2 * h)) / 3
     h = math.copysign(2.0**-18, 0.5 - t)
-    near, far = (float(curve(t + k * h) - curve(t)) / (k * h) for k in (1, 2))
+    near, far = chord(t, t + h), chord(t, t + 2 * h)
     return 2 * near - far if abs(near - far) < 1e-2 * (1e-2 + abs(near)) else math.nan
 
 

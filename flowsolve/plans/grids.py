@@ -110,7 +110,8 @@ class Beta:
         if schedule.scales(0.0)[0] == 0 and schedule.last_time == 1:
             return [span[0], *(ends[1] + (ends[0] - ends[1]) * shares), span[1]]
         high, low = (math.exp(-schedule.log_snr(t)) for t in ends)
-        ratios = low + (min(high, 2.0**12) - low) * shares  # diffusers' bound at zero terminal SNR
+        bound = max(2.0**12, 10 * low)  # diffusers' at zero terminal SNR
+        ratios = low + (min(high, bound) - low) * shares
         return [span[0], *(schedule.time_at(-math.log(r)) for r in ratios), span[1]]
 
 

@@ -11,7 +11,7 @@ from flowsolve.arrays.aliases import Model, Span, State
 from flowsolve.arrays.host import untraced
 from flowsolve.checks import finite_numbers
 from flowsolve.equations.base import ODE
-from flowsolve.equations.breaks import Breaks
+from flowsolve.equations.breaks import NO_BREAKS, Breaks
 from flowsolve.equations.propagators import Green
 from flowsolve.plans import cache, plan_format
 from flowsolve.plans.ivp import IVP
@@ -87,6 +87,7 @@ class Plan(PlannedSolver):
     report: Report | None = None
     green: Green | None = None
     """The Green's function of the `LinearODE` whose A the weights hold, if any."""
+    breaks: Breaks = NO_BREAKS
 
     @property
     def steps(self) -> int:
@@ -115,9 +116,13 @@ class Plan(PlannedSolver):
     def check_ode(self, ode: ODE) -> None:
         """Refuse an ODE that the weights were not made for."""
         if self.green is not None and self.green != ode.green():
-            raise ValueError("this plan's weights hold another A; make a plan for this ODE")
+            raise ValueError(
+                "this plan's weights hold another A, or another LinearODE's A(t); make a plan for "
+                "this ODE"
+            )
         if self.rows:
             ode.check_form(self.rows[0].form)
+        ode.choose_span(self.span)
         check_schedule("plan", self.schedule, self.fingerprint, ode)
 
     def _check_setting(self, ode: ODE) -> None:
@@ -204,7 +209,13 @@ def _in_sequence(plans: Sequence[Plan], breaks: Breaks) -> Plan:
     first, rows = plans[0], [row for plan in plans for row in plan.rows]
     green = first.green and first.green.pinned(times)
     return replace(
-        first, times=tuple(times), query_times=tuple(queries), rows=tuple(rows), green=green
+        first,
+        times=tuple(times),
+        query_times=tuple(queries),
+        rows=tuple(rows),
+        convergence_order=max(plan.convergence_order for plan in plans),
+        green=green,
+        breaks=breaks,
     )
 
 

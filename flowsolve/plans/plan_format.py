@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from flowsolve.checks import finite_numbers, whole_number
+from flowsolve.equations.breaks import Breaks
 from flowsolve.files import write_atomically
 from flowsolve.plans.grids import checked_times
 from flowsolve.plans.report import Report
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from flowsolve.plans.plan import Plan
 
 FORMAT, VERSION = "flowsolve-plan", 2
-"""Version 2 adds `noise` and the report's `scope`. A plan with neither is written as version 1."""
+"""Version 2 adds `noise`, `breaks` and the report's `scope`. A plan with none is written as 1."""
 MAX_BYTES = 64 * 2**20
 T = TypeVar("T")
 
@@ -38,7 +39,9 @@ def encode(plan: Plan) -> dict[str, Any]:
         "report": plan.report and plan.report.to_dict(),
         "rows": [{"form": row.form, "next": row.next, "reached": row.reached} for row in plan.rows],
     }
-    if any(row.noise for row in plan.rows) or (plan.report and plan.report.scope):
+    if plan.breaks.times:
+        content["breaks"] = plan.breaks.times
+    if plan.breaks.times or any(row.noise for row in plan.rows) or getattr(plan.report, "scope", 0):
         content.update(version=2, noise=[row.noise for row in plan.rows])
     return sealed(content)
 
@@ -105,6 +108,7 @@ def _read(document: Mapping[str, Any], kind: type[Plan]) -> Plan:
         document["schedule"],
         finite_numbers("fingerprint", document["fingerprint"]),
         report and Report.from_dict(report),
+        breaks=Breaks.read(document.get("breaks")),
     )
 
 

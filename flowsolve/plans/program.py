@@ -31,6 +31,8 @@ class Instruction(NamedTuple):
 
 DRAW = 0
 """The tape's first place, which no lag reaches."""
+_SHORT_OF_ONE = 1 - 2.0**-24
+"""The last float32 before 1. A later time would round to the data's end, where sigma is 0."""
 
 
 class Program:
@@ -38,7 +40,7 @@ class Program:
 
     def __init__(self, plan: "Plan", ode: ODE) -> None:
         plan.check_ode(ode)
-        self.nodes, self.order = plan.times, plan.convergence_order
+        self.nodes, self.order, self.breaks = plan.times, plan.convergence_order, plan.breaks
         self.wants_forcing = plan.green is not None
         """Whether the weights hold A, so that the rows take b and not the whole velocity."""
         self.query_times = list(plan.query_times)
@@ -56,6 +58,9 @@ class Program:
                 t = min(max(self.query_times[call], 0.0), 1.0)
                 self.query_times[call], c, d = ode.query(row.form, t, _step_near(plan.times, t))
                 self._conversions.append((c, d))
+        self._single_times = self.query_times
+        if ode.kind == "flow" and max(self.query_times, default=0) > _SHORT_OF_ONE:
+            self._single_times = [t if t == 1 else min(t, _SHORT_OF_ONE) for t in self.query_times]
         self.instructions = self._bound(is_recorded=False)
 
     def _bound(self, *, is_recorded: bool) -> list[Instruction]:
@@ -99,10 +104,12 @@ class Program:
         maps = self._modes.into, self._modes.back
         return self._once("basis", backend, lambda: [((0, backend.constant(m)),) for m in maps])
 
-    def times_on(self, backend: Backend) -> Sequence[Time]:
-        return backend.unpack_times(
-            self._once("times", backend, lambda: backend.pack_times(self.query_times))
-        )
+    def times_on(self, backend: Backend, *, as_floats: bool) -> Sequence[Time]:
+        """The query times as the model receives them."""
+        times = self.query_times if backend.is_double else self._single_times
+        if as_floats:
+            return times
+        return backend.unpack_times(self._once("times", backend, lambda: backend.pack_times(times)))
 
     def _once(self, name: Hashable, backend: Backend, make: Callable[[], T]) -> T:
         """Constants are copied to a device on first use only, so a later solve can be captured."""

@@ -38,6 +38,19 @@ class Recorder:
         self.index = 0
         self._bar: Any = None
 
+    def snap_to(self, nodes: Sequence[float], roundoff: float) -> None:
+        """A save time that is a node but for this relative round-off becomes that node."""
+        if not self.save_times:
+            return
+        rising, slack = sorted(nodes), roundoff * max(abs(nodes[0]), abs(nodes[-1]))
+
+        def snapped(t: float) -> float:
+            after = bisect(rising, t)
+            node = min(rising[max(after - 1, 0) : after + 1], key=lambda node: abs(node - t))
+            return node if abs(node - t) <= slack else t
+
+        self.save_times = tuple(map(snapped, self.save_times))
+
     def begin(
         self, ode: ODE, nodes: Sequence[float], order: int | None, breaks: Breaks = NO_BREAKS
     ) -> list[int]:

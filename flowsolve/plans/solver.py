@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 from flowsolve.arrays.aliases import State
 from flowsolve.equations.base import ODE
-from flowsolve.equations.records import record_of, schedule_of
+from flowsolve.equations.records import record_of
 from flowsolve.plans import cache
 from flowsolve.plans.grids import Grid, uniform
 from flowsolve.plans.ivp import IVP
@@ -88,12 +88,7 @@ def choose_solver(ode: ODE, solver: str | Solver | None, eta: Eta = 0.0) -> Solv
     if eta:
         return choose_solver(ode, solver).with_noise(eta)
     record = record_of(ode.model)
-    if "prediction" in record and ode.kind == "bare":
-        raise ValueError(
-            f"this network was trained to predict {record['prediction']!r} on the schedule "
-            f"{schedule_of(record).name!r}, but a bare model counts as a rectified flow's "
-            "velocity; use ft.wrap(net)"
-        )
+    ode.check_record(record)
     if (steps := record.get("sample_steps")) is None:
         return SOLVERS.resolve("default" if solver is None else solver)
     euler, key = SOLVERS.resolve("euler"), ("student", steps)

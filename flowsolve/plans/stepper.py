@@ -178,6 +178,10 @@ class Stepper:
     def _begin(self, ivp: IVP, program: Program) -> None:
         if program.report:
             program.report.check_shape(ivp.backend.shape)
+        if program.breaks.times:  # a plan brings its own
+            ivp.layout = ivp.layout._replace(breaks=program.breaks)
+        if ivp.recorder:  # a noisy path has only its nodes, which may be named in float32
+            ivp.recorder.snap_to(program.nodes, 2e-7 if program.is_noisy else 5e-16)
         # No polynomial in t follows a stiff A, so its saved states are stepped to from a node.
         before = ivp.begin(program.nodes, 0 if program.wants_forcing else program.order)
         self._ivp, self._backend = ivp, ivp.backend
@@ -203,8 +207,7 @@ class Stepper:
         backend = self._backend
         self._program = program
         self._instructions = program.instructions_on(backend, is_recorded=bool(self._recorder))
-        as_floats = takes_float_time(self._ivp.ode.model)
-        self._times = program.query_times if as_floats else program.times_on(backend)
+        self._times = program.times_on(backend, as_floats=takes_float_time(self._ivp.ode.model))
         self._call, self._count = 0, len(program.query_times)
         self._tape: list[State] = [None]
         self._basis = basis = program.basis_on(backend)

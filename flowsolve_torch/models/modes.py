@@ -64,9 +64,15 @@ def evaluate_in_backward(net: nn.Module, output: Tensor) -> None:
 class NoGradient(torch.autograd.Function):
     """Ties an unrecorded output to its input, so that `backward` fails and does not mislead."""
 
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, output: Tensor) -> Tensor:
+    def forward(x: Tensor, output: Tensor) -> Tensor:
         return output.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        """Its presence lets `torch.func` reach `backward`."""
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:

@@ -70,9 +70,9 @@ def wrap(
     """
     _check_network(net)
     clock, record = read_clock(clock), record_of(net)
-    prediction = record.get("prediction", "velocity") if prediction is None else prediction
+    predicts = record.get("prediction", "velocity") if prediction is None else prediction
     uncond = uncond_of(record) if uncond is None else uncond
-    output = OutputFormat(prediction, is_reversed=falls(clock))
+    output = OutputFormat(predicts, is_reversed=falls(clock))
     guide = Guidance(Mixing(guidance, rescale, rule), uncond, interval, shared)
     model = WrappedNetwork(net, clock, output, guide, grad)
     return FlowODE(model, schedule, prediction, shift=shift, project=project)

@@ -10,7 +10,7 @@ from flowsolve.plans.solver import Eta, Solver
 from flowsolve.solvers.default.flows import FlowRule
 from flowsolve.solvers.default.matched import VarianceMatched
 from flowsolve.solvers.default.plain import PlainRule
-from flowsolve.solvers.unipc import UniPC
+from flowsolve.solvers.unipc import DDIM, UniPC
 
 _RULES: dict[str, PlannedSolver] = {"flow": FlowRule(), "bare": PlainRule(), "linear": UniPC(3)}
 
@@ -27,4 +27,7 @@ class Default(PlannedSolver):
         return VarianceMatched(eta)
 
     def plan(self, ode: ODE, times: Sequence[float]) -> Plan:
+        if len(times) == 2 and ode.kind == "flow" and ode.magnifies_errors(times[0]):
+            # A lone step is DDIM in every form, but only the data form bears a late call.
+            return DDIM.plan(ode, times)
         return _RULES[ode.kind].plan(ode, times)

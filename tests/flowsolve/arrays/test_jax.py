@@ -46,3 +46,17 @@ def test_a_traced_span_or_A_is_refused():
         jax.grad(lambda T: fs.solve(lambda x, t: -x, jnp.ones(()), steps=2, span=(0, T)).x)(0.5)
     with pytest.raises(ValueError, match="A is traced"):
         jax.grad(lambda a: fs.solve(fs.LinearODE(lambda t: a * t), jnp.ones(()), steps=2).x)(0.5)
+
+
+def test_a_schedule_in_jax_numpy():
+    def run(x):
+        trig = fs.Schedule(lambda t: jnp.sin(jnp.pi / 2 * t), lambda t: jnp.cos(jnp.pi / 2 * t))
+        ode = fs.FlowODE(lambda x, t: 0 * x, trig, "velocity", project=lambda data, t: data)
+        return fs.solve(ode, x, times=np.linspace(0, 1, 9), solver="heun", save_at=[0.3]).trajectory
+
+    assert float(jax.jit(run)(2.0)[0]) == pytest.approx(2, rel=1e-2)
+
+
+def test_a_gradient_needs_a_jax_state():
+    with pytest.raises(TypeError, match="pass the state as a torch or JAX array"):
+        jax.grad(lambda rate: fs.solve(lambda x, t: rate * x, 1.0, steps=2).x)(1.0)

@@ -9,6 +9,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import sparse
 from scipy.integrate import solve_ivp
 from scipy.linalg import expm
 
@@ -281,3 +282,16 @@ def test_a_larger_varying_matrix_with_a_forcing_term(stiffness):
     truth = tight(lambda t, x: x @ A(t).T + t, np.ones(9), (0, 1))
     end = fs.solve(fs.LinearODE(A, lambda x, t: t + 0 * x), np.ones(9), solver="etdrk4", steps=2).x
     np.testing.assert_allclose(end, truth, atol=1e-9)
+
+
+@pytest.mark.parametrize("solver", ["rk4", "default"])
+@pytest.mark.parametrize("kind", [np.asarray, sparse.csr_array])
+def test_autocast_does_not_round_A(kind, solver):
+    ode, x = fs.LinearODE(kind(np.eye(40, k=1) / 3 - np.eye(40))), torch.linspace(0, 1, 40)
+    with torch.autocast("cpu", torch.bfloat16):
+        end = fs.solve(ode, x, solver=solver, steps=2).x
+    assert torch.equal(end, fs.solve(ode, x, solver=solver, steps=2).x)
+
+
+def test_a_saved_time_that_is_a_node_but_for_round_off_is_free():
+    assert fs.solve(fs.LinearODE(-1.0), 1.0, steps=10, save_at=[0.3, 0.7]).calls == 10

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import flowsolve as fs
+import flowsolve_torch as ft
 from flowsolve.equations.records import BUFFER
 from tests.gaussian import exact, flow
 
@@ -30,3 +31,15 @@ def test_a_flow_reads_the_record_unless_it_is_told():
 def test_the_bare_network_is_refused(options):
     with pytest.raises(ValueError, match=r"'noise' on the schedule 'vp linear'.*ft\.wrap\(net\)"):
         fs.solve(Recorded(), torch.ones(1), **options)
+
+
+@pytest.mark.parametrize("make", [fs.FlowODE, ft.wrap])
+def test_an_ode_that_was_made_before_training_is_refused(make):
+    net = Recorded()
+    record = getattr(net, BUFFER)
+    setattr(net, BUFFER, None)
+    early, told = make(net), make(net, schedule="vp", prediction="noise")
+    setattr(net, BUFFER, record)
+    with pytest.raises(ValueError, match="another schedule after this ODE was made"):
+        fs.solve(early, torch.ones(1), steps=5)
+    assert fs.solve(told, torch.ones(1), steps=20).x == pytest.approx(exact(fs.VP()), rel=1e-2)

@@ -1,7 +1,9 @@
 import itertools
 import math
 
+import numpy as np
 import pytest
+import torch
 
 import flowsolve as fs
 from tests.gaussian import PREDICTIONS, SCHEDULES, Spy, exact, flow, velocity
@@ -88,3 +90,42 @@ def test_the_model_is_moved_off_the_node_only_where_it_cannot_tell():
     spy = Spy(flow(prediction="noise").model)
     fs.solve(fs.FlowODE(spy, prediction="noise"), 1.0, solver="ddim", steps=4)
     assert spy.times == [0.025, 0.25, 0.5, 0.75]
+
+
+@pytest.mark.parametrize("solver", ["default", "ddim", "unipc"])
+@pytest.mark.parametrize(("prediction", "highest"), [("score", 50), ("noise", 1348)])
+def test_an_exploding_schedule_is_asked_at_its_start(solver, prediction, highest):
+    """Its gain is large there, but any later time has another sigma."""
+    schedule = fs.Schedule(lambda t: 1.0, lambda t: 0.01 * (highest / 0.01) ** (1 - t))
+    ends = [
+        fs.solve(flow(schedule, each), 1.0, solver=solver, steps=10).x
+        for each in (prediction, "data")
+    ]
+    assert ends[0] == pytest.approx(ends[1], rel=1e-9)
+
+
+@pytest.mark.parametrize("name", ["rf", "cosine"])
+def test_a_lone_step_of_a_noise_model_gives_its_predicted_data(name):
+    schedule = SCHEDULES[name]
+
+    def noise(x, t):  # all data lies at 2
+        alpha, sigma = schedule.scales(t)
+        return (x - 2 * alpha) / sigma
+
+    assert fs.solve(fs.FlowODE(noise, schedule, "noise", shift=8), 1.0, steps=1).x == (
+        pytest.approx(2)
+    )
+
+
+@pytest.mark.parametrize("x", [torch.ones(2), np.ones(2, np.float32)])
+def test_no_time_rounds_to_the_data_in_float32(x):
+    times, ideal = [0, 0.5, 1 - 1e-9, 1], flow(fs.VP(), "noise").model
+
+    def score(x, t):
+        return -ideal(x, t) / fs.VP().sigma(float(np.float32(t)))
+
+    ends = [
+        fs.solve(fs.FlowODE(score, "vp", "score"), x, times=each, solver="ddim").x[0]
+        for each in (times, [0, 0.5, 1])
+    ]
+    assert float(ends[0]) == pytest.approx(float(ends[1]), rel=1e-3)

@@ -77,3 +77,16 @@ def test_a_propagator_takes_breaks():
     G = turned(0.5999) @ np.array([[1, 1], [0, 1]]) @ turned(0.4)
     np.testing.assert_allclose(ode.propagator(1, 0, breaks=breaks), G, atol=1e-9)
     np.testing.assert_allclose(ode.propagate(G[:, 0], 0, 1, breaks=breaks), [1, 0], atol=1e-9)
+
+
+@pytest.mark.parametrize("kind", ["bare", "linear"])
+def test_a_plan_keeps_its_breaks_for_saved_times(kind):
+    def turn(x, t):
+        return 1.0 if t > 0.5 else -1.0
+
+    ode = turn if kind == "bare" else fs.LinearODE(0.0, turn)
+    plan = fs.make_plan(ode, steps=10, breaks=[0.5])
+    if kind == "bare":
+        plan = fs.Plan.from_dict(plan.to_dict())
+    saved = fs.solve(ode, 0.0, solver=plan, save_at=[0.47, 0.53]).trajectory
+    assert saved == pytest.approx([-0.47, -0.47], abs=1e-12)

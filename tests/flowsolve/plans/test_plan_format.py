@@ -87,3 +87,9 @@ def test_saving_overwrites_only_when_asked(tmp_path):
     plan.save(path, overwrite=True)
     assert fs.Plan.load(path) == plan
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_plan_beyond_a_flows_times_is_refused():
+    plan = fs.make_plan(lambda x, t: x, steps=4, span=(0, 10))
+    with pytest.raises(ValueError, match=r"must lie in \[0, 1\]"):
+        fs.solve(fs.FlowODE(lambda x, t: x, prediction="data"), 1.0, solver=plan)

@@ -168,3 +168,10 @@ def test_a_noisy_solve_compiles_under_jax():
 
     key = jax.random.key(0)
     np.testing.assert_allclose(jax.jit(sample)(key), sample(key), atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_nodes_may_be_named_with_round_off(dtype):
+    options = {"steps": 10, "grid": "uniform", "eta": 1, "rng": 0}
+    saved = fs.solve(FLOW, 1.0, save_at=np.array([0.3, 0.7], dtype), **options).trajectory
+    assert list(saved) == list(fs.solve(FLOW, 1.0, save_at="nodes", **options).trajectory[[3, 7]])

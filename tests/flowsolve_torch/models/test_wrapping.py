@@ -255,3 +255,9 @@ def test_layers_added_after_wrapping_run_in_eval_mode_on_a_copy(mode):
     with mode():
         assert fs.solve(ode, x, solver="euler", steps=2).x.tolist() == [[-1, 2.25]]
     assert [layer.training for layer in net.layers] == [False, False, True]
+
+
+def test_torch_func_is_told_that_no_gradient_was_recorded():
+    ode = ft.wrap(Net())
+    with pytest.raises(RuntimeError, match="grad=True"):
+        torch.func.grad(lambda x: fs.solve(ode, x, steps=2).x.sum())(torch.ones(1, 2))
