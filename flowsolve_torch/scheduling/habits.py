@@ -124,7 +124,7 @@ def _looks_up_timesteps(call: Locals) -> bool:
     return getattr(config, "time_embedding_type", None) == "learned"
 
 
-class Caller:
+class CallingPipeline:
     """What the pipeline needs of a scheduler with this config. It keeps none of its tensors.
 
     A user's own loop needs nothing, even in the callback of a pipeline with another scheduler.
@@ -152,7 +152,7 @@ class Caller:
         """Whether a begin index stands for a noise level of the stock grid."""
         self.denoising_end: float | None = call.get("denoising_end")
 
-    def __deepcopy__(self, memo: object) -> "Caller":
+    def __deepcopy__(self, memo: object) -> "CallingPipeline":
         return self  # copies of a scheduler, as for sound and picture, must not draw the same noise
 
 

@@ -11,9 +11,9 @@ from flowsolve.plans.layout import MAX_STEPS, Layout
 from flowsolve.plans.solver import Solver
 from flowsolve_torch.models.clock import Dial
 from flowsolve_torch.scheduling.families.base import Family, Nodes, Request
-from flowsolve_torch.scheduling.habits import Caller, pipeline_setting
+from flowsolve_torch.scheduling.habits import CallingPipeline, pipeline_setting
 from flowsolve_torch.scheduling.nodes import DISTILLED_STEPS
-from flowsolve_torch.scheduling.timetable import Setting, Timetable
+from flowsolve_torch.scheduling.timetable import Setup, Timetable
 
 
 class Planner(NamedTuple):
@@ -38,7 +38,7 @@ class Planner(NamedTuple):
             return fixed
         return whole_number("num_inference_steps", asked, 1, MAX_STEPS)
 
-    def timetable(self, request: Request, caller: Caller) -> Timetable:
+    def timetable(self, request: Request, caller: CallingPipeline) -> Timetable:
         family, solver, config = self.family, self.solver, self.family.config
         family.check(request)
         if solver.fixed_steps:
@@ -62,7 +62,7 @@ class Planner(NamedTuple):
         if is_inverse and plan.times[0] < plan.times[-1]:
             raise ValueError("this plan runs from noise to data; leave solver= or inverse= out")
         end = caller.denoising_end
-        setting = Setting(
+        setup = Setup(
             family,
             ode,
             family.clock_for(request, solver),
@@ -70,7 +70,7 @@ class Planner(NamedTuple):
             lists_end=family.lists_end or caller.drops_last,
             handover=None if end is None else round(config["num_train_timesteps"] * (1 - end)),
         )
-        return Timetable(setting, solver, plan, stock)
+        return Timetable(setup, solver, plan, stock)
 
     def _layout(self, request: Request, keeps_stock: bool) -> tuple[Layout, Nodes | None]:
         """Where the nodes go; and the stock ones, if others are laid in their place."""

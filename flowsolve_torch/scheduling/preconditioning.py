@@ -13,7 +13,6 @@ from flowsolve_torch.models import wrapping
 from flowsolve_torch.models.configs import Config, Configured, config_of
 from flowsolve_torch.models.dialects import takes_time_by_name, unwrapped
 from flowsolve_torch.models.exploding import Denoiser
-from flowsolve_torch.models.thresholding import threshold_of
 from flowsolve_torch.scheduling.families import family_of
 from flowsolve_torch.scheduling.families.edm import EDM
 
@@ -27,13 +26,12 @@ def from_diffusers(
     flow's `shift` is the config's, or under `use_dynamic_shifting` the one for `mu`. An EDM model
     starts from unit noise like any other: its state is the latent over sqrt(1 + sigma^2).
     """
-    config = config_of(scheduler)
-    family = family_of(config)
+    family = family_of(config_of(scheduler))
     if not (isinstance(family, EDM) and family.scales_input and isinstance(net, nn.Module)):
         return wrapping.from_diffusers(net, scheduler, mu=mu, **options)
     if fixed := options.keys() & {"clock", "schedule", "prediction"}:
         raise ValueError(f"an EDM model's config decides its {min(fixed)}; leave that out")
-    options.setdefault("project", config.get("project") or threshold_of(config))
+    options.setdefault("project", family.project)
     circle = _Circle(family)
     schedule = Schedule(circle.alpha, circle.sigma, name=f"edm from {family.highest:g}")
     wrapped = wrapping.wrap(_Scaled(net, circle), schedule=schedule, prediction="data", **options)

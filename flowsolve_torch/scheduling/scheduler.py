@@ -17,13 +17,13 @@ from flowsolve.plans.plan import Plan
 from flowsolve.plans.solver import Solver, choose_solver
 from flowsolve.solving import make_plan
 from flowsolve_torch.models.configs import Config, Configured, config_of
+from flowsolve_torch.scheduling.config import check_can_save, edits_to, make_config, restore
 from flowsolve_torch.scheduling.families import family_of
 from flowsolve_torch.scheduling.families.base import Request
-from flowsolve_torch.scheduling.habits import Caller
+from flowsolve_torch.scheduling.habits import CallingPipeline
 from flowsolve_torch.scheduling.planning import Planner
-from flowsolve_torch.scheduling.settings import check_can_save, edits_to, make_config, restore
 from flowsolve_torch.scheduling.stepping import Run, StepOutput
-from flowsolve_torch.scheduling.tables import StockAttributes
+from flowsolve_torch.scheduling.stock_attributes import StockAttributes
 from flowsolve_torch.scheduling.timetable import Timetable, calls_a_step
 from flowsolve_torch.scheduling.tokens import TokenRun
 
@@ -56,7 +56,8 @@ class Scheduler(StockAttributes, SchedulerMixin, ConfigMixin):  # type: ignore[m
         old = config_of({} if config is None else config)
         self.register_to_config(**make_config(old, options))  # type: ignore[no-untyped-call]
         self._read_config(None)
-        if old.get("flowsolve_version") != 1:  # one of those opens, and is refused when it runs
+        # Refuse a solver that the model cannot take. Version 1 must open, so is refused at its run.
+        if old.get("flowsolve_version") != 1:
             self._family.solver(self._chosen, self.config.get("eta"))
         self.num_inference_steps: int | None = None
         self.timesteps, self._sigmas = torch.empty(0), torch.empty(0)
@@ -85,7 +86,14 @@ class Scheduler(StockAttributes, SchedulerMixin, ConfigMixin):  # type: ignore[m
         if self.config.get("inverse") and self.config.get("eta"):
             raise ValueError("noise in the steps cannot be inverted; pass eta=0 with inverse=True")
         self.order = calls_a_step(self.ode, self._solver)
-        self._config_read = dict(self.config), kind
+        self._config_read, self._kind = dict(self.config), kind
+
+    def _follow_edits(self, kind: str | None) -> None:
+        """Read the config again if it was assigned to, or the pipeline knows the model's kind."""
+        if edits := edits_to(self.config, self._config_read):
+            self.register_to_config(**edits)  # type: ignore[no-untyped-call]
+        if edits or kind != self._kind:
+            self._read_config(kind)
 
     @property
     def solver(self) -> Solver:
@@ -151,20 +159,25 @@ class Scheduler(StockAttributes, SchedulerMixin, ConfigMixin):  # type: ignore[m
         intermediate_timesteps: float | None = 1.3,
     ) -> None:
         """Plan a run. The arguments from `shift` on are Wan's, Cosmos's, LCM's and SCM's."""
-        caller, (config, kind) = Caller(self.config), self._config_read
-        if edits := edits_to(self.config, config):
-            self.register_to_config(**edits)  # type: ignore[no-untyped-call]
-        if edits or caller.kind != kind:
-            self._read_config(caller.kind)
+        caller = CallingPipeline(self.config)
+        self._follow_edits(caller.kind)
         solver = self._family.solver(self._chosen, caller.eta or self.config.get("eta"))
         planner = Planner(self._family, solver, self._grid)
         mu = caller.mu if mu is None else finite_numbers("mu", [mu])[0]
         shift = None if shift is None else positive_number("shift", shift)
         passed = self._family.passed_nodes(sigmas, timesteps)
         request = Request(
-            planner.count_steps(num_inference_steps, passed),
-            *(passed, sigmas, timesteps, mu, shift, use_kerras_sigma),
-            *(original_inference_steps, strength, max_timesteps, intermediate_timesteps),
+            steps=planner.count_steps(num_inference_steps, passed),
+            passed=passed,
+            sigmas=sigmas,
+            timesteps=timesteps,
+            mu=mu,
+            shift=shift,
+            use_kerras_sigma=use_kerras_sigma,
+            original_inference_steps=original_inference_steps,
+            strength=strength,
+            max_timesteps=max_timesteps,
+            intermediate_timesteps=intermediate_timesteps,
         )
         table = planner.timetable(request, caller)
         self._timetable, self._run, self.begin_index, self._has_noised = table, None, None, False
@@ -275,23 +288,14 @@ class Scheduler(StockAttributes, SchedulerMixin, ConfigMixin):  # type: ignore[m
             self.timesteps.copy_(moved.timesteps)  # the pipeline's slices are views of these
             self._sigmas.copy_(moved.sigmas)
 
-    def _start_at(self, readings: list[float]) -> int | None:
-        """The call at which a run would begin with a latent noised to these timesteps."""
-        table, begin = self._table(), self.begin_index
-        if self._run or len(set(readings)) != 1:
-            return None
-        if begin is None:
-            return table.opening_at(readings[0])
-        is_begin = begin < table.calls and table.rounds_to(begin, readings[0])
-        return begin if is_begin and table.call_at(readings[0], begin) in (None, begin) else None
-
     def add_noise(self, original_samples: Tensor, noise: Tensor, timesteps: Array) -> Tensor:
         """alpha data + sigma noise at a timestep, or at one for each sample."""
         readings = torch.as_tensor(timesteps).flatten().tolist()
         times = [self._family.clock.time_at(reading) for reading in readings]
         if table := self._timetable:
             calls = [table.call_at(reading, self.step_index or table.first) for reading in readings]
-            if not self._has_noised and (start := self._start_at(readings)) is not None:
+            is_first = not (self._run or self._has_noised)
+            if is_first and (start := table.start_for(readings, self.begin_index)) is not None:
                 self._noise_for(start)
                 if (table := self._table()).has_moved:
                     calls = [start] * len(readings)

@@ -15,9 +15,10 @@ from flowsolve.plans.plan import Plan
 from flowsolve.plans.solver import Solver
 from flowsolve.solving import make_plan
 from flowsolve_torch.models.clock import Dial
-from flowsolve_torch.models.thresholding import threshold_of
 from flowsolve_torch.scheduling.families.base import Family
 from flowsolve_torch.scheduling.stepping import WAIT, BoundPlan
+
+_SAME_TIME = 1e-6
 
 
 def calls_a_step(ode: FlowODE, solver: Solver) -> int:
@@ -25,7 +26,7 @@ def calls_a_step(ode: FlowODE, solver: Solver) -> int:
     return plan.calls // plan.steps
 
 
-class Setting(NamedTuple):
+class Setup(NamedTuple):
     """What a run's timetables share."""
 
     family: Family
@@ -38,9 +39,7 @@ class Setting(NamedTuple):
     """The timestep below which a refiner takes over."""
 
     def bind(self, plan: Plan) -> BoundPlan:
-        config = self.family.config
-        project = config.get("project") or threshold_of(config)
-        return BoundPlan(plan, self.ode, self.family.output, project)
+        return BoundPlan(plan, self.ode, self.family.output, self.family.project)
 
 
 class _Move(NamedTuple):
@@ -54,13 +53,13 @@ class Timetable:
     """A plan's calls, and the first that is made. It never changes."""
 
     def __init__(
-        self, setting: Setting, solver: Solver, plan: Plan, stock: Sequence[float] | None
+        self, setup: Setup, solver: Solver, plan: Plan, stock: Sequence[float] | None
     ) -> None:
         """`stock` are the stock scheduler's nodes, if others were laid in their place."""
-        self._setting, self._ode, self._clock = setting, setting.ode, setting.clock
-        self._solver, self._plan, self.stages = solver, plan, calls_a_step(setting.ode, solver)
+        self._setup, self._ode, self._clock = setup, setup.ode, setup.clock
+        self._solver, self._plan, self.stages = solver, plan, calls_a_step(setup.ode, solver)
         self._stock = stock if plan.calls == plan.steps * self.stages else None
-        self.bound = self._whole = setting.bind(plan)
+        self.bound = self._whole = setup.bind(plan)
         self.first, self.calls = 0, plan.calls
         self._moved: _Move | None = None
         self.state_times = plan.times[:-1] if plan.calls == plan.steps else plan.query_times
@@ -68,10 +67,10 @@ class Timetable:
 
         # Some pipelines give the model sigmas[i], so these follow the query times too.
         times = [*self.bound.program.query_times, plan.times[-1]]
-        self.sigmas = torch.tensor(setting.family.sigmas(times), dtype=torch.float32, device="cpu")
-        readings = self._clock(np.array(times if setting.lists_end else times[:-1]))
+        self.sigmas = torch.tensor(setup.family.sigmas(times), dtype=torch.float32, device="cpu")
+        readings = self._clock(np.array(times if setup.lists_end else times[:-1]))
         self.timesteps = torch.tensor(readings, dtype=torch.float32, device="cpu")
-        if setting.is_whole:
+        if setup.is_whole:
             self.timesteps = self.timesteps.round().long()
         self._readings: list[float] = self.timesteps.tolist()[: plan.calls]
 
@@ -82,20 +81,27 @@ class Timetable:
         twin._plan = twin._plan_with(times=self._plan.times)
         # The pipeline has the timesteps already, so the model's times must stay.
         twin._plan = replace(twin._plan, query_times=tuple(self._whole.program.query_times))
-        twin.bound = twin._whole = self._setting.bind(twin._plan)
+        twin.bound = twin._whole = self._setup.bind(twin._plan)
         return twin.starting_at(self.first)
 
     def call_at(self, reading: float, start: int) -> int | None:
         """The call with just this timestep, if any. Of several, the first from `start` on."""
-        calls = [call for call, each in enumerate(self._readings) if each == reading]
-        return min(calls, key=lambda call: call < start, default=None)
+        return min(self._calls_at(reading), key=lambda call: call < start, default=None)
 
-    def opening_at(self, reading: float) -> int | None:
-        """The call with just this timestep, if any. Of several, the one that opens a step."""
-        calls = [call for call, each in enumerate(self._readings) if each == reading]
-        return min(calls, key=lambda call: call % self.stages, default=None)
+    def start_for(self, readings: list[float], begin: int | None) -> int | None:
+        """The call at which a run would begin with a latent noised to these timesteps, if any."""
+        if len(set(readings)) != 1:
+            return None
+        reading = readings[0]
+        if begin is None:  # of several calls, the one that opens a step
+            return min(self._calls_at(reading), key=lambda call: call % self.stages, default=None)
+        is_begin = begin < self.calls and self._rounds_to(begin, reading)
+        return begin if is_begin and self.call_at(reading, begin) in (None, begin) else None
 
-    def rounds_to(self, call: int, reading: float) -> bool:
+    def _calls_at(self, reading: float) -> list[int]:
+        return [call for call, each in enumerate(self._readings) if each == reading]
+
+    def _rounds_to(self, call: int, reading: float) -> bool:
         """Whether the call's timestep is this, but for rounding to an integer or to bf16."""
         return abs(self._readings[call] - reading) <= 1 + abs(reading) / 256
 
@@ -106,7 +112,7 @@ class Timetable:
                 return
             if timestep.untyped_storage() is not timesteps.untyped_storage():
                 return
-        elif not isinstance(timestep, int | float) or self.rounds_to(call, timestep):
+        elif not isinstance(timestep, int | float) or self._rounds_to(call, timestep):
             return
         raise ValueError(
             f"the run is at timesteps[{call}], and was given another; step takes one call for each "
@@ -131,7 +137,7 @@ class Timetable:
                 "the timesteps moved to suit the strength, and this one is from an older copy; "
                 'read scheduler.timesteps after add_noise, or pass grid="uniform"'
             )
-        if not self.rounds_to(call, timestep):
+        if not self._rounds_to(call, timestep):
             raise ValueError(
                 f"the run's first timestep, {timestep}, is not one of scheduler.timesteps; pass "
                 "those to step"
@@ -149,7 +155,7 @@ class Timetable:
         twin.first = first
         twin.bound = self._whole
         if first:
-            twin.bound = self._setting.bind(self._remainder(first))
+            twin.bound = self._setup.bind(self._remainder(first))
         return twin
 
     def _remainder(self, first: int) -> Plan:
@@ -183,21 +189,19 @@ class Timetable:
         if self._moved:
             return self._moved.origin.at_stock_level(call).starting_at(self.first)
         node, steps = call // self.stages, self._plan.steps
-        if (
-            self._stock is None
-            or not node
-            or abs(self._plan.times[node] - self._stock[node]) < 1e-6
-        ):
+        if self._stock is None or not node:
+            return self
+        if abs(self._plan.times[node] - self._stock[node]) < _SAME_TIME:
             return self
         rest = self._plan_with(steps=steps - node, span=(self._stock[node], 1.0)).times
         plan = self._plan_with(times=self._with_handover([*self._stock[:node], *rest], node))
-        moved = Timetable(self._setting, self._solver, plan, stock=None)
+        moved = Timetable(self._setup, self._solver, plan, stock=None)
         moved._moved = _Move(call, self)
         return moved.starting_at(self.first)
 
     def _with_handover(self, nodes: list[float], start: int) -> list[float]:
         """A refiner begins on the unmoved grid, so the last node before it must be that grid's."""
-        if (cutoff := self._setting.handover) is None:
+        if (cutoff := self._setup.handover) is None:
             return nodes
         unmoved = self._plan.times
         ours, theirs = (
@@ -211,16 +215,13 @@ class Timetable:
         """Refuse a late start more than a step from the stock level, which strength rounds to."""
         if self._stock is None or not (node := call // self.stages):
             return
-        if (
-            not self._stock[node - 1] - 1e-6
-            <= self._plan.times[node]
-            <= self._stock[node + 1] + 1e-6
-        ):
+        before, after = self._stock[node - 1], self._stock[node + 1]
+        if not before - _SAME_TIME <= self._plan.times[node] <= after + _SAME_TIME:
             stock = self._clock(np.array(self._stock))[node]
             raise ValueError(
                 f"the run begins at call {call}, where the solver's own grid has the timestep "
-                f"{self._readings[call]:.0f} and the stock grid {stock:.0f}"
-                ", and this scheduler did not noise the latent. For a pipeline's strength, pass "
+                f"{self._readings[call]:.0f} and the stock grid {stock:.0f}, and this scheduler "
+                "did not noise the latent. For a pipeline's strength, pass "
                 f'grid="uniform"; to go on from this timestep, call set_begin_index({call}) first'
             )
 

@@ -5,12 +5,13 @@ from functools import cached_property
 from typing import ClassVar, NamedTuple
 
 from flowsolve.arrays.aliases import Array
-from flowsolve.equations.flow import FlowODE
+from flowsolve.equations.flow import FlowODE, Projection
 from flowsolve.equations.schedules import Schedule
 from flowsolve.plans.solver import Eta, Solver, choose_solver
 from flowsolve_torch.models.clock import Clock, Dial, falls
 from flowsolve_torch.models.configs import Config, has_variance, read_config
 from flowsolve_torch.models.outputs import OutputFormat
+from flowsolve_torch.models.thresholding import threshold_of
 from flowsolve_torch.scheduling.nodes import LEAST_ALPHA, design_scale, passed_nodes, stock_nodes
 from flowsolve_torch.scheduling.stepping import NoModel, Run
 
@@ -33,6 +34,10 @@ class Request(NamedTuple):
     max_timesteps: float | None
     intermediate_timesteps: float | None
 
+    @property
+    def has_both(self) -> bool:
+        return self.sigmas is not None and self.timesteps is not None
+
 
 class Family:
     schedule: Schedule
@@ -54,6 +59,10 @@ class Family:
     @property
     def output(self) -> OutputFormat:
         return OutputFormat(self.prediction, falls(self.clock), has_variance(self.config))
+
+    @property
+    def project(self) -> Projection | None:
+        return self.config.get("project") or threshold_of(self.config)
 
     @cached_property
     def signal_powers(self) -> list[float]:
@@ -78,8 +87,7 @@ class Family:
         return passed_nodes(self.schedule, self.clock, sigmas, timesteps)
 
     def check(self, request: Request) -> None:
-        has_both = request.sigmas is not None and request.timesteps is not None
-        if request.shift is not None or request.use_kerras_sigma or has_both:
+        if request.shift is not None or request.use_kerras_sigma or request.has_both:
             raise ValueError(
                 "shift=, use_kerras_sigma= and sigmas= with timesteps= are for flows, and this "
                 "config is not one; choose the spacing with grid="

@@ -58,9 +58,8 @@ class EDM(Family):
         return Denoiser(NoModel(), self.schedule, self.data_weights, design_scale(self.schedule))
 
     def on_stock_nodes(self, solver: Solver) -> Solver:
-        return (
-            _StopsEarly(solver) if self.config.get("final_sigmas_type") == "sigma_min" else solver
-        )
+        stops_early = self.config.get("final_sigmas_type") == "sigma_min"
+        return _StopsEarly(solver) if stops_early else solver
 
     def passed_nodes(self, sigmas: Array, timesteps: Array) -> Nodes | None:
         """Rising `sigmas` are fractions of the way along the config's grid."""
@@ -113,9 +112,8 @@ class ContinuousEuler(EDM):
         return {key: given[key] or end for key, end in zip(given, ends, strict=True)}
 
     def _start(self) -> float:
-        return (
-            super()._start() if self.config.get("timestep_spacing") == "leading" else self.highest
-        )
+        is_leading = self.config.get("timestep_spacing") == "leading"
+        return super()._start() if is_leading else self.highest
 
     def stock_nodes(self, steps: int) -> Nodes:
         if self.config.get("use_karras_sigmas") or self.config.get("use_exponential_sigmas"):

@@ -35,9 +35,7 @@ class Flow(Family):
         return passed_nodes(self.schedule, falling, sigmas, timesteps)
 
     def check(self, request: Request) -> None:
-        if _has_both(request) and not request.steps <= len(request.timesteps) <= len(
-            request.sigmas
-        ):
+        if request.has_both and not request.steps <= len(request.timesteps) <= len(request.sigmas):
             raise ValueError("sigmas= and timesteps= must be of one length")
 
     def named_nodes(self, request: Request, solver: Solver) -> Nodes | None:
@@ -51,8 +49,8 @@ class Flow(Family):
         )
 
     def respaced(self, request: Request, named: Nodes) -> Nodes:
-        is_plain = self.is_negotiable(request) and request.timesteps is request.shift is None
-        if not is_plain or request.steps == 1:
+        is_explicit = request.timesteps is not None or request.shift is not None
+        if is_explicit or not self.is_negotiable(request) or request.steps == 1:
             return named
         return respaced_flow_nodes(self.config, named, request.passed is None, request.mu) or named
 
@@ -60,7 +58,7 @@ class Flow(Family):
         return is_stock(request.passed) and not request.use_kerras_sigma
 
     def clock_for(self, request: Request, solver: Solver) -> Dial:
-        if not _has_both(request):
+        if not request.has_both:
             return self.clock
         readings = [*finite_numbers("timesteps", request.timesteps), 0.0][: request.steps + 1]
         return _Listed(self.named_nodes(request, solver) or (), readings)
@@ -72,10 +70,6 @@ class Flow(Family):
         # Some pipelines divide by a call's sigma, which is 0 at a last stage.
         least = min([_LEAST_SIGMA, *filter(None, (*calls, end))])
         return [*(sigma or least for sigma in calls), end]
-
-
-def _has_both(request: Request) -> bool:
-    return request.sigmas is not None and request.timesteps is not None
 
 
 @dataclass(frozen=True)

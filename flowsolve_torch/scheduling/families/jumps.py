@@ -134,7 +134,7 @@ class RenoisedFlow(Consistency, Flow):
 
 
 class FlowMap(RenoisedFlow):
-    """The model is told where the step ends, and predicts the mean velocity over it."""
+    """The model also receives the step's end, and predicts the mean velocity over it."""
 
     def _landing(self, s: float, t: float) -> float:
         return t

@@ -11,7 +11,7 @@ from flowsolve.equations.schedules import VP
 from flowsolve_torch.scheduling.families.base import Family
 
 
-class Table(Tensor):
+class _Interpolating(Tensor):
     """A value for each whole timestep. A fractional timestep reads between two of them."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -39,7 +39,9 @@ class StockAttributes:
     @property
     def alphas_cumprod(self) -> Tensor:
         """alpha^2 at each whole timestep."""
-        return torch.tensor(self._family.signal_powers, dtype=torch.float32).as_subclass(Table)
+        return torch.tensor(self._family.signal_powers, dtype=torch.float32).as_subclass(
+            _Interpolating
+        )
 
     @property
     def alphas(self) -> Tensor:
