@@ -92,7 +92,7 @@ def _import(name: str) -> Any:
         raise ImportError(f"cannot find {name}: {error}") from error
 
 
-def _flow_options(arguments: Namespace) -> dict[str, str]:
+def _flow_options(arguments: Namespace) -> dict[str, Any]:
     return {name: value for name in _FLOW_OPTIONS if (value := getattr(arguments, name))}
 
 

@@ -56,10 +56,7 @@ def dropped(given: Conditions, uncond: Conditions, share: float, count: int) -> 
     if missing := [name for name in uncond if name not in given]:
         raise ValueError(f"uncond names {missing[0]!r}, but the conditions are {list(given)}")
     blank = blanked(given, uncond)
-    shapes = (
-        [getattr(leaf, "shape", None) for leaf in trees.leaves(each)] for each in (given, blank)
-    )
-    if next(shapes) != next(shapes):
+    if _shapes(given) != _shapes(blank):
         return blank if torch.rand(()) < share else given
     rows = torch.rand(count) < share
 
@@ -69,6 +66,10 @@ def dropped(given: Conditions, uncond: Conditions, share: float, count: int) -> 
         return empty.where(rows.to(column.device).reshape(-1, *[1] * (column.ndim - 1)), column)
 
     return dict(trees.map_leaves(choose, given, blank))
+
+
+def _shapes(conditions: Conditions) -> list[object]:
+    return [getattr(leaf, "shape", None) for leaf in trees.leaves(conditions)]
 
 
 @dataclass(frozen=True)

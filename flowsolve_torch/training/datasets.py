@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from flowsolve_torch.training.csv_files import SUFFIXES, read_table
 from flowsolve_torch.training.inputs import checked_rows
-from flowsolve_torch.training.tables import SUFFIXES, read_table
 
 _BUILT_IN_SAMPLES, _JUDGED_ROWS = 20_000, 5000
 _NARROWEST = 0.085  # in standardised units; a flow blurs by about 0.03

@@ -9,8 +9,10 @@ from PIL import Image, ImageOps
 from flowsolve.checks import whole_number
 
 _LONGEST_KEPT, _DEFAULT_SIZE, _MAX_SIZE = 64, 32, 1024
-_SUFFIXES: tuple[str, ...] = (".avif", ".bmp", ".gif", ".heic", ".jfif", ".jpeg", ".jpg")
-_SUFFIXES += (".pbm", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
+_SUFFIXES = (
+    *(".avif", ".bmp", ".gif", ".heic", ".jfif", ".jpeg", ".jpg"),
+    *(".pbm", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"),
+)
 _WHITE = 255
 
 

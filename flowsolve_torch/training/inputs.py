@@ -14,13 +14,13 @@ from torch.utils.data import DataLoader, Dataset
 from flowsolve.arrays import trees
 from flowsolve.arrays.conditions import check_lengths, is_column
 
-Array = Tensor | npt.NDArray[Any]
-Rows = Array | Sequence[Any]
+Column = Tensor | npt.NDArray[Any]
+Rows = Column | Sequence[Any]
 """One row a sample."""
 Conditions = Mapping[str, Any]
 """A network's keyword arguments: `Rows`, perhaps nested in mappings, tuples and lists."""
 Columns = dict[str, Any]
-"""An `Array` as "data" and perhaps as "noise", and as "condition.NAME" one or a nest of them."""
+"""A `Column` as "data" and perhaps as "noise", and as "condition.NAME" one or a nest of them."""
 Folder = str | os.PathLike[str] | None
 _CONDITION = "condition."
 _LARGEST_RMS, _SMALLEST_RMS = 16, 0.01
@@ -47,7 +47,7 @@ def to_tensor(values: Rows) -> Tensor:
     return torch.from_numpy(values.astype(values.dtype.newbyteorder("="), order="C"))
 
 
-def checked_rows(name: str, values: Any) -> Array:
+def checked_rows(name: str, values: Any) -> Column:
     """A tensor or array of real numbers with at least one row. A memory map stays one."""
     if isinstance(values, Tensor):
         is_real = not values.is_complex()
@@ -66,7 +66,7 @@ def checked_rows(name: str, values: Any) -> Array:
         raise TypeError(f"{name} must be a tensor or array of real numbers, not {values.dtype}")
     if values.ndim == 0 or 0 in values.shape:
         raise ValueError(f"{name} needs one row a sample, but has the shape {tuple(values.shape)}")
-    rows: Array = values
+    rows: Column = values
     return rows
 
 
@@ -107,11 +107,11 @@ def _check_one_length(columns: Columns) -> None:
         raise ValueError(f"each sample needs one row of every array, but the lengths are {lengths}")
 
 
-def as_columns(conditions: Conditions, **samples: Array) -> Columns:
+def as_columns(conditions: Conditions, **samples: Column) -> Columns:
     return samples | {_CONDITION + name: nest for name, nest in conditions.items()}
 
 
-def flattened(columns: Columns) -> dict[str, Array]:
+def flattened(columns: Columns) -> dict[str, Column]:
     """Every array by its place, as in "condition.text['mask']"."""
     return {
         place: values
@@ -136,7 +136,7 @@ def collated_columns(conditions: Conditions, **samples: Rows) -> Columns:
 def placed(columns: Columns, device: torch.device, dtype: torch.dtype) -> Columns:
     """Tensors as a network wants them. Only integer conditions keep their own dtype."""
 
-    def place(name: str, values: Array | None) -> Tensor | None:
+    def place(name: str, values: Column | None) -> Tensor | None:
         if values is None:
             return None
         tensor = to_tensor(values)

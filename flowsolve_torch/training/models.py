@@ -14,6 +14,7 @@ from torch.nn.parameter import is_lazy
 from flowsolve.equations.records import BUFFER, Record, layers_of, record_of
 from flowsolve_torch.networks import MLP, Network, uncompiled
 from flowsolve_torch.training.randomness import seeded
+from flowsolve_torch.training.runs import SETTINGS
 from flowsolve_torch.training.storage import Facts, load_tensors, save_tensors
 from flowsolve_torch.unet import UNet
 
@@ -128,7 +129,7 @@ def _load_state(state: Mapping[str, Tensor], net: nn.Module) -> nn.Module:
 def _record_of_version_1(file: Path, facts: Facts) -> Record:
     record = Record(sample_steps=facts["sample_steps"]) if facts["sample_steps"] else Record()
     with suppress(OSError, ValueError):  # only the settings of `train` tell of a source
-        settings = json.loads(file.with_name("run.json").read_bytes())
+        settings = json.loads(file.with_name(SETTINGS).read_bytes())
         if settings.get("kind") == "train" and settings.get("source"):
             record["own_source"] = True
     return record

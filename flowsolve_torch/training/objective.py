@@ -47,14 +47,13 @@ class Objective:
         """Of the options that `train` alone has."""
         record = self.target.record()
         scales = torch.tensor(self.target.flow.schedule.fingerprint)
+        uncond = digest([], json.dumps(describe_uncond(self.uncond))) if self.uncond else None
         return Identity(
             {
                 "schedule": sketch(scales) if record else None,
                 "prediction": record.get("prediction"),
                 "coupling": None if self.coupling == "independent" else self.coupling,
-                "uncond": digest([], json.dumps(describe_uncond(self.uncond)))
-                if self.uncond
-                else None,
+                "uncond": uncond,
                 "uncond_share": self.uncond_share if self.uncond else None,
             }
         )

@@ -1,6 +1,5 @@
 """Couplings (noise, data): given by the user, or made by following a teacher's flow."""
 
-import ast
 import inspect
 import math
 import os
@@ -8,7 +7,7 @@ import shutil
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -16,12 +15,11 @@ import psutil
 import torch
 from torch import Tensor
 
-from flowsolve.arrays import trees
 from flowsolve.arrays.conditions import take
 from flowsolve.checks import whole_number
 from flowsolve.equations.records import record_of
 from flowsolve.solving import solve
-from flowsolve_torch.training import teachers
+from flowsolve_torch.training import shards, teachers
 from flowsolve_torch.training.batches import Table, concatenate
 from flowsolve_torch.training.fingerprints import digest, sketch
 from flowsolve_torch.training.inputs import (
@@ -42,7 +40,6 @@ from flowsolve_torch.training.processes import on_device, processes, progress_ba
 from flowsolve_torch.training.randomness import CPU, derive, if_repeatable, seeded
 from flowsolve_torch.training.runs import Identity, claimed, read_settings
 from flowsolve_torch.training.sources import Source, SourceLike, looks_gaussian
-from flowsolve_torch.training.storage import load_tensors, save_tensors
 
 MAX_PAIRS, SOLVER_STEPS = 10**9, 20
 _SHARD_ROWS, _SHARD_VALUES = 2048, 2**22
@@ -67,9 +64,9 @@ class Pairs(Table):
         """The pairs that `make_pairs(out=folder)` stored."""
         path = Path(folder)
         settings = read_settings(path, "pairs")
-        sizes = _shard_sizes(settings["rows"], settings["shard rows"])
+        sizes = shards.sizes(settings["rows"], settings["shard rows"])
         own_source = settings.get("fingerprints", {}).get("own source")
-        return cls._in_shards(sizes, lambda i: _load_shard(path, i, sizes[i]), own_source)
+        return cls._in_shards(sizes, lambda i: shards.load(path, i, sizes[i]), own_source)
 
     @classmethod
     def _in_shards(
@@ -97,49 +94,6 @@ class Pairs(Table):
     @property
     def conditions(self) -> dict[str, Any]:
         return concatenate([conditions_in(shard) for shard in self.shards()])
-
-
-def _shard_sizes(rows: int, shard_rows: int) -> list[int]:
-    return [min(shard_rows, rows - start) for start in range(0, rows, shard_rows)]
-
-
-def _shard_path(folder: Path, index: int) -> Path:
-    return folder / f"shard-{index:06}.safetensors"
-
-
-def _layout(columns: Columns) -> str:
-    """The nesting, as a Python literal with each array's name in its place."""
-
-    def name_of(place: str, values: object) -> str | None:
-        return None if values is None else place
-
-    return repr({name: trees.map_named(name_of, nest, name=name) for name, nest in columns.items()})
-
-
-def _is_namedtuple(node: object) -> bool:
-    return hasattr(node, "_fields")
-
-
-def _save_shard(path: Path, shard: Columns) -> None:
-    tensors = cast(dict[str, Tensor], flattened(shard))
-    save_tensors(path, "shard", tensors, layout=_layout(shard))
-
-
-def _load_shard(folder: Path, index: int, rows: int) -> Columns:
-    tensors, facts = load_tensors(_shard_path(folder, index), "shard")
-    if len(tensors["data"]) != rows:
-        raise ValueError(f"{folder} is damaged: shard {index} does not have its {rows} rows")
-    if "layout" not in facts:  # version 1 has no nested conditions
-        return tensors
-    return dict(trees.map_leaves(tensors.get, ast.literal_eval(facts["layout"])))
-
-
-def _is_whole(folder: Path, index: int, rows: int) -> bool:
-    try:
-        _load_shard(folder, index, rows)
-    except (FileNotFoundError, ValueError):
-        return False
-    return True
 
 
 class PairMaker:
@@ -174,7 +128,7 @@ class PairMaker:
             )
         self.draw = Source(source, real["data"].shape[1:] if real else shape)
         self.shape = self.draw.shape
-        self.own_source = had_source if source is None else not self.draw.is_gaussian
+        self._own_source = had_source if source is None else not self.draw.is_gaussian
         self.given = make_columns(conditions, **real)
         # Shuffled, so that no shard holds one class only.
         choices = len(next(iter(flattened(self.given).values()), [None]))
@@ -182,7 +136,7 @@ class PairMaker:
         self.shard_rows = min(_SHARD_ROWS, math.ceil(_SHARD_VALUES / math.prod(self.shape)))
 
     def has_own_source(self) -> bool:
-        return self.own_source
+        return self._own_source
 
     def example(self) -> Columns:
         rows = np.resize(self.order, self.shard_rows)
@@ -198,10 +152,9 @@ class PairMaker:
             room, remedy = psutil.virtual_memory().total, "memory; ask for fewer, or pass out="
         else:
             existing = next(filter(Path.exists, [folder, *folder.absolute().parents]))
-            written = sum(file.stat().st_size for file in folder.rglob("shard-*"))
-            room, remedy = shutil.disk_usage(existing).free + written, "disk; ask for fewer"
-            if any(map(_is_namedtuple, trees.leaves(self.given, is_leaf=_is_namedtuple))):
-                raise TypeError("a namedtuple of conditions cannot be stored; pass a dict or tuple")
+            room = shutil.disk_usage(existing).free + shards.bytes_in(folder)
+            remedy = "disk; ask for fewer"
+            shards.check_storable(self.given)
         if needed > room:
             raise ValueError(
                 f"{self.rows:,} pairs take {needed / 1e9:,.1f} GB, and there are "
@@ -232,31 +185,31 @@ class PairMaker:
         }
         fingerprints = {
             "source's rows": self.draw.fingerprint(),
-            "own source": self.own_source,
+            "own source": self._own_source,
             "teacher's field": sketch(field),
         }
         return Identity(settings, fingerprints)
 
     def make(self, batch_size: int, folder: Path | None, progress: bool) -> Pairs:
         self.check_room(folder)
-        state, sizes = processes(), _shard_sizes(self.rows, self.shard_rows)
+        state, sizes = processes(), shards.sizes(self.rows, self.shard_rows)
         batch_size = math.ceil(whole_number("batch_size", batch_size) / state.count)
         ours, kept = list(range(state.rank, len(sizes), state.count)), []
         with claimed(folder, "pairs", self.identity()) if folder else nullcontext():
             if folder:
-                ours = [index for index in ours if not _is_whole(folder, index, sizes[index])]
+                ours = [index for index in ours if not shards.is_whole(folder, index, sizes[index])]
             bar = progress_bar("pairs", sum(sizes[index] for index in ours), progress)
             with bar, on_device(teachers.network_of(self.flow)):
                 for index in ours:
                     with seeded(derive(self.seed, "pairs", index), state.device):
                         shard = self._shard(index, sizes[index], batch_size, bar.update)
                     if folder:
-                        _save_shard(_shard_path(folder, index), shard)
+                        shards.save(folder, index, shard)
                     else:
                         kept.append((index, shard))
         if folder:
             return Pairs.open(folder)
-        return Pairs._in_shards(sizes, dict(state.gather(kept)).__getitem__, self.own_source)
+        return Pairs._in_shards(sizes, dict(state.gather(kept)).__getitem__, self._own_source)
 
     def _shard(
         self, index: int, size: int, batch_size: int, tick: Callable[[int], object]

@@ -59,10 +59,11 @@ def _as_images(samples: np.ndarray) -> np.ndarray | None:
 
 
 def _tiled(images: np.ndarray) -> np.ndarray:
-    images = np.pad(images, [(0, 0), (0, 1), (0, 1), (0, 0)], constant_values=1)
+    """White lines part the images, and white tiles fill the last row."""
     columns = min(_MOST_TILES, len(images))
-    rows = len(images) // columns
-    grid = images[: rows * columns].reshape(rows, columns, *images.shape[1:])
+    blanks = -len(images) % columns
+    images = np.pad(images, [(0, blanks), (0, 1), (0, 1), (0, 0)], constant_values=1)
+    grid = images.reshape(-1, columns, *images.shape[1:])
     return np.block([[[image] for image in row] for row in grid])
 
 

@@ -49,9 +49,9 @@ class Processes:
         return float(total) / self.count
 
     def any(self, flag: bool) -> bool:
-        return (
-            flag if self.count == 1 else self.mean(torch.tensor(1.0 * flag, device=self.device)) > 0
-        )
+        if self.count == 1:
+            return flag
+        return self.mean(torch.tensor(float(flag), device=self.device)) > 0
 
     def gather(self, items: list[_Item]) -> list[_Item]:
         parts = [items] * self.count

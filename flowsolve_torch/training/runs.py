@@ -32,8 +32,10 @@ class Identity:
         )
 
     def changes_from(self, stored: Facts) -> list[str]:
+        """The settings that differ; if none does, the fingerprints."""
         taken = stored.get("fingerprints", {})
-        return [name for name, ours in self.settings.items() if differ(stored.get(name), ours)] or [
+        changed = [name for name, ours in self.settings.items() if differ(stored.get(name), ours)]
+        return changed or [
             name
             for name, ours in self.fingerprints.items()
             if None not in (ours, taken.get(name)) and differ(taken[name], ours)

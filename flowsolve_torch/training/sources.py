@@ -11,10 +11,11 @@ from torch.distributions import Distribution
 from torch.utils.data import DataLoader, Dataset
 
 from flowsolve.checks import whole_number
-from flowsolve_torch.training.batches import Draw, Loaded, Streamed, Table, is_dataset
+from flowsolve_torch.training.batches import Draw, Table
 from flowsolve_torch.training.fingerprints import digest, sketch
 from flowsolve_torch.training.inputs import Rows, checked_rows, to_tensor
 from flowsolve_torch.training.items import Reader, collate
+from flowsolve_torch.training.loaders import Loaded, Streamed, is_dataset
 from flowsolve_torch.training.randomness import if_repeatable, seeded
 
 SourceLike = Rows | Dataset[Any] | Distribution | Callable[[int], Rows]
@@ -69,9 +70,8 @@ def _sampler(source: SourceLike) -> Callable[[int], Tensor]:
         return lambda count: source.sample((count,))
     if callable(source):
         return lambda count: to_tensor(source(count))
-    rows = cast(
-        Any, source if (has_items := is_dataset(source)) else checked_rows("source", source)
-    )
+    has_items = is_dataset(source)
+    rows: Any = source if has_items else checked_rows("source", source)
 
     def draw(count: int) -> Tensor:
         chosen = torch.randint(len(rows), (count,)).numpy()

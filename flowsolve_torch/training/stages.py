@@ -14,24 +14,18 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from flowsolve.checks import whole_number
-from flowsolve.equations.records import record_of
 from flowsolve.equations.schedules import Schedule
 from flowsolve_torch.models.blanks import describe_uncond
-from flowsolve_torch.models.clock import FORWARD
-from flowsolve_torch.training import models, teachers
-from flowsolve_torch.training.batches import Data, Draw, as_batches
+from flowsolve_torch.training import models
+from flowsolve_torch.training.batches import Draw
 from flowsolve_torch.training.branches import keep_conditions
 from flowsolve_torch.training.conditioning import Keywords, Mask
 from flowsolve_torch.training.fingerprints import digest, sketch
 from flowsolve_torch.training.history import History
-from flowsolve_torch.training.inputs import (
-    Conditions,
-    Folder,
-    Rows,
-    check_names,
-)
+from flowsolve_torch.training.inputs import Conditions, Folder, Rows, check_names
 from flowsolve_torch.training.items import Reader
 from flowsolve_torch.training.lessons import Lessons
+from flowsolve_torch.training.loaders import Data, as_batches
 from flowsolve_torch.training.loop import Stage, first_steps, fit
 from flowsolve_torch.training.objective import UNCOND_SHARE, Objective
 from flowsolve_torch.training.optimizers import default_learning_rate, trainable
@@ -42,7 +36,7 @@ from flowsolve_torch.training.runs import Identity, claimed
 from flowsolve_torch.training.sources import Source, SourceLike, starts_at_gaussian
 from flowsolve_torch.training.starts import comes_from, describe_start, trained_in
 from flowsolve_torch.training.targets import Target
-from flowsolve_torch.training.teachers import Teacher
+from flowsolve_torch.training.teachers import Teacher, copy_to_train
 from flowsolve_torch.training.validation import Validation
 
 MAX_ROUNDS, _MAX_SAMPLE_STEPS = 1000, 10_000
@@ -184,7 +178,7 @@ def reflow(
     """
     options = {"times": "early", "loss": "pseudo-huber"} | options
     rounds = whole_number("rounds", rounds, 1, MAX_ROUNDS)
-    return _teach("reflow", teacher, student, pairs, steps, out, options, rounds, None)
+    return _teach("reflow", teacher, student, pairs, steps, out, options, rounds=rounds)
 
 
 def distill(
@@ -207,7 +201,7 @@ def distill(
         raise TypeError("distill pins t to the student's own grid; leave times= out")
     pinned = {"times": lambda count: torch.randint(nodes, (count,)) / nodes}
     options = {"loss": "keep-spread" if nodes == 1 else "pseudo-huber"} | options | pinned
-    return _teach("distill", teacher, student, pairs, steps, out, options, 1, nodes)
+    return _teach("distill", teacher, student, pairs, steps, out, options, sample_steps=nodes)
 
 
 def _teach(
@@ -218,8 +212,9 @@ def _teach(
     steps: int,
     out: Folder,
     options: Mapping[str, Any],
-    rounds: int,
-    sample_steps: int | None,
+    *,
+    rounds: int = 1,
+    sample_steps: int | None = None,
 ) -> nn.Module:
     check_names(options, _RECIPE_OPTIONS | PAIR_OPTIONS | {"mask"})
     request = {name: value for name, value in options.items() if name in PAIR_OPTIONS}
@@ -228,7 +223,7 @@ def _teach(
         raise ValueError(
             f"ready Pairs serve one round as they are; leave out rounds= and {sorted(request)}"
         )
-    net = _copy_to_train(teacher, student)
+    net = copy_to_train(teacher, student)
     if sample_steps and not (recipe.learning_rate or recipe.optimizer):
         recipe = replace(recipe, learning_rate=default_learning_rate(net) / 3)
     mask, conditions = Mask.of(options.get("mask"), net, request.get("conditions"))
@@ -269,34 +264,7 @@ def _teach(
                 validation,
                 set_mode=keep_conditions if lessons.is_conditional else None,
             )
-            length = recipe.steps if is_last else original
-            fit(
-                net,
-                lesson,
-                replace(recipe, seed=seed, steps=length),
-                root if is_last else workspace,
-            )
+            length, folder = (recipe.steps, root) if is_last else (original, workspace)
+            fit(net, lesson, replace(recipe, seed=seed, steps=length), folder)
             teacher = net if is_last else copy.deepcopy(net)
-    return net
-
-
-def _copy_to_train(teacher: Teacher, student: nn.Module | None) -> nn.Module:
-    if student is None:
-        flow = teachers.as_flow(teacher)
-        student = teachers.network_of(flow)
-        is_known = Target(
-            None, flow.schedule, flow.prediction
-        ).is_plain or "prediction" in record_of(student)
-        if student is None or not is_known or getattr(flow.model, "clock", None) != FORWARD:
-            raise ValueError(
-                "this teacher is not a network that predicts the rectified flow's velocity from t "
-                "in [0, 1], so it cannot be its own student; pass a network as student="
-            )
-    if not isinstance(student, nn.Module):
-        raise TypeError(f"student must be an nn.Module, not {student!r}")
-    net = copy.deepcopy(student)
-    if not any(weight.requires_grad for weight in net.parameters()):
-        net.requires_grad_(True)  # a teacher is often frozen whole
-    models.set_record(net, {})
-    trainable(net)
     return net

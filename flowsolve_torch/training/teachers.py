@@ -1,5 +1,6 @@
-"""Running a given model's flow: for pairs, and for measurements."""
+"""A given model as a teacher: its flow, what identifies it, and its student."""
 
+import copy
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -11,11 +12,14 @@ from flowsolve.equations.flow import FlowODE
 from flowsolve.equations.records import record_of
 from flowsolve.plans.plan import Plan
 from flowsolve.plans.solver import Solver, choose_solver
+from flowsolve_torch.models.clock import FORWARD
 from flowsolve_torch.models.network import WrappedNetwork
 from flowsolve_torch.models.wrapping import wrap
 from flowsolve_torch.training.fingerprints import digest, sketch
 from flowsolve_torch.training.inputs import Conditions
-from flowsolve_torch.training.models import weights_of
+from flowsolve_torch.training.models import set_record, weights_of
+from flowsolve_torch.training.optimizers import trainable
+from flowsolve_torch.training.targets import Target
 
 Teacher = nn.Module | ODE | Callable[..., Tensor]
 SolverLike = str | Solver | Plan | None
@@ -59,3 +63,25 @@ def describe(flow: ODE, x: Tensor, conditions: Conditions) -> dict[str, object]:
         "teacher's weights": None if net is None else digest([weights_of(net)]),
         "teacher's output": sketch(*(flow.velocity(x, t, **conditions) for t in (0.2, 0.5, 0.8))),
     }
+
+
+def copy_to_train(teacher: Teacher, student: nn.Module | None) -> nn.Module:
+    """A copy of the student, or else of the teacher's own network, with no record."""
+    if student is None:
+        flow = as_flow(teacher)
+        student = network_of(flow)
+        is_plain = Target(None, flow.schedule, flow.prediction).is_plain
+        is_known = is_plain or "prediction" in record_of(student)
+        if student is None or not is_known or getattr(flow.model, "clock", None) != FORWARD:
+            raise ValueError(
+                "this teacher is not a network that predicts the rectified flow's velocity from t "
+                "in [0, 1], so it cannot be its own student; pass a network as student="
+            )
+    if not isinstance(student, nn.Module):
+        raise TypeError(f"student must be an nn.Module, not {student!r}")
+    net = copy.deepcopy(student)
+    if not any(weight.requires_grad for weight in net.parameters()):
+        net.requires_grad_(True)  # a teacher is often frozen whole
+    set_record(net, {})
+    trainable(net)
+    return net

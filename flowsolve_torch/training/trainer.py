@@ -130,7 +130,11 @@ class Trainer:
                 f"{path.parent} holds a run that differs in its steps; finish it with "
                 f"steps={facts['steps']}, or name another folder"
             )
-        weights = {key[4:]: value for key, value in tensors.items() if key.startswith("net/")}
+        weights = {
+            key.removeprefix("net/"): value
+            for key, value in tensors.items()
+            if key.startswith("net/")
+        }
         models.fill(self.net, weights, path)
         for index, average in enumerate(self.average):
             average.copy_(tensors[f"average/{index}"])

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from flowsolve_torch.training.batches import Draw, Streamed, as_batches
+from flowsolve_torch.training.batches import Draw
 from flowsolve_torch.training.inputs import Columns, conditions_in, placed, working_dtype
 from flowsolve_torch.training.items import Reader
+from flowsolve_torch.training.loaders import Streamed, as_batches
 from flowsolve_torch.training.objective import Objective
 from flowsolve_torch.training.processes import processes
 from flowsolve_torch.training.randomness import derive, seeded

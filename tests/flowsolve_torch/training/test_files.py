@@ -7,6 +7,7 @@ from PIL import Image
 import flowsolve_torch as ft
 from flowsolve_torch.training.datasets import read_samples
 from flowsolve_torch.training.images import read_images
+from flowsolve_torch.training.plots import plot_samples
 from flowsolve_torch.training.rectify import rectify, sample_rectified
 
 TABLE = [[1.5, -2.0], [0.25, 3000.0], [7.0, 1e-3]]
@@ -107,3 +108,11 @@ def test_a_folder_of_images_becomes_a_unet_whose_pairs_are_removed(tmp_path, cap
     samples = sample_rectified(out, 20, steps=None, seed=0)
     assert samples.dtype == np.uint8
     assert np.abs(samples[:, 0].astype(int) - stripes).mean() < 30
+
+
+def test_a_picture_shows_the_images_that_do_not_fill_a_row():
+    images = np.ones((9, 1, 8, 8))
+    images[0] = 0
+    changed = images.copy()
+    changed[8] = 0
+    assert plot_samples(images, "") != plot_samples(changed, "")
