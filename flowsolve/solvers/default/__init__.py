@@ -7,12 +7,13 @@ from flowsolve.equations.base import ODE
 from flowsolve.plans.grids import Grid
 from flowsolve.plans.plan import Plan, PlannedSolver
 from flowsolve.plans.solver import Eta, Solver
+from flowsolve.solvers.default.exponential import LinearRule
 from flowsolve.solvers.default.flows import FlowRule
 from flowsolve.solvers.default.matched import VarianceMatched
 from flowsolve.solvers.default.plain import PlainRule
-from flowsolve.solvers.unipc import DDIM, UniPC
+from flowsolve.solvers.unipc import DDIM
 
-_RULES: dict[str, PlannedSolver] = {"flow": FlowRule(), "bare": PlainRule(), "linear": UniPC(3)}
+_RULES = {"flow": FlowRule(), "bare": PlainRule(), "linear": LinearRule()}
 
 
 @dataclass(frozen=True)

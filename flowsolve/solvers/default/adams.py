@@ -23,8 +23,9 @@ _GAUSS_POINTS = np.array([0.04691007703066800, 0.23076534494715845, 0.5])
 _GAUSS_POINTS = np.concatenate([_GAUSS_POINTS, 1 - _GAUSS_POINTS[1::-1]])
 _GAUSS_WEIGHTS = np.array([0.11846344252809454, 0.23931433524968324, 64 / 225])[[0, 1, 2, 1, 0]]
 _LARGEST_GAIN = 4
-"""On equal steps the k-th difference magnifies a model's round-off by less than 2^k. Where crowded
-nodes make that this many times more, and the step is long enough to feel it, it is left out."""
+"""Over a difference's gain on equal steps, which for the k-th is less than 2^k."""
+_JUMP = 1.5
+"""No built-in grid is this rough."""
 
 
 class Trust(NamedTuple):
@@ -50,7 +51,9 @@ def adams_rows(u: Array, scales: Array, form: Form, trust: Trust) -> list[Row]:
     both[0, :, :-1] = trust.predictor * exists[:, 2:-1]
     both[1, :, : trust.corrector.shape[1]] = trust.corrector
     both[1] *= exists[:, 1:-1]
-    predicted, corrected = h * _weights(np.array([nodes[:, 1:], nodes[:, :-1]]), both, h / h.sum())
+    constant, terms = _newton(np.array([nodes[:, 1:], nodes[:, :-1]]))
+    both *= np.logical_and.accumulate(abs(terms).sum(-2) < _largest_gains(h, both.shape[-1]), -1)
+    predicted, corrected = h * (constant + (terms @ both[..., None])[..., 0])
     corrections = np.zeros(corrected.shape)
     corrections[1:] = corrected[:-1]
     corrections[1:, 1:] -= predicted[:-1, :-1]
@@ -63,16 +66,33 @@ def adams_rows(u: Array, scales: Array, form: Form, trust: Trust) -> list[Row]:
     return [Row(form, *sums) for sums in zip(following, reached, strict=True)]
 
 
-def _weights(nodes: Array, trust: Array, shares: Array) -> Array:
-    """Each step's weights on its outputs, newest first. `shares` are the steps' of the span."""
+def is_rough(steps: Array, jump: float) -> bool:
+    """Whether steps shrink and then jump up, by this factor. The first and last are exempt."""
+    inner = abs(steps[1:-1])
+    around = np.minimum(np.maximum.accumulate(inner[:-1]), inner[1:])
+    return bool((around > jump * inner[:-1]).any())
+
+
+def _largest_gains(h: Array, count: int) -> Array:
+    """By how much each difference may magnify errors in the outputs. Beyond that it is left out.
+
+    Across a short step between long ones, outputs differ by the last correction more than by their
+    slope, and extrapolating that is unstable. On a smooth grid the danger is only round-off, which
+    a short step does not feel.
+    """
+    if is_rough(h[:, 0], _JUMP):
+        _, on_equal_steps = _newton(np.array([[[0.0]], [[1.0]]]) - np.arange(count + 1))
+        return _LARGEST_GAIN * abs(on_equal_steps).sum(-2)
+    return np.maximum(_LARGEST_GAIN * 2.0 ** np.arange(1, count + 1), 10 * h.sum() / h)
+
+
+def _newton(nodes: Array) -> tuple[Array, Array]:
+    """Each step's weights on its outputs, newest first: in N(s_0), and in each further term."""
     k = np.arange(nodes.shape[-1])
     integrals = (_GAUSS_POINTS - nodes[..., :-1, None]).cumprod(-2) @ _GAUSS_WEIGHTS
     gaps = nodes[..., None] - nodes[..., None, :] + (k[:, None] == k)
     differences = (k[:, None] <= k) / gaps.cumprod(-1)  # [step, output, k] in N[s_0, ..., s_k]
-    terms = differences[..., 1:] * integrals[..., None, :]
-    is_safe = abs(terms).sum(-2) < np.maximum(_LARGEST_GAIN * 2.0 ** k[1:], 10 / shares)
-    trust = trust * np.logical_and.accumulate(is_safe, axis=-1)
-    return differences[..., 0] + (terms @ trust[..., None])[..., 0]
+    return differences[..., 0], differences[..., 1:] * integrals[..., None, :]
 
 
 def _terms(states: Array, outputs: Array) -> list[Terms]:

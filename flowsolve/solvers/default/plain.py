@@ -15,7 +15,8 @@ from flowsolve.equations.base import ODE
 from flowsolve.equations.schedules import Schedule
 from flowsolve.plans.grids import Grid
 from flowsolve.plans.plan import Plan, PlannedSolver
-from flowsolve.solvers.default.adams import Trust, adams_rows
+from flowsolve.plans.tape import Row
+from flowsolve.solvers.default.adams import Trust, adams_rows, is_rough
 
 
 class Rung(NamedTuple):
@@ -38,6 +39,8 @@ RUNGS = (
     Rung(4, 20, (1, 1, -2.152, 0.934, -0.119)),
     Rung(5, 100, (1, 1, 1, -5.522, 4.905, -1.732, 0.224)),
 )
+_TRAPEZOID = Rung(2, 1, (0.0,))
+"""The last resort on a rough grid."""
 _RAMP, _TAPER = 1 / 30, 1 / 8
 LONGEST_STEP = 1 / (1 - _RAMP - _TAPER)
 """Of the own grid, over the mean step."""
@@ -52,8 +55,15 @@ class PlainRule(PlannedSolver):
 
     def plan(self, ode: ODE, times: Sequence[float]) -> Plan:
         t = np.array(times)
-        rows = adams_rows(t, np.ones_like(t), "velocity", _trust(len(t) - 1))
-        return self._assemble(ode, times, times[:-1], rows)
+        steps = abs(np.diff(t))
+        # Many short steps beside a few long ones make no fine grid.
+        count = min(len(steps), LONGEST_STEP * steps.sum() / steps.max())
+        rungs = [_TRAPEZOID, *(rung for rung in RUNGS if rung.least_steps <= count)]
+        while True:
+            rows = adams_rows(t, np.ones_like(t), "velocity", _trust(len(steps), rungs))
+            if len(rungs) == 1 or not is_rough(steps, 1.02) or _is_stable(rows, t):
+                return self._assemble(ode, times, times[:-1], rows)
+            rungs.pop()
 
 
 def tapered(steps: int, span: Span, schedule: Schedule) -> Array:
@@ -67,9 +77,20 @@ def tapered(steps: int, span: Span, schedule: Schedule) -> Array:
     return span[0] + (span[1] - span[0]) * shares / shares[-1]
 
 
-def _trust(steps: int) -> Trust:
+def _is_stable(rows: Sequence[Row], t: Array) -> bool:
+    """Whether the rows stay bounded on x' = r (cos(r t) - x), for any r that Euler bears."""
+    rates = np.array([0.25, 0.5, 0.75, 1]) / max(np.diff(t), key=abs)
+    tape, x = [], np.zeros(len(rates))
+    for row, forcing in zip(rows, np.cos((t[:-1, None] - t[0]) * rates), strict=True):
+        tape += x, rates * (forcing - x)
+        x = sum(weight * tape[~lag] for lag, weight in row.next)
+        if abs(x).max() > 1.5:  # the solution stays within 1
+            return False
+    return True
+
+
+def _trust(steps: int, rungs: Sequence[Rung]) -> Trust:
     """The steps climb the rungs. A long history waits until the start's errors have decayed."""
-    rungs = [rung for rung in RUNGS if rung.least_steps <= steps]
     predictor = np.zeros((steps, len(rungs[-1].predictor)))
     corrector = np.ones((steps, rungs[-1].corrected))
     for rung in rungs:
