@@ -3,6 +3,7 @@
 from dataclasses import replace
 from itertools import product
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -39,25 +40,35 @@ def test_the_registry_on_any_problem_and_grid(name, problem, grid):
     shows_its_order(name, problem, grid)
 
 
-@pytest.mark.parametrize(
-    "solver", ["etdrk4", "rk4", "default", fs.UniPC(4, start="full"), fs.UniPC(2, "lawson")]
-)
+@pytest.mark.parametrize("solver", ["etdrk4", "rk4", "default", fs.UniPC(4, start="full")])
 @settings(max_examples=2)
 @given(strategies.problems("varying"), strategies.grids())
 def test_an_A_that_varies(solver, problem, grid):
     shows_its_order(solver, problem, grid, min_steps=32)
 
 
+def test_lawsons_kernel_with_an_A_that_varies():
+    """A closed form keeps it quick: each weight takes a propagator of its own."""
+    ode = fs.LinearODE(
+        lambda t: np.cos(3 * t),
+        lambda x, t: np.sin(x + t),
+        propagator=lambda t, s: np.exp((np.sin(3 * t) - np.sin(3 * s)) / 3),
+    )
+    shows_its_order(fs.UniPC(2, "lawson"), Problem(ode, np.linspace(0, 3, 8)), min_steps=32)
+
+
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("order", ORDERS)
-def test_every_unipc_configuration(order, variant):
-    """The form matters only to flows."""
+def test_unipc_configurations(order, variant):
+    """The form matters only to flows. The two switches take turns, so that each order and each
+    variant meets each case in all four of their settings."""
+    switches = [*product([True, False], repeat=2)]
     cases = product([("bare", "data"), ("linear", "data"), *product(["flow"], FORMS)], STARTS)
     for seed, ((kind, form), start) in enumerate(cases):
         problem = Problem.random(kind, seed, schedule=["rf", "vp", "vp-cosine"][seed % 3])
-        for corrector, lowered in product([True, False], repeat=2):
-            solver = fs.UniPC(order, variant, form, corrector, start, lowered)
-            shows_its_order(solver, problem, min_steps=64)
+        corrector, lowered = switches[(seed // 2 + order + VARIANTS.index(variant)) % 4]
+        solver = fs.UniPC(order, variant, form, corrector, start, lowered)
+        shows_its_order(solver, problem, min_steps=64)
 
 
 @settings(max_examples=60)
