@@ -56,9 +56,6 @@ class LinearODE(ODE):
         propagator: Callable[[float, float], Weight] | None = None,
     ) -> None:
         self.A, self.b, self._closed_form = A, b, propagator
-        self._varying = VaryingGreen(
-            self._host_A, self._host_G if propagator else None, self._noise
-        )
         self._green: ConstantGreen | None = None
         self._seen: Weight = None
         self._changes = 0
@@ -106,7 +103,8 @@ class LinearODE(ODE):
 
     def green(self) -> Green:
         if not self._is_constant:
-            return self._varying
+            closed_form = self._host_G if self._closed_form else None
+            return VaryingGreen(self._host_A, closed_form, self._noise)
         # A is compared each time, as it may be trained in place. On the host that needs no copy.
         is_on_host = type(self.A) is np.ndarray or hasattr(self.A, "toarray")
         if self._green and is_on_host and same_entries(self._seen, as_operator(self.A)):

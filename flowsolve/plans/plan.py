@@ -213,7 +213,6 @@ def _in_sequence(plans: Sequence[Plan], breaks: Breaks) -> Plan:
         times=tuple(times),
         query_times=tuple(queries),
         rows=tuple(rows),
-        convergence_order=max(plan.convergence_order for plan in plans),
         green=green,
         breaks=breaks,
     )

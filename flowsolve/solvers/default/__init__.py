@@ -8,10 +8,9 @@ from flowsolve.plans.grids import Grid
 from flowsolve.plans.plan import Plan, PlannedSolver
 from flowsolve.plans.solver import Eta, Solver
 from flowsolve.solvers.default.exponential import LinearRule
-from flowsolve.solvers.default.flows import FlowRule
+from flowsolve.solvers.default.flows import FlowRule, allowing_for_a_late_call
 from flowsolve.solvers.default.matched import VarianceMatched
 from flowsolve.solvers.default.plain import PlainRule
-from flowsolve.solvers.unipc import DDIM
 
 _RULES = {"flow": FlowRule(), "bare": PlainRule(), "linear": LinearRule()}
 
@@ -28,7 +27,4 @@ class Default(PlannedSolver):
         return VarianceMatched(eta)
 
     def plan(self, ode: ODE, times: Sequence[float]) -> Plan:
-        if len(times) == 2 and ode.kind == "flow" and ode.magnifies_errors(times[0]):
-            # A lone step is DDIM in every form, but only the data form bears a late call.
-            return DDIM.plan(ode, times)
-        return _RULES[ode.kind].plan(ode, times)
+        return allowing_for_a_late_call(_RULES[ode.kind].plan(ode, times), ode.schedule)

@@ -7,7 +7,7 @@ extrapolating over a long step is what fails under guidance. See docs/derivation
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -151,6 +151,20 @@ def query_times(ode: ODE, times: Sequence[float]) -> list[float]:
         # The step multiplies the model's error by r at the query over r at the step's end.
         queries[0] += (times[1] - times[0]) / 3
     return queries
+
+
+def allowing_for_a_late_call(plan: Plan, schedule: Schedule) -> Plan:
+    """A late first call's noise belongs to its own time. The first node's follows from the data.
+
+    So a straight path stays exact. Calibration fits the rule's plans without this, in one form.
+    """
+    first, start, late = plan.rows[0], plan.times[0], plan.query_times[0]
+    if late == start or isinstance(first.form, str):
+        return plan
+    (p, q), (alpha, sigma) = first.form, schedule.scales(start)
+    late_alpha, late_sigma = schedule.scales(late)
+    form = p + q * (late_alpha - alpha) / sigma, q * late_sigma / sigma
+    return replace(plan, rows=(replace(first, form=form), *plan.rows[1:]))
 
 
 def _nodes(tuning: Tuning, scale: float, steps: int, span: Span, schedule: Schedule) -> list[float]:

@@ -295,3 +295,9 @@ def test_autocast_does_not_round_A(kind, solver):
 
 def test_a_saved_time_that_is_a_node_but_for_round_off_is_free():
     assert fs.solve(fs.LinearODE(-1.0), 1.0, steps=10, save_at=[0.3, 0.7]).calls == 10
+
+
+def test_a_copy_reads_its_own_A():
+    twin = copy.copy(fs.LinearODE(lambda t: -1.0))
+    twin.A = lambda t: -2.0
+    assert twin.propagator(1, 0) == pytest.approx(math.exp(-2))

@@ -104,17 +104,17 @@ def test_an_exploding_schedule_is_asked_at_its_start(solver, prediction, highest
     assert ends[0] == pytest.approx(ends[1], rel=1e-9)
 
 
+@pytest.mark.parametrize("steps", [1, 2, 5])
 @pytest.mark.parametrize("name", ["rf", "cosine"])
-def test_a_lone_step_of_a_noise_model_gives_its_predicted_data(name):
+def test_a_late_first_call_keeps_a_straight_path_exact(name, steps):
     schedule = SCHEDULES[name]
 
     def noise(x, t):  # all data lies at 2
         alpha, sigma = schedule.scales(t)
         return (x - 2 * alpha) / sigma
 
-    assert fs.solve(fs.FlowODE(noise, schedule, "noise", shift=8), 1.0, steps=1).x == (
-        pytest.approx(2)
-    )
+    ode = fs.FlowODE(noise, schedule, "noise", shift=8)
+    assert fs.solve(ode, 1.0, steps=steps).x == pytest.approx(2)
 
 
 @pytest.mark.parametrize("x", [torch.ones(2), np.ones(2, np.float32)])
