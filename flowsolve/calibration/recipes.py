@@ -8,7 +8,7 @@ from flowsolve.checks import whole_number
 MAX_CALLS = 50
 PROBE_CALLS = 2
 """Of the short run that tells a pipeline's grid, or that a folder holds this model's runs."""
-_ROUNDS = 14  # of a refinement on few samples; more samples bear more before they are overfitted
+_ROUNDS = 14  # of a refinement on few samples; more samples bear up to twice as many
 _MOST_SAMPLES, _FEW_SAMPLES = 1024, 16
 
 
@@ -65,7 +65,7 @@ def afford(
     count = min(count, max(_MOST_SAMPLES // each, least))
     recipes = [THOROUGH, BRIEF] if count * each > _FEW_SAMPLES else [BRIEF]
     if budgets:
-        rounds = round(_ROUNDS * max(count * each / _FEW_SAMPLES, 1) ** (1 / 3))
+        rounds = round(_ROUNDS * min(max(count * each / _FEW_SAMPLES, 1) ** (1 / 3), 2))
         recipes = [_refinement(budgets, rounds), _refinement(budgets, _ROUNDS)]
     if max_cost is None:
         return recipes[0], count

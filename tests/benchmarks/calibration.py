@@ -71,13 +71,13 @@ def small():
         print(f"{title}: geometric mean {np.exp(np.log(values).mean()):.2f}")
 
 
-def small_refined(samples):
+def small_refined():
     found = []
     for name in SMALL:
         case = models.CASES[name]()
-        noise = case.inputs(samples, FIT_SEED)[0]
-        found += leads(f"refined on {samples}", case, partial(calibrate, case.ode, noise))
-    print(f"refined on {samples}: geometric mean {np.exp(np.log(found).mean()):.2f}")
+        noise = case.inputs(128, FIT_SEED)[0]
+        found += leads("refined", case, partial(calibrate, case.ode, noise))
+    print(f"refined: geometric mean {np.exp(np.log(found).mean()):.2f}")
 
 
 def guidance():
@@ -93,16 +93,20 @@ def guidance():
         over_default(f"guidance {w}", models.guided(net, w), profile, fresh, COUNTS, kwargs=labels)
 
 
-def resources():
+def planning():
+    case = models.CASES["digits"]()
+    profile = calibrate(case.ode, case.inputs(128, FIT_SEED)[0])
+    for calls in (20, 50):
+        start = time.process_time()
+        plan = fs.make_plan(case.ode, solver=profile, steps=calls)
+        print(f"{plan}, fitted {plan.is_fitted}: {time.process_time() - start:.2f} s")
+
+
+def memory():
     def model(x, t):
         return np.tanh(x * np.float32(3 * t)) - x
 
     rng = np.random.default_rng(0)
-    profile = calibrate(model, rng.normal(size=(128, 64)))
-    for calls in (20, 50):
-        start = time.process_time()
-        fs.make_plan(model, solver=profile, steps=calls)
-        print(f"a plan of {calls} calls: {time.process_time() - start:.2f} s")
     for shape, calls in ((16, 3, 32, 32), 50), ((50_000, 2), None), ((16, 16, 21, 60, 104), None):
         noise = rng.standard_normal(shape, np.float32)
         tracemalloc.start()
@@ -128,9 +132,10 @@ def cifar_refined(counts=CALLS):
 
 PARTS = {
     "small": small,
-    **{f"refined-{samples}": partial(small_refined, samples) for samples in (128, 1024)},
+    "small-refined": small_refined,
     "guidance": guidance,
-    "resources": resources,
+    "planning": planning,
+    "memory": memory,
     **{name: partial(image_profile, name) for name in ("cifar", "cifar-rf")},
     "cifar-refined": cifar_refined,
 }
