@@ -41,7 +41,8 @@ def encode(plan: Plan) -> dict[str, Any]:
     }
     if plan.breaks.times:
         content["breaks"] = plan.breaks.times
-    if plan.breaks.times or any(row.noise for row in plan.rows) or getattr(plan.report, "scope", 0):
+    has_scope = plan.report and plan.report.scope
+    if has_scope or plan.breaks.times or any(row.noise for row in plan.rows):
         content.update(version=2, noise=[row.noise for row in plan.rows])
     return sealed(content)
 

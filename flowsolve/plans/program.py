@@ -58,7 +58,8 @@ class Program:
                 t = min(max(self.query_times[call], 0.0), 1.0)
                 self.query_times[call], c, d = ode.query(row.form, t, _step_near(plan.times, t))
                 self._conversions.append((c, d))
-        self._single_times = self.query_times
+        self._single_times: list[float] = []
+        """The query times for a state in single precision, if they differ."""
         if ode.kind == "flow" and max(self.query_times, default=0) > _SHORT_OF_ONE:
             self._single_times = [t if t == 1 else min(t, _SHORT_OF_ONE) for t in self.query_times]
         self.instructions = self._bound(is_recorded=False)
@@ -106,7 +107,9 @@ class Program:
 
     def times_on(self, backend: Backend, *, as_floats: bool) -> Sequence[Time]:
         """The query times as the model receives them."""
-        times = self.query_times if backend.is_double else self._single_times
+        times = (
+            self._single_times if self._single_times and not backend.is_double else self.query_times
+        )
         if as_floats:
             return times
         return backend.unpack_times(self._once("times", backend, lambda: backend.pack_times(times)))

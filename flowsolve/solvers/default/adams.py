@@ -8,7 +8,10 @@ The predictor's nodes are 0 and those before it, and the corrector's begin with 
 at 1 they are Adams-Bashforth and Adams-Moulton. All steps of a grid are weighed at once.
 """
 
-from itertools import compress
+import math
+from collections.abc import Sequence
+from functools import cache
+from itertools import compress, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -52,7 +55,8 @@ def adams_rows(u: Array, scales: Array, form: Form, trust: Trust) -> list[Row]:
     both[1, :, : trust.corrector.shape[1]] = trust.corrector
     both[1] *= exists[:, 1:-1]
     constant, terms = _newton(np.array([nodes[:, 1:], nodes[:, :-1]]))
-    both *= np.logical_and.accumulate(abs(terms).sum(-2) < _largest_gains(h, both.shape[-1]), -1)
+    limits = _largest_gains(u, h, both.shape[-1])
+    both *= np.logical_and.accumulate(abs(terms).sum(-2) < limits, -1)
     predicted, corrected = h * (constant + (terms @ both[..., None])[..., 0])
     corrections = np.zeros(corrected.shape)
     corrections[1:] = corrected[:-1]
@@ -66,33 +70,45 @@ def adams_rows(u: Array, scales: Array, form: Form, trust: Trust) -> list[Row]:
     return [Row(form, *sums) for sums in zip(following, reached, strict=True)]
 
 
-def is_rough(steps: Array, jump: float) -> bool:
+def is_rough(nodes: Sequence[float], jump: float) -> bool:
     """Whether steps shrink and then jump up, by this factor. The first and last are exempt."""
-    inner = abs(steps[1:-1])
-    around = np.minimum(np.maximum.accumulate(inner[:-1]), inner[1:])
-    return bool((around > jump * inner[:-1]).any())
+    longest, dip = 0.0, math.inf
+    for s, t in pairwise(nodes[1:-1]):
+        step = abs(t - s)
+        if step > dip:
+            return True
+        if step > longest:
+            longest = step
+        dip = jump * step if jump * step < longest else math.inf
+    return False
 
 
-def _largest_gains(h: Array, count: int) -> Array:
+def _largest_gains(u: Array, h: Array, count: int) -> Array:
     """By how much each difference may magnify errors in the outputs. Beyond that it is left out.
 
     Across a short step between long ones, outputs differ by the last correction more than by their
     slope, and extrapolating that is unstable. On a smooth grid the danger is only round-off, which
     a short step does not feel.
     """
-    if is_rough(h[:, 0], _JUMP):
+    if is_rough(u.tolist(), _JUMP):
         _, on_equal_steps = _newton(np.array([[[0.0]], [[1.0]]]) - np.arange(count + 1))
         return _LARGEST_GAIN * abs(on_equal_steps).sum(-2)
-    return np.maximum(_LARGEST_GAIN * 2.0 ** np.arange(1, count + 1), 10 * h.sum() / h)
+    return np.maximum(_tables(count + 1)[2], 10 * (u[-1] - u[0]) / h)
 
 
 def _newton(nodes: Array) -> tuple[Array, Array]:
     """Each step's weights on its outputs, newest first: in N(s_0), and in each further term."""
-    k = np.arange(nodes.shape[-1])
+    diagonal, upper, _ = _tables(nodes.shape[-1])
     integrals = (_GAUSS_POINTS - nodes[..., :-1, None]).cumprod(-2) @ _GAUSS_WEIGHTS
-    gaps = nodes[..., None] - nodes[..., None, :] + (k[:, None] == k)
-    differences = (k[:, None] <= k) / gaps.cumprod(-1)  # [step, output, k] in N[s_0, ..., s_k]
+    gaps = nodes[..., None] - nodes[..., None, :] + diagonal
+    differences = upper / gaps.cumprod(-1)  # [step, output, k] in N[s_0, ..., s_k]
     return differences[..., 0], differences[..., 1:] * integrals[..., None, :]
+
+
+@cache
+def _tables(size: int) -> tuple[Array, Array, Array]:
+    """A diagonal and an upper triangle of ones, and each difference's largest gain."""
+    return np.eye(size), np.tri(size).T.copy(), _LARGEST_GAIN * 2.0 ** np.arange(1, size)
 
 
 def _terms(states: Array, outputs: Array) -> list[Terms]:

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from flowsolve.equations.base import ODE
 from flowsolve.plans.plan import Plan, PlannedSolver
 from flowsolve.solvers.default.adams import is_rough
@@ -20,4 +18,4 @@ class LinearRule(PlannedSolver):
     convergence_order = 2
 
     def plan(self, ode: ODE, times: Sequence[float]) -> Plan:
-        return (_ROUGH if is_rough(np.diff(times), _UNSTABLE_JUMP) else _SMOOTH).plan(ode, times)
+        return (_ROUGH if is_rough(times, _UNSTABLE_JUMP) else _SMOOTH).plan(ode, times)

@@ -6,6 +6,7 @@ below is stable while the mean step times the ODE's rate is above -1, as Euler's
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import sub
 from typing import NamedTuple
 
 import numpy as np
@@ -54,14 +55,14 @@ class PlainRule(PlannedSolver):
         return tapered
 
     def plan(self, ode: ODE, times: Sequence[float]) -> Plan:
-        t = np.array(times)
-        steps = abs(np.diff(t))
+        t, steps = np.array(times), len(times) - 1
+        longest = max(map(abs, map(sub, times[1:], times)))
         # Many short steps beside a few long ones make no fine grid.
-        count = min(len(steps), LONGEST_STEP * steps.sum() / steps.max())
+        count = min(steps, LONGEST_STEP * abs(times[-1] - times[0]) / longest)
         rungs = [_TRAPEZOID, *(rung for rung in RUNGS if rung.least_steps <= count)]
         while True:
-            rows = adams_rows(t, np.ones_like(t), "velocity", _trust(len(steps), rungs))
-            if len(rungs) == 1 or not is_rough(steps, 1.02) or _is_stable(rows, t):
+            rows = adams_rows(t, np.ones(len(t)), "velocity", _trust(steps, rungs))
+            if len(rungs) == 1 or not is_rough(times, 1.02) or _is_stable(rows, t):
                 return self._assemble(ode, times, times[:-1], rows)
             rungs.pop()
 
@@ -80,7 +81,8 @@ def tapered(steps: int, span: Span, schedule: Schedule) -> Array:
 def _is_stable(rows: Sequence[Row], t: Array) -> bool:
     """Whether the rows stay bounded on x' = r (cos(r t) - x), for any r that Euler bears."""
     rates = np.array([0.25, 0.5, 0.75, 1]) / max(np.diff(t), key=abs)
-    tape, x = [], np.zeros(len(rates))
+    tape: list[Array] = []
+    x: Array = np.zeros(len(rates))
     for row, forcing in zip(rows, np.cos((t[:-1, None] - t[0]) * rates), strict=True):
         tape += x, rates * (forcing - x)
         x = sum(weight * tape[~lag] for lag, weight in row.next)
