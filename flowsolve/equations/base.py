@@ -52,6 +52,10 @@ class ODE:
         """The ODE to plan for, given the state's shape. Asked once, before the cache is read."""
         return self
 
+    def for_stretches(self, count: int) -> "ODE":
+        """The ODE to plan each of this many stretches for, which breaks cut from one grid."""
+        return self
+
     def cache_key(self) -> Hashable | None:
         """All that a plan for this ODE depends on; None if that may change unseen."""
         return self.kind

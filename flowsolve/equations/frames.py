@@ -74,12 +74,17 @@ class Frame:
         G, moments = self.green.integrals(s, t, count)
         return _plain(G), [_plain(moment) for moment in moments]
 
-    def outgrows_memory(self, times: Sequence[float]) -> bool:
-        """Whether the steps' weights, a dozen arrays like A each, would pass some 30 MB."""
-        if self.autonomous and is_uniform(times):
+    def outgrows_memory(self, times: Sequence[float], stretches: int) -> bool:
+        """Whether the steps' weights, a dozen arrays like A each, would pass some 30 MB.
+
+        The plan has this many `stretches` like `times`, which share nothing.
+        """
+        is_shared = self.autonomous and is_uniform(times)
+        if is_shared and stretches <= 4:
             return False
+        steps = stretches * (min(len(times), 4) if is_shared else len(times))
         size = np.size(entries(self.green.sample((times[0] + times[1]) / 2)))
-        return size >= 256 and size * len(times) > 250_000  # a smaller A weighs less than a recipe
+        return size >= 256 and size * steps > 250_000  # a smaller A weighs less than a recipe
 
 
 class PlainFrame(Frame):

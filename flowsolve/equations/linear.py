@@ -1,5 +1,6 @@
 """x' = A(t) x + b(x, t), with the Green's function of A."""
 
+import copy
 import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import reduce
@@ -47,6 +48,7 @@ class LinearODE(ODE):
 
     kind = "linear"
     has_large_plans = True
+    _stretches = 1
 
     def __init__(
         self,
@@ -76,6 +78,12 @@ class LinearODE(ODE):
     def _is_constant(self) -> bool:
         return not (self._varies or self._closed_form)
 
+    def for_stretches(self, count: int) -> "LinearODE":
+        self.green()  # so that the copy shares the factorisation
+        twin = copy.copy(self)
+        twin._stretches = count
+        return twin
+
     def cache_key(self) -> Hashable | None:
         if not self._is_constant or wants_gradient(entries(as_operator(self.A))):
             return None
@@ -84,7 +92,8 @@ class LinearODE(ODE):
 
     def frame(self, form: str, times: Sequence[float]) -> Frame:
         frame = Frame(self.green(), "forcing")
-        return DeferredFrame(self.green(), "forcing") if frame.outgrows_memory(times) else frame
+        is_large = frame.outgrows_memory(times, self._stretches)
+        return DeferredFrame(self.green(), "forcing") if is_large else frame
 
     def adaptive_frame(self, t: float) -> Frame:
         """An A that has no Green's function here is left in the velocity."""

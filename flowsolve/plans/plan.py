@@ -40,7 +40,9 @@ class PlannedSolver(Solver):
             nodes, breaks = layout.nodes(ode, self.default_grid), layout.breaks
             if not breaks.times:
                 return self.plan(ode, nodes)
-            return _in_sequence([self.plan(ode, part) for part in breaks.split(nodes)], breaks)
+            parts = breaks.split(nodes)
+            each = ode.for_stretches(len(parts))
+            return _in_sequence(ode, [self.plan(each, part) for part in parts], breaks)
 
     def program_for(self, ode: ODE, layout: Layout) -> Program:
         if node := layout.single_node(ode):
@@ -199,7 +201,7 @@ def check_schedule(noun: str, name: str, fingerprint: Sequence[float], ode: ODE)
         )
 
 
-def _in_sequence(plans: Sequence[Plan], breaks: Breaks) -> Plan:
+def _in_sequence(ode: ODE, plans: Sequence[Plan], breaks: Breaks) -> Plan:
     """Rows read the tape by lag, so those of a fresh start may follow any others."""
     times, queries = [plans[0].times[0]], []
     for plan in plans:
@@ -207,7 +209,7 @@ def _in_sequence(plans: Sequence[Plan], breaks: Breaks) -> Plan:
         times += plan.times[1:]
         queries += [min(max(t, low), high) for t in plan.query_times]
     first, rows = plans[0], [row for plan in plans for row in plan.rows]
-    green = first.green and first.green.pinned(times)
+    green = first.green and ode.green().pinned(times)
     return replace(
         first,
         times=tuple(times),

@@ -1,4 +1,5 @@
 import math
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -90,3 +91,13 @@ def test_a_plan_keeps_its_breaks_for_saved_times(kind):
         plan = fs.Plan.from_dict(plan.to_dict())
     saved = fs.solve(ode, 0.0, solver=plan, save_at=[0.47, 0.53]).trajectory
     assert saved == pytest.approx([-0.47, -0.47], abs=1e-12)
+
+
+def test_memory_does_not_follow_the_breaks():
+    rates, breaks = -np.linspace(1, 50, 20_000), np.linspace(0, 1, 101) ** 2
+    tracemalloc.start()
+    end = fs.solve(fs.LinearODE(rates, 1.0), np.zeros(20_000), steps=1, breaks=breaks).x
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    np.testing.assert_allclose(end, np.expm1(rates) / rates)
+    assert peak < 50 * rates.nbytes
