@@ -88,7 +88,8 @@ def calibrate(  # type: ignore[misc]
         def run(plan: Plan, show: Show) -> tuple[Array, Setting]:
             start = trees.map_leaves(lambda leaf: leaf[index], noise)
             arguments = {**(kwargs or {}), **take(conditions or {}, index, samples)}
-            return _run(ode, plan, start, arguments, show), setting_of(ode.model)
+            setting = setting_of(ode.model).under(getattr(ode, "project", None))
+            return _run(ode, plan, start, arguments, show), setting
 
         return Batch(len(range(samples)[index]), run, turn)
 

@@ -14,6 +14,11 @@ class Setting(NamedTuple):
     """The least and the greatest scale."""
     network: tuple[float, ...] = ()
     """A few of the weights."""
+    projected: tuple[float, ...] = ()
+    """1 if the predicted data is projected, and else 0."""
+
+    def under(self, project: object) -> "Setting":
+        return self._replace(projected=(int(project is not None),))
 
     @staticmethod
     def covering(settings: "Sequence[Setting]") -> "Setting":
@@ -22,6 +27,7 @@ class Setting(NamedTuple):
         return Setting(
             (min(scales), max(scales)) if scales else (),
             networks.pop() if len(networks) == 1 else (),
+            max((each.projected for each in settings), default=()),
         )
 
     def mismatch(self, other: "Setting") -> str | None:
@@ -30,6 +36,8 @@ class Setting(NamedTuple):
         gap = math.dist(ours, theirs) if len(ours) == len(theirs) else math.inf
         if ours and theirs and gap > _SLACK * math.hypot(*ours):
             return "another network"
+        if (self.projected, other.projected) == ((0,), (1,)):
+            return "runs with no projection or thresholding"
         if self.guidance and other.guidance:
             (low, high), (least, most) = self.guidance, other.guidance
             if least < low - _SLACK * abs(low) or most > high + _SLACK * abs(high):

@@ -16,6 +16,7 @@ class Scope(NamedTuple):
     """The fewest and the most values in a sample, if more than one shape will do."""
     guidance: tuple[float, ...] = ()
     network: tuple[float, ...] = ()
+    projected: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -53,10 +54,11 @@ class Report:
             )
 
     def mismatch(self, ode: ODE) -> str | None:
-        """What the fit saw, in words, if this model tells of another network or guidance."""
+        """What the fit saw, in words, if this model tells of another setting."""
         if not (self.fitted and self.scope):
             return None
-        return Setting(*self.scope[1:]).mismatch(setting_of(ode.model))
+        setting, project = setting_of(ode.model), getattr(ode, "project", None)
+        return Setting(*self.scope[1:]).mismatch(setting.under(project) if project else setting)
 
     def to_dict(self) -> dict[str, Any]:
         return {key: value for key, value in asdict(self).items() if value is not None}

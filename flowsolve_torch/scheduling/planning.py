@@ -48,7 +48,7 @@ class Planner(NamedTuple):
         )
         is_inverse, ode = bool(config.get("inverse")), family.ode(request)
         if solver.is_fitted:
-            ode.model.flowsolve_setting = pipeline_setting()  # type: ignore[attr-defined]
+            ode.model.flowsolve_setting = pipeline_setting().under(family.project)  # type: ignore[attr-defined]
         if is_inverse and family.init_noise_sigma != 1:
             raise ValueError("an EDM model's pipeline scales its latents, so it cannot be inverted")
         layout, stock = self._layout(request, is_whole or caller.keeps_stock_nodes)

@@ -26,6 +26,8 @@ def test_a_pipeline_is_calibrated_with_its_prompts_and_keeps_the_plan(family, tm
     fitted = tiny(loaded, 4, **fresh)
     assert torch.equal(fitted, tiny(scheduler, 4, **fresh))
     assert (fitted - truth).norm() < 0.7 * (default - truth).norm()
+    with pytest.raises(ValueError, match="no projection"):
+        tiny(ft.Scheduler.from_config(loaded.config, project=lambda data, t: data), 4)
     with pytest.raises(ValueError, match="4 steps"):
         tiny(loaded, 5)
 

@@ -96,9 +96,11 @@ def test_one_stiff_sample_keeps_a_long_plan_stable_for_stiffer_ones(profile):
     assert ends[0] < 0.1 < ends[1]
 
 
-def test_a_projection_is_fitted_with_the_model():
+def test_a_projection_is_fitted_with_the_model(profile):
     ode = fs.FlowODE(FLOW.model, project=lambda data, t: np.tanh(data))
     assert gain(calibrate(ode, NOISE[:16]), ode, steps=7) > 1.5
+    with pytest.warns(UserWarning, match="no projection"):
+        assert fs.make_plan(ode, solver=profile, steps=7) == fs.make_plan(ode, steps=7)
 
 
 def test_another_schedule_or_size_is_refused(profile):
