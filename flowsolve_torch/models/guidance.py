@@ -12,6 +12,7 @@ from flowsolve.arrays import trees
 from flowsolve.arrays.aliases import State, Time
 from flowsolve.arrays.operators import broadcasts
 from flowsolve.checks import finite_numbers
+from flowsolve_torch.models.identity import can_read
 from flowsolve_torch.models.mixing import Mixing
 from flowsolve_torch.models.placement import map_tensors
 
@@ -162,9 +163,13 @@ def _like(place: str, value: Any, blank: Any) -> Any:
     """The blank in a tensor's dtype and on its device, and in its shape if it broadcasts to it."""
     if not isinstance(value, Tensor) or blank is None or blank is value:
         return blank
+    is_whole = not (value.is_floating_point() or value.is_complex())
     if isinstance(blank, int | float):
-        if blank % 1 and not (value.is_floating_point() or value.is_complex()):
+        if is_whole and blank % 1:
             raise ValueError(f"the condition {place} holds integers, and its uncond is {blank}")
         return torch.full_like(value, blank)
-    tensor = torch.as_tensor(blank).to(value)
+    tensor = torch.as_tensor(blank)
+    if is_whole and tensor.is_floating_point() and can_read() and tensor.frac().any():
+        raise ValueError(f"the condition {place} holds integers, and its uncond has fractions")
+    tensor = tensor.to(value)
     return tensor.expand_as(value) if broadcasts(tensor.shape, value.shape) else tensor

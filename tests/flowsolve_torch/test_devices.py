@@ -132,13 +132,25 @@ def test_a_device_without_float64(monkeypatch):
         fs.solve(velocity, x, steps=5, span=(1.7e9, 1.7e9 + 10))
 
 
-@pytest.mark.parametrize("options", [{"solver": "heun", "steps": 50}, {"solver": "dopri5"}])
-def test_a_model_that_writes_to_its_input_is_refused_or_does_no_harm(options):
-    def run(dtype):
-        return fs.solve(lambda x, t: x.mul_(-1), torch.ones(1, dtype=dtype), **options).x.item()
+def through_numpy(x, t):
+    x.numpy()[:] *= -1
+    return x
 
-    with pytest.raises(ValueError, match="wrote to its input"):
-        run(torch.float32)
+
+@pytest.mark.parametrize("options", [{"solver": "heun", "steps": 50}, {"solver": "dopri5"}])
+@pytest.mark.parametrize(
+    "model", [lambda x, t: x.mul_(-1), lambda x, t: x.data.mul_(-1), through_numpy]
+)
+def test_a_model_that_writes_to_its_input_does_no_harm(model, options):
+    def run(dtype):
+        return fs.solve(model, torch.ones(1, dtype=dtype), **options).x.item()
+
+    assert run(torch.float32) == pytest.approx(0.3679, abs=1e-4)
     assert run(torch.float16) == pytest.approx(0.3679, abs=1e-3)
     with torch.inference_mode():
         assert run(torch.float32) == pytest.approx(0.3679, abs=1e-4)
+
+
+def test_a_model_that_begins_to_write_later_is_stopped():
+    with pytest.raises(ValueError, match="wrote to its input"):
+        fs.solve(lambda x, t: x.mul_(-1) if t > 0.5 else -x, torch.ones(1), steps=4)

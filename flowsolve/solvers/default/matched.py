@@ -11,6 +11,7 @@ The last step draws nothing, and there the changes restore the finest detail's v
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -37,6 +38,8 @@ _WIDEST = 3.0
 """The largest scale that is matched, over the data's."""
 _CROWDING = (1.5, 2.25)
 """How the nodes crowd towards data of the scale 1, and of 3, whose detail spans more octaves."""
+_LONGEST_FALL = 6.0
+"""A step that divides sigma / alpha by more skips scales, and to match those would spoil others."""
 _MANY_STEPS = 15
 """From here on a third change is used."""
 
@@ -54,8 +57,9 @@ class VarianceMatched(PlannedSolver):
     def plan(self, ode: ODE, times: Sequence[float]) -> Plan:
         schedule, kept = ode.schedule, kept_shares(ode, times, self.eta)
         scales = [schedule.scales(t) for t in times]
-        alpha, sigma = scales[-1] if scales[-1][1] else scales[-2]
-        finest = min(sigma / alpha if alpha else np.inf, ode.scale)
+        levels = [sigma / alpha for alpha, sigma in scales if alpha and sigma]
+        resolved = [low for high, low in pairwise(levels) if high < _LONGEST_FALL * low]
+        finest = min([*(resolved or levels), ode.scale])
         stds, queries = np.geomspace(finest, _WIDEST * ode.scale, 24), _query_times(ode, times)
         laws = _Gaussians(stds, scales[0], schedule.scales(queries[0]))
         changes, rows = 2 + (len(kept) >= _MANY_STEPS), []

@@ -175,3 +175,12 @@ def test_nodes_may_be_named_with_round_off(dtype):
     options = {"steps": 10, "grid": "uniform", "eta": 1, "rng": 0}
     saved = fs.solve(FLOW, 1.0, save_at=np.array([0.3, 0.7], dtype), **options).trajectory
     assert list(saved) == list(fs.solve(FLOW, 1.0, save_at="nodes", **options).trajectory[[3, 7]])
+
+
+@pytest.mark.parametrize("steps", [5, 10, 20])
+def test_a_last_node_beside_the_data_does_not_spoil_the_variance(steps):
+    """As on the stock grid of a flow pipeline."""
+    times = [*np.linspace(0, 0.999, steps), 1.0]
+    x = np.random.default_rng(0).normal(size=20_000)
+    samples = fs.solve(fs.FlowODE(gaussian.velocity), x, times=times, eta=1.0, rng=0).x
+    assert samples.std() == pytest.approx(0.5, abs=0.025)

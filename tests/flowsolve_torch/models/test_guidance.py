@@ -93,6 +93,7 @@ def test_a_table_as_long_as_the_batch_can_be_shared(shared):
         ({"uncond": {"c": {"b": 0}}}, r"needs the entries \['a'\]"),
         ({"uncond": {"c": {"a": torch.zeros(3)}}}, "broadcasts"),
         ({"uncond": {"c": 0.5}}, "holds integers"),
+        ({"uncond": {"c": torch.tensor(0.5)}}, "has fractions"),
     ],
 )
 def test_bad_conditions_are_named(options, message):
