@@ -27,9 +27,8 @@ from flowsolve_torch.training.objective import Objective, check_labelled
 from flowsolve_torch.training.processes import on_device, processes, progress_bar
 from flowsolve_torch.training.randomness import derive, seeded
 from flowsolve_torch.training.recipe import Recipe
-from flowsolve_torch.training.runs import SETTINGS
 from flowsolve_torch.training.sources import Source
-from flowsolve_torch.training.storage import load_tensors, save_tensors
+from flowsolve_torch.training.storage import SETTINGS, load_tensors, save_tensors
 from flowsolve_torch.training.trainer import Trainer
 from flowsolve_torch.training.validation import Validation
 

@@ -14,8 +14,7 @@ from torch.nn.parameter import is_lazy
 from flowsolve.equations.records import BUFFER, Record, layers_of, record_of
 from flowsolve_torch.networks import MLP, Network, uncompiled
 from flowsolve_torch.training.randomness import seeded
-from flowsolve_torch.training.runs import SETTINGS
-from flowsolve_torch.training.storage import Facts, load_tensors, save_tensors
+from flowsolve_torch.training.storage import SETTINGS, Facts, load_tensors, save_tensors
 from flowsolve_torch.unet import UNet
 
 MODEL = "model.safetensors"

@@ -25,8 +25,9 @@ from flowsolve_torch.training.processes import processes
 from flowsolve_torch.training.randomness import derive, seeded
 from flowsolve_torch.training.recipe import MAX_STEPS
 from flowsolve_torch.training.reports import Report, describe_cost, estimate_seconds, follow
-from flowsolve_torch.training.runs import SETTINGS, Identity, claimed, read_settings
+from flowsolve_torch.training.runs import Identity, claimed, read_settings
 from flowsolve_torch.training.stages import MAX_ROUNDS, distill, reflow, train
+from flowsolve_torch.training.storage import SETTINGS
 from flowsolve_torch.unet import UNet
 
 _UNITS, _STUDENT = "units.safetensors", "distilled"

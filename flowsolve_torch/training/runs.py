@@ -12,9 +12,9 @@ from filelock import FileLock, Timeout
 from flowsolve.files import write_atomically
 from flowsolve_torch.training.fingerprints import differ
 from flowsolve_torch.training.processes import processes
-from flowsolve_torch.training.storage import VERSION, Facts, parse_facts
+from flowsolve_torch.training.storage import SETTINGS, VERSION, Facts, parse_facts
 
-SETTINGS, _LOCK = "run.json", ".flowsolve.lock"
+_LOCK = ".flowsolve.lock"
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,7 @@ from torch import Tensor, nn
 
 from flowsolve_torch.training import models
 from flowsolve_torch.training.fingerprints import digest
-from flowsolve_torch.training.runs import SETTINGS
-from flowsolve_torch.training.storage import load_tensors
+from flowsolve_torch.training.storage import SETTINGS, load_tensors
 
 _FEWEST_ENTRIES, _FEWEST_ROWS, _BLOCK = 16, 4, 256
 _folders: dict[str, frozenset[Path]] = {}

@@ -18,6 +18,7 @@ from flowsolve.files import write_atomically
 from flowsolve_torch.training.fingerprints import digest
 
 VERSION = 2
+SETTINGS = "run.json"
 Facts = dict[str, Any]
 """A JSON object."""
 _REMEDIES = {
