@@ -128,5 +128,6 @@ class _Spy(Scheduler):
             self.show(sample, bound.output.read(model_output, sample.shape).reshape(sample.shape))
         if self.step_index == len(self.timesteps):
             self.end = result.prev_sample.reshape(sample.shape).clone()
-            self.setting = pipeline_setting().under(self._run and self._run.bound.project)
+            setting = pipeline_setting().in_dtypes(sample.dtype)
+            self.setting = setting.under(self._run and self._run.bound.project)
         return result

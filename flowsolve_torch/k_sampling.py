@@ -68,7 +68,11 @@ class _Sampler:
         highest = 1.0 if self.flow else max(levels)
         schedule = RF() if self.flow else VE(highest)
         ode = Denoiser(NoModel(), schedule, _as_it_is, self.shift).for_shape(x.shape)
-        layout = Layout(times=[1 - level / highest for level in levels])
+        times = [1 - level / highest for level in levels]
+        layout = Layout(times=times)
+        if self.solver.is_fitted and self.solver.fixed_steps:  # its nodes were fitted too
+            layout = Layout(len(times) - 1, span=(times[0], times[-1]))
+            levels = [highest * (1 - t) for t in self.solver.plan_for(ode, layout).times]
         program, extra_args = self.solver.program_for(ode, layout), extra_args or {}
         stepper = Stepper.over(
             IVP(ode, backend_for(x), layout, rng=extra_args.get("seed")), program

@@ -89,6 +89,7 @@ def calibrate(  # type: ignore[misc]
             start = trees.map_leaves(lambda leaf: leaf[index], noise)
             arguments = {**(kwargs or {}), **take(conditions or {}, index, samples)}
             setting = setting_of(ode.model).under(getattr(ode, "project", None))
+            setting = setting.in_dtypes(*(leaf.dtype for leaf in first.leaves))
             return _run(ode, plan, start, arguments, show), setting
 
         return Batch(len(range(samples)[index]), run, turn)
@@ -158,4 +159,5 @@ def _run(ode: ODE, plan: Plan, start: State, arguments: Mapping[str, Any], show:
         output = backend.accept(backend.call(ode.model, x, stepper.t, arguments))
         show(backend.as_array(x), backend.as_array(project(x, t, output) if project else output))
         stepper.advance(output)
-    return backend.as_array(stepper.solution.x)
+    _ = stepper.solution  # raises unless it is finite
+    return backend.as_array(stepper.state)  # half precision would round small errors to 0

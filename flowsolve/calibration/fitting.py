@@ -87,16 +87,6 @@ class Task:
                 break
         return draft
 
-    def error_of(self, plan: Plan) -> float:
-        """What the surrogate expects of any plan whose rows take its form."""
-        path, tape, x = self.model.path, [], self.start
-        for row, t in zip(plan.rows, plan.query_times, strict=True):
-            position = path.position(t)
-            state, output, sigma = path.at(position)
-            tape += [x, output + self.model.respond(position, x - state) / sigma]
-            x = sum(weight * tape[~lag] for lag, weight in row.next)
-        return float(np.linalg.norm(x - path.end))
-
 
 class Draft:
     """x_(k+1) = weights[k] . (x_k, N_k, N_(k-1), ...), with N_k called at positions[k].

@@ -11,9 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from flowsolve.arrays.aliases import Array
-from flowsolve.calibration.checking import ProfileReport, Trial
+from flowsolve.calibration.checking import Check, ProfileReport, Trial
 from flowsolve.calibration.evidence import Evidence, distances, reduced
 from flowsolve.calibration.fitting import Task
+from flowsolve.calibration.forecasts import bearable_roundoff
 from flowsolve.calibration.profile import Profile, seed_plan
 from flowsolve.calibration.recipes import MAX_CALLS, PROBE_CALLS, Recipe
 from flowsolve.calibration.running import Batch, Folder, ResumingRunner, Runner
@@ -151,6 +152,10 @@ class Calibration:
         errors = (self._held_out.errors(each, truth) for each in (plan, self.default(plan.calls)))
         return Trial(plan.calls, *errors)
 
+    @property
+    def _setting(self) -> Setting:
+        return Setting.covering([*self._fit.settings, *self._held_out.settings])
+
     def _report(self, slack: float = 1.0) -> Report:
         """All but the errors."""
         fit, held_out = self._fit, self._held_out
@@ -159,7 +164,7 @@ class Calibration:
         has_range = slack > 1 or len(set(shapes)) > 1
         scope = Scope(
             (min(sizes) / slack, max(sizes) * slack) if has_range else (),
-            *Setting.covering([*fit.settings, *held_out.settings]),
+            *self._setting._replace(roundoff=()),  # each plan bears its own
         )
         counts = fit.samples, held_out.samples, self.cost
         return Report(0, 0, True, self.name, shapes[0], *counts, scope if any(scope) else None)
@@ -170,19 +175,22 @@ class Calibration:
             for calls in self.recipe.checks
         }
         checks = [self._trial(plan, truth).check() for plan in plans.values()]
-        return {
-            check.calls: replace(
-                plans[check.calls] if check.passed else self.default(check.calls),
-                report=check.fill(self._report()),
-            )
-            for check in checks
-        }
+        return {check.calls: self._judged(plans[check.calls], check) for check in checks}
+
+    def _judged(self, plan: Plan, check: Check) -> Plan:
+        report = check.fill(self._report())
+        if not check.passed:
+            return replace(self.default(check.calls), report=report)
+        surrogate = self._evidence.surrogate(self._evidence.basis())
+        bearable = bearable_roundoff(plan, self._seed(Layout(plan.calls)), surrogate, self.ode)
+        return replace(plan, report=report.bearing(max((bearable, *self._setting.roundoff))))
 
     def _profile(self, truth: Array) -> Profile:
         schedule = self.ode.schedule
         unchecked = Profile(
             self._evidence.surrogate(self._evidence.basis()),
-            *(self.scale, self._caution, self.history, min(self.recipe.reference // 2, MAX_CALLS)),
+            *(self.scale, self._caution, max(self._setting.roundoff, default=0.0)),
+            *(self.history, min(self.recipe.reference // 2, MAX_CALLS)),
             *(schedule.name, schedule.fingerprint, ProfileReport.of(self._report(), ())),
         )
         plans = [unchecked.fitted_plan(self.ode, Layout(calls)) for calls in self.recipe.checks]

@@ -11,6 +11,7 @@ from flowsolve.arrays.host import untraced
 from flowsolve.calibration import profile_format
 from flowsolve.calibration.checking import ProfileReport
 from flowsolve.calibration.fitting import Task
+from flowsolve.calibration.forecasts import bearable_roundoff, error_of
 from flowsolve.calibration.surrogate import Surrogate
 from flowsolve.equations.base import ODE
 from flowsolve.equations.flow import FlowODE
@@ -38,6 +39,8 @@ class Profile(PlannedSolver):
     scale: float
     caution: float
     """The price of straying from the path: high if real runs fell short of their forecasts."""
+    roundoff: float
+    """That of the runs, in half precision, and else 0. Each plan bears at least as much."""
     history: int
     most_calls: int
     """Half the reference's. Beyond it, the reference is too near the default to teach anything."""
@@ -64,21 +67,24 @@ class Profile(PlannedSolver):
             check_schedule("profile", self.schedule, self.fingerprint, ode)
             if ode.kind == "linear":
                 raise ValueError("a profile is for a flow; leave solver= out for a LinearODE")
-            if mismatch := self.report.mismatch(ode):
+            if layout.grid is not None and not layout.breaks.times:
+                layout = Layout(times=layout.nodes(ode, self.default_grid))
+            key = ode.cache_key(), layout.normalised(ode)
+            if key not in self._plans:
+                if len(self._plans) >= _MOST_PLANS:
+                    self._plans.clear()
+                self._plans[key] = self._checked_plan(ode, layout) or Default().plan_for(
+                    ode, layout
+                )
+            plan = self._plans[key]
+            if mismatch := (plan.report or self.report).mismatch(ode):
                 warnings.warn(
                     f"this profile was fitted to {mismatch}, so the default solver is used; "
                     "calibrate on runs that cover this one",
                     stacklevel=2,
                 )
-            if layout.grid is not None and not layout.breaks.times:
-                layout = Layout(times=layout.nodes(ode, self.default_grid))
-            key = ode.cache_key(), bool(mismatch), layout.normalised(ode)
-            if key not in self._plans:
-                if len(self._plans) >= _MOST_PLANS:
-                    self._plans.clear()
-                plan = None if mismatch else self._checked_plan(ode, layout)
-                self._plans[key] = plan or Default().plan_for(ode, layout)
-            return self._plans[key]
+                return Default().plan_for(ode, layout)
+            return plan
 
     def program_for(self, ode: ODE, layout: Layout) -> Program:
         if layout.single_node(ode):
@@ -90,8 +96,11 @@ class Profile(PlannedSolver):
         checks, is_to_data = self.report.around(len(nodes) - 1), 0 <= nodes[0] < nodes[-1] == 1
         if layout.breaks.times or not (is_to_data and all(check.passed for check in checks)):
             return None
-        plan = self.fitted_plan(ode, layout)
-        return plan and replace(plan, report=checks[0].fill(self.report))
+        if not (plan := self.fitted_plan(ode, layout)):
+            return None
+        bearable = bearable_roundoff(plan, seed_plan(ode, self.scale, layout), self.surrogate, ode)
+        report = checks[0].fill(self.report).bearing(max(bearable, self.roundoff))
+        return replace(plan, report=report)
 
     def fitted_plan(self, ode: ODE, layout: Layout) -> Plan | None:
         """None if the runs say nothing of this layout, or promise no gain on it."""
@@ -105,13 +114,13 @@ class Profile(PlannedSolver):
         if is_imposed := layout.times is not None:
             task = replace(task, pinned=seed.calls)
         draft = task.search(steps=10)
-        if not draft.cost < task.error_of(seed):
+        if not draft.cost < error_of(seed, self.surrogate):
             return None
         return draft.plan(seed, keep_times=is_imposed)
 
     def for_any_shape(self) -> "Profile":
-        """The same profile, for any shape of sample, network and guidance."""
-        return replace(self, report=replace(self.report, scope=Scope((0, 2**62))))
+        """The same profile, for any shape of sample, network, guidance and precision."""
+        return replace(self, roundoff=1.0, report=replace(self.report, scope=Scope((0, 2**62))))
 
     def to_dict(self) -> dict[str, Any]:
         """The profile as plain JSON values."""

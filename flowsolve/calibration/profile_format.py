@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from flowsolve.calibration.profile import Profile
 
 FORMAT, VERSION = "flowsolve-profile", 1
-_NUMBERS = ("scale", "caution", "history", "most_calls")
+_NUMBERS = ("scale", "caution", "roundoff", "history", "most_calls")
 _MOST_ROWS = 1000
 
 
@@ -48,7 +48,7 @@ def decode(document: object, kind: type[Profile]) -> Profile:
         )
         return kind(
             Surrogate(Path(**path), Secants(**secants)),
-            *(float(fields["scale"]), float(fields["caution"])),
+            *(float(fields["scale"]), float(fields["caution"]), float(fields["roundoff"])),
             *(int(fields["history"]), int(fields["most_calls"])),
             *(fields["schedule"], tuple(fields["fingerprint"])),
             ProfileReport.of(Report.from_dict(fields["report"]), fields["checks"]),

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import NamedTuple
+from zipfile import BadZipFile
 
 import numpy as np
 
@@ -107,7 +108,7 @@ class ResumingRunner(Runner):
         self._folder = folder
         for index in range(len(self.batches)):
             now = super()._record(index, probe)
-            before, slack = _stored(folder / f"{index}.npy", now.copy), 0.01 * np.linalg.norm(now)
+            before, slack = _stored(folder / f"{index}.npz", now.copy), 0.01 * np.linalg.norm(now)
             if before.shape != now.shape or np.linalg.norm(before - now) > slack:
                 raise ValueError(
                     f"{folder.parent} holds the runs of another model, or of other noise, "
@@ -116,17 +117,18 @@ class ResumingRunner(Runner):
 
     def _record(self, index: int, plan: Plan) -> Array:
         key = hashlib.sha256(repr((plan.query_times, plan.rows)).encode()).hexdigest()[:16]
-        path, record = self._folder / f"{index}-{key}.npy", super()._record
+        path, record = self._folder / f"{index}-{key}.npz", super()._record
         if path.exists():
             self._spend(self.batches[index].samples * plan.calls)
         return _stored(path, lambda: record(index, plan))
 
 
 def _stored(path: Path, make: Callable[[], Array]) -> Array:
+    """An archive, as that has a checksum."""
     if not path.exists():
-        np.save(content := io.BytesIO(), make())
+        np.savez(content := io.BytesIO(), make())
         write_atomically(path, content.getvalue())
     try:
-        return np.load(path, allow_pickle=False)
-    except (ValueError, EOFError):
+        return np.load(io.BytesIO(path.read_bytes()), allow_pickle=False)["arr_0"]
+    except (ValueError, EOFError, KeyError, BadZipFile):
         raise ValueError(f"{path} is damaged; delete it, and that run is made again") from None

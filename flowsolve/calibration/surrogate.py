@@ -104,15 +104,22 @@ class Surrogate:
         noise = _NOISE + (path.roughness(positions) / lengths[:, 0]) ** 2
         covariance = self._moves @ self._moves.T * self._correlation(positions)
         self._precision = np.linalg.inv(covariance + np.diag(noise))
-        self._images = self._precision @ (answers - self._scalar(positions)[:, None] * self._moves)
+        self._images = self._precision @ (
+            answers - self.mean_slope(positions)[:, None] * self._moves
+        )
 
     def respond(self, position: float, offsets: Array) -> Array:
         """J times an offset, or times each row of several."""
         shares = offsets @ self._moves.T * self._correlation(position)
-        responses = self._scalar(position) * offsets + shares @ self._images
+        responses = self.mean_slope(position) * offsets + shares @ self._images
         stiffest = np.min(self._nearness(position) * self.secants.stiffest, initial=0)
         responses[..., -PROBES:] = _STIFFNESS * stiffest * offsets[..., -PROBES:]
         return responses
+
+    def mean_slope(self, positions: Array) -> Array:
+        """J's multiple of I. Where no secant tells, it is -1: an offset is taken for noise."""
+        answered, moved = self._products @ self._nearness(positions).T
+        return (answered - 1e-3) / (moved + 1e-3)
 
     def ignorance(self, position: float) -> Array:
         """The matrix Q for which offset Q offset is the variance of the response."""
@@ -123,11 +130,6 @@ class Surrogate:
         """Matérn 3/2, with each secant."""
         gaps = abs(np.subtract.outer(positions, self.secants.positions)) * (3**0.5 / _MEMORY)
         return (1 + gaps) * np.exp(-gaps)
-
-    def _scalar(self, positions: Array) -> Array:
-        """Where no secant says otherwise it is -1: an offset is taken for noise."""
-        answered, moved = self._products @ self._nearness(positions).T
-        return (answered - 1e-3) / (moved + 1e-3)
 
     def _nearness(self, positions: Array) -> Array:
         gaps = np.subtract.outer(positions, self.secants.positions) / _SCALAR_MEMORY

@@ -112,7 +112,7 @@ class Plan(PlannedSolver):
         return self.times[0], self.times[-1]
 
     def for_any_shape(self) -> "Plan":
-        """The same weights without the report, and so for any shape, network and guidance."""
+        """The same weights without the report, so for any shape, network, guidance and dtype."""
         return replace(self, report=None)
 
     def check_ode(self, ode: ODE) -> None:

@@ -71,7 +71,10 @@ def decode(document: object, kind: type[Plan]) -> Plan:
 
 def opened(document: object, noun: str, version: int, read: Callable[[Mapping[str, Any]], T]) -> T:
     """`read(document)`, with a clear error for another format, a later version or damage."""
-    if not isinstance(document, Mapping) or document.get("format") != f"flowsolve-{noun}":
+    found = document.get("format") if isinstance(document, Mapping) else None
+    if found == f"flowsolve-{(other := 'profile' if noun == 'plan' else 'plan')}":
+        raise ValueError(f"this is a {other}, not a {noun}; open it with fs.{other.title()}.load")
+    if not isinstance(document, Mapping) or found != f"flowsolve-{noun}":
         raise ValueError(f"this is not a flowsolve {noun}; make one with fs.calibrate")
     if document.get("version") not in range(1, version + 1):
         raise ValueError(
@@ -120,11 +123,13 @@ def save(document: Mapping[str, Any], path: str | os.PathLike[str], overwrite: b
 def load(path: str | os.PathLike[str], read: Callable[[Any], T]) -> T:
     path = Path(path)
     if path.stat().st_size > MAX_BYTES:
-        raise ValueError(f"{path} is over {MAX_BYTES >> 20} MiB, so it is not a plan")
+        raise ValueError(f"{path} is over {MAX_BYTES >> 20} MiB, so it is no plan or profile")
     try:
         document = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is damaged or is not a plan: it is not JSON ({error})") from None
+        raise ValueError(
+            f"{path} is damaged or of another kind: it is not JSON ({error})"
+        ) from None
     try:
         return read(document)
     except ValueError as error:

@@ -1,12 +1,12 @@
 """What a calibrated plan says about itself."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
 from flowsolve.equations.base import ODE
-from flowsolve.equations.settings import Setting, setting_of
+from flowsolve.equations.settings import Setting, roundoff_of, setting_of
 
 
 class Scope(NamedTuple):
@@ -17,6 +17,7 @@ class Scope(NamedTuple):
     guidance: tuple[float, ...] = ()
     network: tuple[float, ...] = ()
     projected: tuple[float, ...] = ()
+    roundoff: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,19 @@ class Report:
                 f"shape {shape} it may be far worse than the default solver; calibrate at this "
                 "size, or insist with the plan's or profile's for_any_shape()"
             )
+
+    def check_dtypes(self, dtypes: Iterable[object]) -> None:
+        """Refuse a state whose round-off the weights would magnify."""
+        if self.fitted and self.scope and (roundoff_of(dtypes),) > (self.scope.roundoff or (1,)):
+            raise ValueError(
+                "this plan was fitted in a higher precision, and would magnify this state's "
+                "round-off beyond the default solver's error; calibrate in this dtype, take fewer "
+                "steps, or insist with the plan's or profile's for_any_shape()"
+            )
+
+    def bearing(self, roundoff: float) -> "Report":
+        """The same, for weights that hold up to this round-off."""
+        return replace(self, scope=(self.scope or Scope())._replace(roundoff=(roundoff,)))
 
     def mismatch(self, ode: ODE) -> str | None:
         """What the fit saw, in words, if this model tells of another setting."""

@@ -178,6 +178,7 @@ class Stepper:
     def _begin(self, ivp: IVP, program: Program) -> None:
         if program.report:
             program.report.check_shape(ivp.backend.shape)
+            program.report.check_dtypes(leaf.dtype for leaf in ivp.backend.leaves)
         if program.breaks.times:  # a plan brings its own
             ivp.layout = ivp.layout._replace(breaks=program.breaks)
         if ivp.recorder:  # a noisy path has only its nodes, which may be named in float32

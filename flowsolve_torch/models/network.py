@@ -67,7 +67,8 @@ class WrappedNetwork:
         """Only fitted solvers ask, once a solve."""
         if not can_read():
             return Setting()
-        return Setting(self.guidance.mixing.extremes(), read_landmarks(self._landmarks))
+        setting = Setting(self.guidance.mixing.extremes(), read_landmarks(self._landmarks))
+        return setting.in_dtypes(self.compute_dtype)
 
     @cached_property
     def _landmarks(self) -> list[Tensor]:

@@ -157,7 +157,7 @@ class CallingPipeline:
 
 
 def pipeline_setting() -> Setting:
-    """The guidance scale and the network of the pipeline call that is in progress, if any."""
+    """The guidance, network and precision of the pipeline call that is in progress, if any."""
     call = _pipeline_locals()
     scale = call.get("guidance_scale")
     nets = (getattr(call.get("self"), name, None) for name in ("transformer", "unet"))
@@ -165,7 +165,7 @@ def pipeline_setting() -> Setting:
     return Setting(
         (float(scale),) * 2 if isinstance(scale, int | float) else (),
         () if net is None else read_landmarks(landmarks_of(net)),
-    )
+    ).in_dtypes(getattr(net, "dtype", None))
 
 
 def _has_scheduler(pipeline: object, config: Config) -> bool:

@@ -8,12 +8,12 @@ import numpy as np
 
 from flowsolve.arrays.aliases import Array, DType, Model, Span, State
 from flowsolve.arrays.backends import Backend
+from flowsolve.equations.settings import HALF_ROUNDOFFS, roundoff_of
 from flowsolve.solvers.adaptive.calls import Call
 
 if TYPE_CHECKING:
     from flowsolve.solvers.adaptive.course import Course
 
-_HALF_ROUNDOFFS = {"bfloat16": 2.0**-8, "float16": 2.0**-11}
 _ENOUGH_VALUES = 8
 """So many different values with few bits are no accident."""
 
@@ -43,8 +43,7 @@ def model_roundoff(model: Model, backend: Backend, output: State) -> float:
     """What the dtypes tell."""
     dtypes = {getattr(each, "dtype", None) for each in (*backend.leaves, *backend.split(output))}
     dtypes.add(getattr(model, "compute_dtype", None) or _matrix_dtype(model, backend))
-    names = str([getattr(dtype, "type", dtype) for dtype in dtypes])  # NumPy's own name is slow
-    return next((unit for name, unit in _HALF_ROUNDOFFS.items() if name in names), 0.0)
+    return roundoff_of(dtypes)
 
 
 def _matrix_dtype(model: Model, backend: Backend) -> DType:
@@ -71,5 +70,5 @@ def visible_roundoff(values: Array) -> float:
     if len(values) < _ENOUGH_VALUES or (values == values.round()).all():
         return 0.0
     mantissas = np.frexp(values)[0]
-    unit = next((unit for unit in _HALF_ROUNDOFFS.values() if not (mantissas % unit).any()), 0.0)
+    unit = next((unit for unit in HALF_ROUNDOFFS.values() if not (mantissas % unit).any()), 0.0)
     return unit if unit and len(np.unique(values)) >= _ENOUGH_VALUES else 0.0

@@ -119,6 +119,8 @@ def test_the_file_gives_the_same_plans_and_damage_is_refused(profile, tmp_path):
     assert fs.make_plan(FLOW, solver=loaded, steps=7) == fs.make_plan(FLOW, solver=profile, steps=7)
     with pytest.raises(FileExistsError):
         profile.save(path)
+    with pytest.raises(ValueError, match=r"fs\.Profile\.load"):
+        fs.Plan.load(path)
     with pytest.raises(ValueError, match="damaged"):
         fs.Profile.from_dict({**document, "scale": 2})
     with pytest.raises(ValueError, match="upgrade"):
@@ -154,6 +156,11 @@ def test_an_interrupted_calibration_resumes(tmp_path):
     for other in ((velocity, NOISE[:8]), (Counted(), FRESH[:8])):
         with pytest.raises(ValueError, match="another folder"):
             calibrate(*other, resume=tmp_path)
+    for run in tmp_path.glob("fit/0-*"):
+        content = run.read_bytes()
+        run.write_bytes(content[:1000] + bytes(8) + content[1008:])
+    with pytest.raises(ValueError, match="damaged; delete it"):
+        calibrate(Counted(), NOISE[:8], resume=tmp_path)
 
 
 def test_large_samples_go_one_at_a_time_and_little_of_them_is_kept():
@@ -209,3 +216,35 @@ def test_a_plan_refuses_other_guidance_and_networks_also_when_loaded():
         with pytest.raises(ValueError, match=cause):
             fs.solve(ode, X, solver=plan, kwargs=LABEL)
         assert fs.solve(ode, X, solver=plan.for_any_shape(), kwargs=LABEL).calls == 4
+
+
+def test_steps_that_would_magnify_half_precision_are_not_taken():
+    """A noise model's first outputs give the data only times sigma / alpha, here about 150."""
+    ode, half = MIXTURE.ode("vp", "noise"), X.bfloat16()
+    profile, truth = calibrate(ode, NOISE[:8]), fs.solve(ode, half.double(), steps=200).x
+
+    def error(solver, steps):
+        return (fs.solve(ode, half, solver=solver, steps=steps).x - truth).norm(dim=1).mean()
+
+    assert error(profile, 4) < error(None, 4) / 2
+    assert error(profile.for_any_shape(), 20) > 3 * error(None, 20)
+    with pytest.raises(ValueError, match="higher precision"):
+        error(profile, 20)
+    network = ft.wrap(torch.nn.Linear(8, 8).bfloat16(), schedule="vp", prediction="noise")
+    with pytest.warns(UserWarning, match="higher precision"):
+        assert fs.make_plan(network, solver=profile, steps=20) == fs.make_plan(network, steps=20)
+
+
+def test_a_fit_in_half_precision_serves_there_and_reports_an_error():
+    ode, half = fs.FlowODE(velocity), X[:8].bfloat16()
+    profile = calibrate(ode, half)
+    assert 1 < profile.report.gain < 100
+    assert fs.solve(ode, half, solver=profile, steps=20).calls == 20
+
+
+def test_k_sampler_takes_a_profile_on_its_sigmas_and_a_plan_on_the_plans(profile):
+    data, sigmas = MIXTURE.model("rf", "data"), torch.linspace(1, 0, 5)
+    for solver, grid in ((profile, "uniform"), (calibrate(FLOW, NOISE[:8], 4), None)):
+        sample = ft.k_sampler(solver, flow=True)
+        end = sample(lambda x, sigma: data(x, 1 - sigma[0]), X, sigmas, disable=True)
+        torch.testing.assert_close(end, fs.solve(FLOW, X, solver=solver, steps=4, grid=grid).x)
