@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from flowsolve.arrays.aliases import Array
 from flowsolve.calibration.surrogate import Surrogate
 from flowsolve.equations.base import ODE
 from flowsolve.plans.plan import Plan
@@ -32,7 +33,8 @@ def bearable_roundoff(plan: Plan, seed: Plan, model: Surrogate, ode: ODE) -> flo
 
 def _variance(plan: Plan, model: Surrogate, ode: ODE) -> float:
     """At the end, if the model's input and output each err by their own size at every call."""
-    path, tape, x = model.path, [], np.zeros(plan.calls)
+    path, tape = model.path, []
+    x: Array = np.zeros(plan.calls)  # its response to each call's error
     for row, t, jolt in zip(plan.rows, plan.query_times, np.eye(plan.calls), strict=True):
         position = path.position(t)
         state, output, sigma = path.at(position)

@@ -189,8 +189,11 @@ class Calibration:
         schedule = self.ode.schedule
         unchecked = Profile(
             self._evidence.surrogate(self._evidence.basis()),
-            *(self.scale, self._caution, max(self._setting.roundoff, default=0.0)),
-            *(self.history, min(self.recipe.reference // 2, MAX_CALLS)),
+            self.scale,
+            self._caution,
+            max(self._setting.roundoff, default=0.0),
+            self.history,
+            min(self.recipe.reference // 2, MAX_CALLS),
             *(schedule.name, schedule.fingerprint, ProfileReport.of(self._report(), ())),
         )
         plans = [unchecked.fitted_plan(self.ode, Layout(calls)) for calls in self.recipe.checks]
