@@ -117,6 +117,11 @@ class Draft:
         moved = task.inertia * np.sum((self._moves * len(positions)) ** 2)
         self.cost = float(np.sqrt(self._squares * (1 + moved)))
 
+    @property
+    def leverage(self) -> float:
+        """The most by which a row may magnify what the surrogate misses."""
+        return float(max(abs(weights).sum() for weights in self.weights))
+
     def fair_caution(self, squared_error: float) -> float:
         """The caution at which the cost would have foretold a real run's error."""
         strays = float(np.sum(self._strays**2)) + 1e-300

@@ -26,6 +26,8 @@ from flowsolve.solvers.default.flows import FlowRule
 
 _FEWEST_CALLS = 3
 _MOST_PLANS = 256
+_MOST_LEVERAGE = 20
+"""Over a long imposed step, a fit extrapolates with weights that suit only its own samples."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -114,6 +116,9 @@ class Profile(PlannedSolver):
         if is_imposed := layout.times is not None:
             task = replace(task, pinned=seed.calls)
         draft = task.search(steps=10)
+        while is_imposed and draft.leverage > _MOST_LEVERAGE and task.history > 1:
+            task = replace(task, history=task.history // 2)
+            draft = task.search(steps=10)
         if not draft.cost < error_of(seed, self.surrogate):
             return None
         return draft.plan(seed, keep_times=is_imposed)

@@ -50,6 +50,13 @@ def test_the_callers_nodes_are_kept(profile):
     assert fs.make_plan(FLOW, solver=profile, steps=4, grid="uniform").times[1] == 0.25
 
 
+def test_a_long_imposed_step_is_not_extrapolated_with_wild_weights(profile):
+    layout = {"steps": 12, "grid": fs.Shifted(17)}
+    rows = fs.make_plan(FLOW, solver=profile, **layout).rows
+    assert max(sum(abs(weight) for _, weight in row.next) for row in rows) <= 20
+    assert gain(profile, **layout) > 2
+
+
 def test_a_plan_costs_no_call_and_is_cached(profile):
     spy = Spy()
     plan = fs.make_plan(fs.FlowODE(spy), solver=profile, steps=6)
