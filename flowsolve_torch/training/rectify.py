@@ -60,10 +60,10 @@ def _mlp(shape: tuple[int, ...], small: tuple[int, int] = (64, 8)) -> nn.Module:
 _ARRAYS = _Setup(_mlp)
 _IMAGES = _Setup(
     lambda shape: UNet(shape[0]),
-    shares=(1 / 2, 1),
+    shares=(1 / 2, 10),
     batch_size=32,
-    pairs=60_000,
-    solver_steps=10,
+    pairs=160_000,
+    solver_steps=14,
     measured=(200, 20),
 )
 _VERSION_1 = _Setup(partial(_mlp, small=(128, 3)), pairs=50_000, reuses_pairs=False)
