@@ -22,6 +22,7 @@ from flowsolve.equations.base import ODE, evaluate, takes_float_time
 from flowsolve.equations.frames import StraightFrame
 from flowsolve.plans.solver import Solver, choose_solver
 from flowsolve.results import SolveError
+from flowsolve.solvers.adaptive.adams import Adams
 from flowsolve.solvers.adaptive.course import sliver_for
 from flowsolve.solvers.adaptive.roundoff import leading_values, model_roundoff, visible_roundoff
 from flowsolve.solving import solve
@@ -70,7 +71,7 @@ def log_likelihood(
         inside = flow.time_at(1 / math.e)
         roundoff = flow.roundoff(inside)
         linearise = _linearisation(partial(flow.output, t=inside), x, roundoff)
-        rtol = max(1e-5, roundoff / 2) if rtol is None else rtol
+        rtol = Adams().default_rtol(roundoff) if rtol is None else rtol
 
         def rates(state: tuple[Tensor, Tensor], u: float) -> tuple[Tensor, Tensor]:
             t = flow.time_at(u)

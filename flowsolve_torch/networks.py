@@ -4,6 +4,7 @@ import inspect
 import json
 import math
 import warnings
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import TypeVar
@@ -23,7 +24,7 @@ CLOCK_FEATURES = 2 * _FREQUENCIES + 1
 _HORIZON = 1.02  # just past t = 1, which keeps 1 / (1 - t) bounded
 
 
-class Network(nn.Module):
+class Network(nn.Module, ABC):
     """A network `v(x, t, label=None)` whose `state_dict` holds what training recorded.
 
     With `classes`, `label` is an integer below it. The label `classes`, or none, is unconditional;
@@ -75,8 +76,9 @@ class Network(nn.Module):
         state = scale * x
         return of_state * state + of_velocity * self._velocity(state, time, label)
 
+    @abstractmethod
     def _velocity(self, x: Tensor, t: Tensor | float, label: Tensor | int | None) -> Tensor:
-        raise NotImplementedError
+        """A rectified flow's."""
 
     def _clock(self, t: Tensor | float, count: int) -> tuple[Tensor, Tensor, Tensor]:
         """A column of t, one of about 1 / (1 - t), and their features."""

@@ -17,7 +17,7 @@ class Packing:
         self._backend, self._leaves = backend, backend.leaves
         self._is_torch = backend.library == "torch"
         self._sizes = [math.prod(leaf.shape) for leaf in self._leaves]
-        self.is_flat = self._leaves[0] is not backend
+        self.is_flat = backend.is_nested
 
     def pack(self, x: State) -> Tensor:
         if not self.is_flat:

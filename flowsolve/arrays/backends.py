@@ -86,6 +86,10 @@ class Backend:
         return self.xp.float64
 
     @property
+    def is_nested(self) -> bool:
+        return self.leaves[0] is not self
+
+    @property
     def leaves(self) -> Sequence["Backend"]:
         """The backend of each array in the state."""
         return (self,)

@@ -8,16 +8,18 @@ from flowsolve.arrays.aliases import Array
 from flowsolve.calibration.surrogate import Surrogate
 from flowsolve.equations.base import ODE
 from flowsolve.plans.plan import Plan
+from flowsolve.plans.tape import run_on_host
 
 
 def error_of(plan: Plan, model: Surrogate) -> float:
-    path, tape = model.path, []
-    x = path.at(path.position(plan.times[0]))[0]
-    for row, t in zip(plan.rows, plan.query_times, strict=True):
-        position = path.position(t)
+    path = model.path
+
+    def respond(call: int, x: Array) -> Array:
+        position = path.position(plan.query_times[call])
         state, output, sigma = path.at(position)
-        tape += [x, output + model.respond(position, x - state) / sigma]
-        x = sum(weight * tape[~lag] for lag, weight in row.next)
+        return output + model.respond(position, x - state) / sigma
+
+    *_, x = run_on_host(plan.rows, path.at(path.position(plan.times[0]))[0], respond)
     return float(np.linalg.norm(x - path.end))
 
 
@@ -33,13 +35,15 @@ def bearable_roundoff(plan: Plan, seed: Plan, model: Surrogate, ode: ODE) -> flo
 
 def _variance(plan: Plan, model: Surrogate, ode: ODE) -> float:
     """At the end, if the model's input and output each err by their own size at every call."""
-    path, tape = model.path, []
-    x: Array = np.zeros(plan.calls)  # its response to each call's error
-    for row, t, jolt in zip(plan.rows, plan.query_times, np.eye(plan.calls), strict=True):
+    path, jolts = model.path, np.eye(plan.calls)
+
+    def respond(call: int, x: Array) -> Array:
+        """x holds the state's response to each call's error."""
+        t = plan.query_times[call]
         position = path.position(t)
         state, output, sigma = path.at(position)
-        slope, c = model.mean_slope(position) / sigma, ode.query(row.form, t, 1e-3)[1]
-        size = math.hypot(*(slope - c) * state, *output - c * state)
-        tape += [x, slope * x + size * jolt]
-        x = sum(weight * tape[~lag] for lag, weight in row.next)
+        slope, c = model.mean_slope(position) / sigma, ode.query(plan.rows[call].form, t, 1e-3)[1]
+        return slope * x + math.hypot(*(slope - c) * state, *output - c * state) * jolts[call]
+
+    *_, x = run_on_host(plan.rows, np.zeros(plan.calls), respond)
     return float(x @ x)

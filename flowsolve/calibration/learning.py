@@ -18,7 +18,7 @@ from flowsolve.calibration.forecasts import bearable_roundoff
 from flowsolve.calibration.profile import Profile, seed_plan
 from flowsolve.calibration.recipes import MAX_CALLS, PROBE_CALLS, Recipe
 from flowsolve.calibration.running import Batch, Folder, ResumingRunner, Runner
-from flowsolve.calibration.surrogate import Secants
+from flowsolve.calibration.surrogate import Secants, Surrogate
 from flowsolve.equations.base import ODE
 from flowsolve.equations.settings import Setting
 from flowsolve.plans.layout import Layout
@@ -175,13 +175,13 @@ class Calibration:
             for calls in self.recipe.checks
         }
         checks = [self._trial(plan, truth).check() for plan in plans.values()]
-        return {check.calls: self._judged(plans[check.calls], check) for check in checks}
+        surrogate = self._evidence.surrogate(self._evidence.basis())
+        return {check.calls: self._judged(plans[check.calls], check, surrogate) for check in checks}
 
-    def _judged(self, plan: Plan, check: Check) -> Plan:
+    def _judged(self, plan: Plan, check: Check, surrogate: Surrogate) -> Plan:
         report = check.fill(self._report())
         if not check.passed:
             return replace(self.default(check.calls), report=report)
-        surrogate = self._evidence.surrogate(self._evidence.basis())
         bearable = bearable_roundoff(plan, self._seed(Layout(plan.calls)), surrogate, self.ode)
         return replace(plan, report=report.bearing(max((bearable, *self._setting.roundoff))))
 

@@ -1,6 +1,5 @@
 """A profile: what calibration learnt about a model, which makes a plan for any budget."""
 
-import copy
 import os
 import warnings
 from collections.abc import Mapping, Sequence
@@ -155,6 +154,5 @@ def fitted_from_dict(document: Mapping[str, Any]) -> Plan | Profile:
 
 def seed_plan(ode: ODE, scale: float, layout: Layout) -> Plan:
     """The flow rule's plan, also for a bare callable, whose default is a plain ODE's."""
-    flow = cast(FlowODE, copy.copy(ode)) if ode.kind == "flow" else FlowODE(ode.model)
-    flow.shift = scale
-    return FlowRule().plan_for(flow, layout)
+    flow = cast(FlowODE, ode) if ode.kind == "flow" else FlowODE(ode.model)
+    return FlowRule().plan_for(flow.with_shift(scale), layout)

@@ -1,6 +1,5 @@
 """From a command's arguments to an ODE and its noise."""
 
-import copy
 import re
 import sys
 from argparse import Namespace
@@ -100,6 +99,5 @@ def _with_shift(ode: ODE, arguments: Namespace) -> ODE:
     if not isinstance(ode, FlowODE):
         refuse(arguments, ["shift"], f"it is for flows, and {arguments.model} is none")
     elif arguments.shift is not None:
-        ode = copy.copy(ode)
-        ode.shift = positive_number("--shift", arguments.shift)
+        ode = ode.with_shift(positive_number("--shift", arguments.shift))
     return ode

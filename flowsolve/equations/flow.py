@@ -69,9 +69,12 @@ class FlowODE(ODE):
         size = math.prod(shape[1:])
         if self.shift or size <= _UNIT_SIZE:
             return self
-        guessed = copy.copy(self)
-        guessed.shift = min(math.sqrt(size / _UNIT_SIZE), _LARGEST_GUESS)
-        return guessed
+        return self.with_shift(min(math.sqrt(size / _UNIT_SIZE), _LARGEST_GUESS))
+
+    def with_shift(self, shift: float) -> "FlowODE":
+        twin = copy.copy(self)
+        twin.shift = shift
+        return twin
 
     def cache_key(self) -> Hashable:
         return self.schedule.cache_key(), self.prediction, self.shift

@@ -70,10 +70,10 @@ class Karras:
         if ends_at_zero:
             floor = math.exp(-schedule.log_snr(schedule.last_time)) or min(0.002, 1 / steps)
             low = self.r_min or min(floor, high / 10)
-        levels = self._levels(high, low, steps if ends_at_zero else steps + 1)[1:steps]
+        levels = self.levels(high, low, steps if ends_at_zero else steps + 1)[1:steps]
         return [span[0], *(schedule.time_at(-math.log(r)) for r in levels), span[1]]
 
-    def _levels(self, high: float, low: float, count: int) -> Array:
+    def levels(self, high: float, low: float, count: int) -> Array:
         return np.linspace(high ** (1 / self.rho), low ** (1 / self.rho), count) ** self.rho
 
 
@@ -84,7 +84,7 @@ class LogSNR(Karras):
     def __init__(self, r_min: float | None = None, r_max: float | None = None) -> None:
         super().__init__(r_min=r_min, r_max=r_max)
 
-    def _levels(self, high: float, low: float, count: int) -> Array:
+    def levels(self, high: float, low: float, count: int) -> Array:
         return np.geomspace(high, low, count)
 
 
@@ -99,20 +99,23 @@ class Beta:
     b: float = 0.6
 
     def __call__(self, steps: int, span: Span, schedule: Schedule) -> Array:
-        from scipy.special import betaincinv
-
         _need_unit_span(self, span)
         ends_at_zero, last = span[1] == 1, schedule.last_time
         if not span[0] < last < 1:
             last = 1 - (1 - span[0]) / max(1000, 10 * steps)
         ends = span[0], last if ends_at_zero else span[1]
-        shares = betaincinv(self.a, self.b, np.linspace(1, 0, steps + (not ends_at_zero)))[1:steps]
+        shares = self.levels(1, 0, steps + (not ends_at_zero))[1:steps]
         if schedule.scales(0.0)[0] == 0 and schedule.last_time == 1:
             return [span[0], *(ends[1] + (ends[0] - ends[1]) * shares), span[1]]
         high, low = (math.exp(-schedule.log_snr(t)) for t in ends)
         bound = max(2.0**12, 10 * low)  # diffusers' at zero terminal SNR
         ratios = low + (min(high, bound) - low) * shares
         return [span[0], *(schedule.time_at(-math.log(r)) for r in ratios), span[1]]
+
+    def levels(self, high: float, low: float, count: int) -> Array:
+        from scipy.special import betaincinv
+
+        return low + (high - low) * betaincinv(self.a, self.b, np.linspace(1, 0, count))
 
 
 def _need_unit_span(grid: object, span: Span) -> None:
@@ -121,6 +124,14 @@ def _need_unit_span(grid: object, span: Span) -> None:
             f"the {type(grid).__name__} grid needs a span inside [0, 1], not {span}; "
             'use grid="uniform" or times='
         )
+
+
+def time_within(span: Span, t: float) -> float | None:
+    """t, or the end that it misses only by float32's rounding. None if it lies outside."""
+    low, high = sorted(span)
+    # Far from zero, that rounding would swallow the span.
+    slack = min(1e-7 * max(abs(low), abs(high)), 1e-3 * (high - low))
+    return min(max(t, low), high) if low - slack <= t <= high + slack else None
 
 
 def checked_times(name: str, values: object) -> tuple[float, ...]:

@@ -11,6 +11,7 @@ from flowsolve.arrays.backends import Backend
 from flowsolve.checks import finite_numbers
 from flowsolve.equations.base import ODE
 from flowsolve.equations.breaks import NO_BREAKS, Breaks
+from flowsolve.plans.grids import time_within
 from flowsolve.results import Step
 
 SaveAt = Times | str | None
@@ -58,14 +59,12 @@ class Recorder:
 
         With order 0 that node's state is saved. With None the solver saves its own.
         """
-        start, end = nodes[0], nodes[-1]
-        low, high = sorted((start, end))
-        # An end may be given in float32, but far from zero its rounding would swallow the span.
-        slack = min(1e-7 * max(abs(low), abs(high)), 1e-3 * (high - low))
+        span, inside = (nodes[0], nodes[-1]), []
         for t in self.save_times:
-            if not low - slack <= t <= high + slack:
-                raise ValueError(f"save_at holds {t}, which is outside the span {(start, end)}")
-        self.save_times = tuple(min(max(t, low), high) for t in self.save_times)
+            if (time := time_within(span, t)) is None:
+                raise ValueError(f"save_at holds {t}, which is outside the span {span}")
+            inside.append(time)
+        self.save_times = tuple(inside)
         before = [] if order is None else self._interpolate(ode, nodes, order, breaks)
         if self._progress:
             from tqdm.auto import tqdm

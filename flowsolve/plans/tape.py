@@ -6,9 +6,10 @@ newest output, 1 the state it came from, 2 the output before, and so on. Lags le
 share one row. A solver names entries with `state_of` and `output_of`, and calls `by_lag`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from flowsolve.arrays.aliases import Array
 from flowsolve.arrays.backends import Terms
 from flowsolve.arrays.operators import Weight
 from flowsolve.equations.frames import Form
@@ -60,6 +61,17 @@ class Row:
             for lag, _ in terms or ():
                 lags |= 1 << lag
         self.__dict__["lags"] = lags
+
+
+def run_on_host(
+    rows: Sequence[Row], x: Array, output: Callable[[int, Array], Array]
+) -> Iterator[Array]:
+    """The state after each row, for a test equation that gives `output(call, x)` in its form."""
+    tape: list[Array] = []
+    for call, row in enumerate(rows):
+        tape += x, output(call, x)
+        x = sum(weight * tape[~lag] for lag, weight in row.next)
+        yield x
 
 
 def still_needed(rows: Sequence[Row]) -> list[int]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from flowsolve.checks import positive_number
+from flowsolve.equations.flow import Projection
 from flowsolve_torch.models.configs import Config
 
 
@@ -21,7 +22,12 @@ class Threshold:
         return data.clamp(-limit, limit) / limit
 
 
-def threshold_of(config: Config) -> Threshold | None:
+def projection_of(config: Config) -> Projection | None:
+    """The user's own replaces the config's thresholding."""
+    return config.get("project") or _threshold_of(config)
+
+
+def _threshold_of(config: Config) -> Threshold | None:
     if not config.get("thresholding"):
         return None
     defaults = {"dynamic_thresholding_ratio": 0.995, "sample_max_value": 1.0}

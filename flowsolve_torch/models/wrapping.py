@@ -25,7 +25,7 @@ from flowsolve_torch.models.guidance import Guidance
 from flowsolve_torch.models.mixing import Mixing, Rule, Strength
 from flowsolve_torch.models.network import WrappedNetwork
 from flowsolve_torch.models.outputs import OutputFormat
-from flowsolve_torch.models.thresholding import threshold_of
+from flowsolve_torch.models.thresholding import projection_of
 
 
 def wrap(
@@ -94,7 +94,7 @@ def from_diffusers(
             f"this config's model ({kind}) has steps or a scaling that only its pipeline knows; "
             "use ft.Scheduler" + (hint if config.get("stochastic_sampling") else "")
         )
-    options.setdefault("project", config.get("project") or threshold_of(config))
+    options.setdefault("project", projection_of(config))
     schedule, prediction, clock = read_config(config)
     if is_flow(config):
         shift = shift_for(config, mu) if config.get("use_dynamic_shifting") else read_shift(config)

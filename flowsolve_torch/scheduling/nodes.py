@@ -10,7 +10,7 @@ import numpy as np
 from flowsolve.arrays.aliases import Array
 from flowsolve.checks import finite_numbers
 from flowsolve.equations.schedules import RF, VP, Schedule
-from flowsolve.plans.grids import Karras, grid_nodes, shift_levels
+from flowsolve.plans.grids import Beta, Karras, LogSNR, grid_nodes, shift_levels
 from flowsolve_torch.models.clock import Dial
 from flowsolve_torch.models.configs import read_betas, read_shift, shift_for
 
@@ -118,21 +118,11 @@ def _respaced(config: Mapping[str, Any], high: float, low: float, count: int) ->
     return next((spacing(high, low, count) for spacing in spacings), None)
 
 
-def _karras_levels(high: float, low: float, count: int) -> Array:
-    return np.linspace(high ** (1 / 7), low ** (1 / 7), count) ** 7
-
-
-def _beta_levels(high: float, low: float, count: int) -> Array:
-    from scipy.special import betaincinv
-
-    return low + (high - low) * betaincinv(0.6, 0.6, np.linspace(1, 0, count))
-
-
 _SPACINGS: dict[str, Callable[[float, float, int], Array]] = {
-    "use_karras_sigmas": _karras_levels,
-    "use_exponential_sigmas": np.geomspace,
-    "use_lu_lambdas": np.geomspace,
-    "use_beta_sigmas": _beta_levels,
+    "use_karras_sigmas": Karras().levels,
+    "use_exponential_sigmas": LogSNR().levels,
+    "use_lu_lambdas": LogSNR().levels,
+    "use_beta_sigmas": Beta().levels,
 }
 
 

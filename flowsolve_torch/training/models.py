@@ -13,6 +13,7 @@ from torch.nn.parameter import is_lazy
 
 from flowsolve.equations.records import BUFFER, Record, layers_of, record_of
 from flowsolve_torch.networks import MLP, Network, uncompiled
+from flowsolve_torch.training.fingerprints import digest
 from flowsolve_torch.training.randomness import seeded
 from flowsolve_torch.training.storage import SETTINGS, Facts, load_tensors, save_tensors
 from flowsolve_torch.unet import UNet
@@ -44,6 +45,10 @@ def set_record(net: nn.Module, record: Record) -> None:
 def weights_of(net: nn.Module) -> dict[str, Tensor]:
     """The `state_dict` without any record."""
     return {name: value for name, value in net.state_dict().items() if not name.endswith(BUFFER)}
+
+
+def digest_weights(net: nn.Module) -> str:
+    return digest([weights_of(net)])
 
 
 def fill(net: nn.Module, weights: Mapping[str, Tensor], origin: object) -> None:

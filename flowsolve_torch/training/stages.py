@@ -20,7 +20,7 @@ from flowsolve_torch.training import models
 from flowsolve_torch.training.batches import Draw
 from flowsolve_torch.training.branches import keep_conditions
 from flowsolve_torch.training.conditioning import Keywords, Mask
-from flowsolve_torch.training.fingerprints import digest, sketch
+from flowsolve_torch.training.fingerprints import sketch
 from flowsolve_torch.training.history import History
 from flowsolve_torch.training.inputs import Conditions, Folder, Rows, check_names
 from flowsolve_torch.training.items import Reader
@@ -245,7 +245,7 @@ def _teach(
 
     def identity() -> Identity:
         # A student that the user built may be a fresh draw; a teacher's copy is exactly the same.
-        start = digest([models.weights_of(net)]) if student is None else describe_start(net)
+        start = models.digest_weights(net) if student is None else describe_start(net)
         own = Identity(
             {"rounds": rounds, "sample_steps": sample_steps}, {"starting weights": start}
         )

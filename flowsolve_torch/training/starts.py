@@ -50,7 +50,7 @@ def comes_from(folder: Path, net: nn.Module) -> bool:
     """Whether the run in `folder` made these weights, as when a notebook's cell is run again."""
     if not (folder / SETTINGS).exists():
         return False
-    ours = _digest(net)
+    ours = models.digest_weights(net)
     return folder.resolve() in _folders.get(ours, ()) or (
         models.is_finished(folder)
         and ours == digest([load_tensors(folder / models.MODEL, "model")[0]])
@@ -60,13 +60,9 @@ def comes_from(folder: Path, net: nn.Module) -> bool:
 @contextmanager
 def trained_in(folder: Path, net: nn.Module) -> Iterator[None]:
     """Note for `comes_from` where the weights end up, even if the run is interrupted."""
-    earlier = _folders.get(before := _digest(net), frozenset())
+    earlier = _folders.get(before := models.digest_weights(net), frozenset())
     try:
         yield
     finally:
-        if (after := _digest(net)) != before:
+        if (after := models.digest_weights(net)) != before:
             _folders[after] = earlier | {folder.resolve()}
-
-
-def _digest(net: nn.Module) -> str:
-    return digest([models.weights_of(net)])

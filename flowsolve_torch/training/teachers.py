@@ -15,9 +15,9 @@ from flowsolve.plans.solver import Solver, choose_solver
 from flowsolve_torch.models.clock import FORWARD
 from flowsolve_torch.models.network import WrappedNetwork
 from flowsolve_torch.models.wrapping import wrap
-from flowsolve_torch.training.fingerprints import digest, sketch
+from flowsolve_torch.training.fingerprints import sketch
 from flowsolve_torch.training.inputs import Conditions
-from flowsolve_torch.training.models import set_record, weights_of
+from flowsolve_torch.training.models import digest_weights, set_record
 from flowsolve_torch.training.optimizers import trainable
 from flowsolve_torch.training.targets import Target
 
@@ -60,7 +60,7 @@ def describe(flow: ODE, x: Tensor, conditions: Conditions) -> dict[str, object]:
     """Settings that tell one teacher from another: its weights, and what it does at x."""
     net = network_of(flow)
     return {
-        "teacher's weights": None if net is None else digest([weights_of(net)]),
+        "teacher's weights": None if net is None else digest_weights(net),
         "teacher's output": sketch(*(flow.velocity(x, t, **conditions) for t in (0.2, 0.5, 0.8))),
     }
 

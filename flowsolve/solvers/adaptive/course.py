@@ -11,9 +11,10 @@ from flowsolve.arrays.backends import Backend
 from flowsolve.arrays.host import wants_gradient
 from flowsolve.equations.frames import Form
 from flowsolve.failures import bad_start
+from flowsolve.plans.grids import time_within
 from flowsolve.plans.ivp import IVP
 from flowsolve.solvers.adaptive.calls import Call, Caller
-from flowsolve.solvers.adaptive.dense import Interpolant, Piece, time_within
+from flowsolve.solvers.adaptive.dense import Interpolant, Piece
 from flowsolve.solvers.adaptive.events import Event
 from flowsolve.solvers.adaptive.settings import Settings
 from flowsolve.solvers.adaptive.span_gradients import movable_ends, moved

@@ -3,9 +3,10 @@
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 
-from flowsolve.arrays.aliases import Span, State, Time
+from flowsolve.arrays.aliases import State, Time
 from flowsolve.arrays.backends import Backend
 from flowsolve.checks import finite_numbers
+from flowsolve.plans.grids import time_within
 
 
 class Piece:
@@ -33,13 +34,6 @@ class Interpolant:
         sign = 1 if self.span[1] > self.span[0] else -1
         index = bisect_left(self._pieces, sign * inside, key=lambda piece: sign * piece.t)
         return self._pieces[index].state(inside)
-
-
-def time_within(span: Span, t: float) -> float | None:
-    """t, or the end that it misses only by float32's rounding. None if it lies outside."""
-    low, high = sorted(span)
-    slack = min(1e-7 * max(abs(low), abs(high)), 1e-3 * (high - low))
-    return min(max(t, low), high) if low - slack <= t <= high + slack else None
 
 
 def for_user(state_at: Callable[[float], State], backend: Backend) -> Callable[[Time], State]:

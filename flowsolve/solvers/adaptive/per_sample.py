@@ -19,11 +19,12 @@ from flowsolve.arrays.backends import Backend
 from flowsolve.arrays.dispatch import backend_for
 from flowsolve.arrays.host import to_host, wants_gradient
 from flowsolve.arrays.torch_backend import float32_resolves
+from flowsolve.plans.grids import time_within
 from flowsolve.plans.ivp import IVP
 from flowsolve.results import SolveError
 from flowsolve.solvers.adaptive.calls import Call
 from flowsolve.solvers.adaptive.course import Course
-from flowsolve.solvers.adaptive.dense import Interpolant, for_user, time_within
+from flowsolve.solvers.adaptive.dense import Interpolant, for_user
 from flowsolve.solvers.adaptive.differences import GradientFound
 from flowsolve.solvers.adaptive.roundoff import model_roundoff
 from flowsolve.solvers.adaptive.settings import Settings

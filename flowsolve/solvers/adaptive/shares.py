@@ -17,7 +17,7 @@ class States:
     """Splits a batch into batches of one, which are NumPy copies if `on_host`, and joins them."""
 
     def __init__(self, backend: Backend, on_host: bool) -> None:
-        self._backend, self._is_nested = backend, backend.leaves[0] is not backend
+        self._backend, self._is_nested = backend, backend.is_nested
         self.on_host = on_host and backend.library != "numpy"
 
     def split(self, x: State, backend: Backend) -> list[State]:

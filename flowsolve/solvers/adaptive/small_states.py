@@ -25,7 +25,7 @@ def differences_for(frame: Frame, tolerance: Tolerance, x: State, slope: State) 
     backend, kind = tolerance.backend, Differences
     sums, size = frame.sums(backend), math.prod(backend.shape)
     # Beyond the cache, a matrix product is slower than sums.
-    if backend.leaves[0] is backend and type(sums) is Sums and size <= 2**14:
+    if not backend.is_nested and type(sums) is Sums and size <= 2**14:
         if backend.xp is np:
             is_row = backend.shape in ((), (size,), (1, size))
             kind = ListedDifferences if is_row and size <= 6 else StackedDifferences

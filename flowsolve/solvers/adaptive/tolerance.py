@@ -53,7 +53,7 @@ def _real(leaf: Backend) -> Array:
 
 def given_atols(atol: State, backend: Backend) -> list[Array]:
     """The user's atol for each array of the state, or None where it is left to us."""
-    is_nested = backend.leaves[0] is not backend and isinstance(atol, Mapping | tuple)
+    is_nested = backend.is_nested and isinstance(atol, Mapping | tuple)
     each = backend.split(atol) if is_nested else [atol] * len(backend.leaves)
     return [_checked(atol, leaf.shape) for atol, leaf in zip(each, backend.leaves, strict=True)]
 

@@ -117,9 +117,6 @@ class FlowRule(PlannedSolver):
         share = min(max(math.log(scale, 3), 0), 1)
         return Tuning(*(a + share * (b - a) for a, b in zip(self.small, self.images, strict=True)))
 
-    def frame(self, ode: ODE) -> StraightFrame:
-        return StraightFrame(ode.schedule, self.tuning(ode.scale).frame * ode.scale)
-
     def default_grid(self, ode: ODE) -> Grid:
         return partial(_nodes, self.tuning(ode.scale), ode.scale)
 

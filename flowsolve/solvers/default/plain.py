@@ -16,7 +16,7 @@ from flowsolve.equations.base import ODE
 from flowsolve.equations.schedules import Schedule
 from flowsolve.plans.grids import Grid
 from flowsolve.plans.plan import Plan, PlannedSolver
-from flowsolve.plans.tape import Row
+from flowsolve.plans.tape import Row, run_on_host
 from flowsolve.solvers.default.adams import Trust, adams_rows, is_rough
 
 
@@ -81,14 +81,9 @@ def tapered(steps: int, span: Span, schedule: Schedule) -> Array:
 def _is_stable(rows: Sequence[Row], t: Array) -> bool:
     """Whether the rows stay bounded on x' = r (cos(r t) - x), for any r that Euler bears."""
     rates = np.array([0.25, 0.5, 0.75, 1]) / max(np.diff(t), key=abs)
-    tape: list[Array] = []
-    x: Array = np.zeros(len(rates))
-    for row, forcing in zip(rows, np.cos((t[:-1, None] - t[0]) * rates), strict=True):
-        tape += x, rates * (forcing - x)
-        x = sum(weight * tape[~lag] for lag, weight in row.next)
-        if abs(x).max() > 1.5:  # the solution stays within 1
-            return False
-    return True
+    forcing = np.cos((t[:-1, None] - t[0]) * rates)
+    states = run_on_host(rows, np.zeros(len(rates)), lambda call, x: rates * (forcing[call] - x))
+    return not any(abs(x).max() > 1.5 for x in states)  # the solution stays within 1
 
 
 def _trust(steps: int, rungs: Sequence[Rung]) -> Trust:

@@ -11,7 +11,7 @@ from flowsolve.plans.solver import Eta, Solver, choose_solver
 from flowsolve_torch.models.clock import Clock, Dial, falls
 from flowsolve_torch.models.configs import Config, has_variance, read_config
 from flowsolve_torch.models.outputs import OutputFormat
-from flowsolve_torch.models.thresholding import threshold_of
+from flowsolve_torch.models.thresholding import projection_of
 from flowsolve_torch.scheduling.nodes import LEAST_ALPHA, design_scale, passed_nodes, stock_nodes
 from flowsolve_torch.scheduling.stepping import NoModel, Run
 
@@ -62,7 +62,7 @@ class Family:
 
     @property
     def project(self) -> Projection | None:
-        return self.config.get("project") or threshold_of(self.config)
+        return projection_of(self.config)
 
     @cached_property
     def signal_powers(self) -> list[float]:
