@@ -189,7 +189,7 @@ def test_a_table_may_be_read_at_any_timestep():
     stock = d.DDPMScheduler(**SD_BETAS)
     scheduler = Scheduler.from_config(stock.config)
     scheduler.set_timesteps(12)
-    expected = (1 / (1 + scheduler.sigmas[:-1] ** 2)).clamp(max=stock.alphas_cumprod[0])
+    expected = 1 / (1 + scheduler.sigmas[:-1] ** 2)
     torch.testing.assert_close(scheduler.alphas_cumprod[scheduler.timesteps], expected)
     torch.testing.assert_close(scheduler.betas, stock.betas)
     timesteps = torch.tensor([3, 700])

@@ -84,7 +84,8 @@ def test_the_start_is_the_stock_schedulers(spacing, solver):
     stock = STOCKS[spacing]
     stock.set_timesteps(STEPS)
     _, timesteps, _ = late(stock.config, solver)
-    assert float(timesteps[0]) == pytest.approx(float(stock.timesteps[SKIPPED]), abs=1)
+    rounding = 1 if spacing == "cosmos" else 0.6  # its timesteps are truncated
+    assert float(timesteps[0]) == pytest.approx(float(stock.timesteps[SKIPPED]), abs=rounding)
 
 
 @pytest.mark.parametrize("solver", ["default", "heun", Crowded(2)])
