@@ -153,8 +153,12 @@ class Calibration:
         return Trial(plan.calls, *errors)
 
     @property
-    def _setting(self) -> Setting:
-        return Setting.covering([*self._fit.settings, *self._held_out.settings])
+    def _settings(self) -> list[Setting]:
+        return [*self._fit.settings, *self._held_out.settings]
+
+    @property
+    def _roundoff(self) -> float:
+        return max(setting.roundoff for setting in self._settings)
 
     def _report(self, slack: float = 1.0) -> Report:
         """All but the errors."""
@@ -162,12 +166,11 @@ class Calibration:
         shapes = [*fit.coordinates, *held_out.coordinates]
         sizes = [math.prod(shape) for shape in shapes]
         has_range = slack > 1 or len(set(shapes)) > 1
-        scope = Scope(
-            (min(sizes) / slack, max(sizes) * slack) if has_range else (),
-            *self._setting._replace(roundoff=()),  # each plan bears its own
+        scope = Scope.covering(
+            self._settings, (min(sizes) / slack, max(sizes) * slack) if has_range else ()
         )
         counts = fit.samples, held_out.samples, self.cost
-        return Report(0, 0, True, self.name, shapes[0], *counts, scope if any(scope) else None)
+        return Report(0, 0, True, self.name, shapes[0], *counts, scope)
 
     def _refined(self, truth: Array) -> dict[int, Plan]:
         plans = {
@@ -183,7 +186,7 @@ class Calibration:
         if not check.passed:
             return replace(self.default(check.calls), report=report)
         bearable = bearable_roundoff(plan, self._seed(Layout(plan.calls)), surrogate, self.ode)
-        return replace(plan, report=report.bearing(max((bearable, *self._setting.roundoff))))
+        return replace(plan, report=report.with_max_roundoff(max(bearable, self._roundoff)))
 
     def _profile(self, truth: Array) -> Profile:
         schedule = self.ode.schedule
@@ -191,7 +194,7 @@ class Calibration:
             self._evidence.surrogate(self._evidence.basis()),
             self.scale,
             self._caution,
-            max(self._setting.roundoff, default=0.0),
+            self._roundoff,
             self.history,
             min(self.recipe.reference // 2, MAX_CALLS),
             *(schedule.name, schedule.fingerprint, ProfileReport.of(self._report(), ())),

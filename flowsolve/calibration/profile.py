@@ -100,7 +100,7 @@ class Profile(PlannedSolver):
         if not (plan := self.fitted_plan(ode, layout)):
             return None
         bearable = bearable_roundoff(plan, seed_plan(ode, self.scale, layout), self.surrogate, ode)
-        report = checks[0].fill(self.report).bearing(max(bearable, self.roundoff))
+        report = checks[0].fill(self.report).with_max_roundoff(max(bearable, self.roundoff))
         return replace(plan, report=report)
 
     def fitted_plan(self, ode: ODE, layout: Layout) -> Plan | None:

@@ -4,65 +4,88 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-_SLACK = 0.1
 HALF_ROUNDOFFS = {"bfloat16": 2.0**-8, "float16": 2.0**-11}
+"""The unit round-off of each half-precision dtype. "float16" is last, as "bfloat16" contains it."""
+
+_CAST_RTOL = 0.01  # a cast to float16 and then to bfloat16 changes a weight by under 0.5%
+_CAST_ATOL = 1e-7  # the spacing of float16's subnormal numbers is 6e-8
+_QUANTISED_RTOL = 0.1  # float8 changes a weight by up to 6%
+
+
+class Fingerprint(NamedTuple):
+    """A few of a network's weights, which tell it from other networks.
+
+    Attributes:
+        weights: The values. They are empty if the model is a plain function, which has no
+            weights to show.
+        is_quantised: Whether the network holds them in 8 bits or fewer.
+    """
+
+    weights: tuple[float, ...] = ()
+    is_quantised: bool = False
+
+    def matches(self, stored: Sequence[float]) -> bool:
+        """Return whether these are the stored weights, apart from the rounding of a cast.
+
+        Each weight must agree to 1%. Quantisation can change a small weight entirely, so
+        quantised weights must only agree as a vector, to 10% of its length.
+        """
+        if self == UNREADABLE or len(stored) != len(self.weights):
+            return False
+        if self.is_quantised:
+            return math.dist(stored, self.weights) <= _QUANTISED_RTOL * math.hypot(*stored)
+        return all(
+            math.isclose(before, now, rel_tol=_CAST_RTOL, abs_tol=_CAST_ATOL)
+            for before, now in zip(stored, self.weights, strict=True)
+        )
+
+
+UNREADABLE = Fingerprint((1e300,))
+"""The fingerprint of a network whose weights could not be read. It matches nothing.
+
+Its value is finite, so that JSON can store it, and far from any real weight.
+"""
 
 
 class Setting(NamedTuple):
-    """An empty entry is unknown, and matches any."""
+    """The circumstances of one solve, on which a fitted solver's gain depends.
+
+    A model offers this as its attribute `flowsolve_setting`. Only fitted solvers read it.
+
+    Attributes:
+        guidance: The least and the greatest guidance scale, or nothing if they are unknown.
+        network: The network's fingerprint.
+        is_projected: Whether the predicted data is projected or thresholded.
+        roundoff: The unit round-off if anything is computed in half precision, and else 0.
+    """
 
     guidance: tuple[float, ...] = ()
-    """The least and the greatest scale."""
-    network: tuple[float, ...] = ()
-    """A few of the weights."""
-    projected: tuple[float, ...] = ()
-    """1 if the predicted data is projected, and else 0."""
-    roundoff: tuple[float, ...] = ()
-    """That of half precision, and else 0. Of a fit, the most that it bears."""
+    network: Fingerprint = Fingerprint()
+    is_projected: bool = False
+    roundoff: float = 0.0
 
-    def under(self, project: object) -> "Setting":
-        return self._replace(projected=(int(project is not None),))
+    def with_projection(self, project: object) -> "Setting":
+        """Return the setting of a solve that uses this projection, which may be None."""
+        return self._replace(is_projected=project is not None)
 
-    def in_dtypes(self, *dtypes: object) -> "Setting":
-        return self._replace(roundoff=(max((*self.roundoff, roundoff_of(dtypes))),))
+    def with_dtypes(self, *dtypes: object) -> "Setting":
+        """Return the setting of a solve that also computes in these dtypes."""
+        return self._replace(roundoff=max(self.roundoff, roundoff_of(dtypes)))
 
-    @staticmethod
-    def covering(settings: "Sequence[Setting]") -> "Setting":
-        scales = [scale for each in settings for scale in each.guidance]
-        networks = {each.network for each in settings}
-        return Setting(
-            (min(scales), max(scales)) if scales else (),
-            networks.pop() if len(networks) == 1 else (),
-            max((each.projected for each in settings), default=()),
-            max((each.roundoff for each in settings), default=()),
-        )
-
-    def mismatch(self, other: "Setting") -> str | None:
-        """What this was fitted to, in words, if `other` lies outside it."""
-        ours, theirs = self.network, other.network
-        gap = math.dist(ours, theirs) if len(ours) == len(theirs) else math.inf
-        if ours and theirs and gap > _SLACK * math.hypot(*ours):
-            return "another network"
-        if (self.projected, other.projected) == ((0,), (1,)):
-            return "runs with no projection or thresholding"
-        if self.guidance and other.guidance:
-            (low, high), (least, most) = self.guidance, other.guidance
-            if least < low - _SLACK * abs(low) or most > high + _SLACK * abs(high):
-                return f"guidance {_range(low, high)}, not {_range(least, most)}"
-        if self.roundoff and other.roundoff > self.roundoff:
-            return "runs in a higher precision, which these steps depend on"
-        return None
+    under = with_projection  # RENAMED
+    in_dtypes = with_dtypes  # RENAMED
 
 
 def setting_of(model: object) -> Setting:
+    """Return what the model tells about itself. A plain function tells nothing."""
     return getattr(model, "flowsolve_setting", Setting())
 
 
 def roundoff_of(dtypes: Iterable[object]) -> float:
-    """The relative round-off of the coarsest, if that is half precision, and else 0."""
-    names = str([getattr(dtype, "type", dtype) for dtype in dtypes])  # NumPy's own name is slow
-    return next((unit for name, unit in HALF_ROUNDOFFS.items() if name in names), 0.0)
-
-
-def _range(low: float, high: float) -> str:
-    return f"{low:g}" if low == high else f"{low:g} to {high:g}"
+    """Return the unit round-off of the coarsest dtype if that is half precision, and else 0."""
+    # NumPy is slow to name a dtype, but quick to name its scalar type.
+    names = str([getattr(dtype, "type", dtype) for dtype in dtypes])
+    for name, roundoff in HALF_ROUNDOFFS.items():
+        if name in names:
+            return roundoff
+    return 0.0

@@ -1,26 +1,16 @@
-"""A few weights by which a fitted solver recognises its network, in any dtype."""
+"""Kept only until its importers call `fingerprint_of`."""
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-_TENSORS, _VALUES = 8, 4
+from flowsolve.equations.settings import Fingerprint
+from flowsolve_torch.models.fingerprint import can_read, fingerprint_of
 
-
-def landmarks_of(net: nn.Module) -> list[Tensor]:
-    """Weights from all depths."""
-    weights: list[Tensor] = [each for each in net.parameters() if each.ndim > 1]
-    return weights[:: len(weights) // _TENSORS + 1]
+__all__ = ["can_read", "landmarks_of", "read_landmarks"]
 
 
-def read_landmarks(weights: list[Tensor]) -> tuple[float, ...]:
-    """Nothing, if the weights are offloaded."""
-    if any(each.is_meta for each in weights):
-        return ()
-    rows = (each.detach()[0].flatten()[:_VALUES] for each in weights)
-    return tuple(float(value) for row in rows for value in row.tolist())
+def landmarks_of(net: nn.Module) -> nn.Module:
+    return net
 
 
-def can_read() -> bool:
-    """Whether values may leave the device now."""
-    is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-    return not (torch.compiler.is_compiling() or is_capturing)
+def read_landmarks(net: nn.Module) -> Fingerprint:
+    return fingerprint_of(net)
