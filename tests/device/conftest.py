@@ -1,0 +1,19 @@
+"""Tests on the simulated accelerator. Run them on their own: `pytest tests/device`."""
+
+import pytest
+import torch
+
+from tests.support import simulated_device
+
+simulated_device.register()
+
+
+@pytest.fixture
+def device():
+    """The second device. It is not the current one, so code that drops the index fails."""
+    return torch.device(simulated_device.NAME, 1)
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
