@@ -251,6 +251,10 @@ class Backend:
             raise TypeError(f"rng must be a seed or a numpy.random.Generator, not {rng!r}")
         return np.random.default_rng(rng) if isinstance(rng, int | None) else rng
 
+    def fold_in(self, rng: Any, salt: int) -> Any:
+        """Derive an independent key from a stateless one. A generator is returned as it is."""
+        return rng
+
     def normal(self, generator: Any, shape: tuple[int, ...]) -> Array:
         return self.cast(generator.standard_normal(shape), self.working)
 

@@ -57,6 +57,11 @@ class JaxBackend(Backend):
         key = random.key(rng) if isinstance(rng, int) else rng
         return map(partial(random.fold_in, key), range(2**31))
 
+    def fold_in(self, rng: Any, salt: int) -> Any:
+        if not isinstance(rng, self.xp.ndarray):
+            return rng  # `generator` rejects it
+        return sys.modules["jax"].random.fold_in(rng, salt)
+
     def normal(self, generator: Any, shape: tuple[int, ...]) -> Array:
         return sys.modules["jax"].random.normal(next(generator), shape, self.working)
 
