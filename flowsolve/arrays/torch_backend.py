@@ -25,35 +25,13 @@ class TorchBackend(Backend):
         cacheable = not self._traced and type(self.start) is torch.Tensor
         is_inference = not self._traced and torch.is_inference_mode_enabled()
         self.key = (self.working, self.device, is_inference) if cacheable else None
-        # Elsewhere a write is detected, for less than a copy costs.
-        self._lends_copies = self.is_narrow or self._traced or is_inference or not x.is_cpu
-        self._is_first_call = True
 
     @property
     def widest_float(self) -> DType:
         return self.xp.float32 if self.device.type == "mps" else self.xp.float64
 
     def call(self, model: Model, x: State, t: Time, kwargs: Mapping[str, Any]) -> State:
-        if self._lends_copies:
-            return model(self.lend_to(model, x), t, **kwargs)
-        version = x._version
-        if self._is_first_call and not getattr(model, "copies_state", False):
-            return self._first_call(model, x, t, kwargs)
-        output = model(x, t, **kwargs) if kwargs else model(x, t)
-        if x._version != version:
-            raise ValueError(
-                "the model wrote to its input, which the solver still needs; begin it with "
-                "x = x.clone(), or leave out in-place operations such as x.mul_ and inplace=True"
-            )
-        return output
-
-    def _first_call(self, model: Model, x: State, t: Time, kwargs: Mapping[str, Any]) -> State:
-        """Made on a copy. A model that writes to it, even through NumPy, keeps getting copies."""
-        self._is_first_call, lent = False, x.clone()
-        output = model(lent, t, **kwargs)
-        if lent._version or not (lent.equal(x) or x.isnan().any()):
-            self._lends_copies = True
-        return output
+        return model(self.lend_to(model, x), t, **kwargs)
 
     def sparse(self, matrix: State) -> State:
         listed = matrix.tocoo()
