@@ -18,10 +18,11 @@ class TorchBackend(Backend):
     def __init__(self, x: State) -> None:
         torch = sys.modules["torch"]
         self.device, self._tensor = x.device, torch.Tensor
+        self._unwrap = torch.func.debug_unwrap
+        self._traced = torch.compiler.is_compiling() or self._is_wrapped(torch.empty(0))
         floating = x.is_floating_point() or x.is_complex()
         self._adopt(x, torch, x.dtype if floating else torch.get_default_dtype())
         self._time_dtype = torch.float64 if self.is_double else torch.float32
-        self._traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
         cacheable = not self._traced and type(self.start) is torch.Tensor
         is_inference = not self._traced and torch.is_inference_mode_enabled()
         self.key = (self.working, self.device, is_inference) if cacheable else None
@@ -32,6 +33,9 @@ class TorchBackend(Backend):
 
     def call(self, model: Model, x: State, t: Time, kwargs: Mapping[str, Any]) -> State:
         return model(self.lend_to(model, x), t, **kwargs)
+
+    def _is_wrapped(self, x: Array) -> bool:
+        return self._unwrap(x) is not x
 
     def sparse(self, matrix: State) -> State:
         listed = matrix.tocoo()
@@ -58,12 +62,14 @@ class TorchBackend(Backend):
     def cast(self, x: Array, dtype: DType, *, copy: bool = False) -> Array:
         if not isinstance(x, self._tensor):
             x = self.xp.tensor(np.array(x))
+        self._traced = self._traced or self._is_wrapped(x)
         if x.dtype is dtype and x.device == self.device:  # `to` is slow to find this out
             return x.clone() if copy else x
         return x.to(self.device, dtype, copy=copy)
 
     def accept(self, output: State, source: str = "model") -> State:
         if type(output) is self._tensor and output.shape == self.shape:
+            self._traced = self._traced or self._is_wrapped(output)
             if output.dtype is self.working:
                 return output
             if output.dtype is self.dtype:  # half precision
@@ -90,7 +96,7 @@ class TorchBackend(Backend):
         return x.detach()
 
     def has_values(self, x: State) -> bool:
-        return not (x.is_meta or self.xp._C._functorch.is_batchedtensor(x))
+        return not (x.is_meta or self._unwrap(x).ndim > x.ndim)
 
     def pack_times(self, times: Sequence[float]) -> Array:
         return self.xp.tensor(times, dtype=self._time_dtype, device=self.device)

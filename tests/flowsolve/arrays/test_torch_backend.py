@@ -61,3 +61,45 @@ def test_a_model_that_promises_not_to_write_gets_no_copy():
 
     fs.solve(model, torch.ones(2), solver=fs.StepSolver(euler, order=1), steps=2)
     assert [x.data_ptr() for x in inputs] == [x.data_ptr() for x in nodes]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("solver", ["default", "rk4"])
+@pytest.mark.parametrize(
+    ("make_ode", "exact"),
+    [
+        (lambda a: fs.FlowODE(lambda x, t: a * x), torch.exp),
+        (
+            lambda a: fs.FlowODE(lambda x, t: a * (t - 0.5) if t > 0.5 else 0 * x),
+            lambda a: 1 + a / 8,
+        ),
+        (lambda a: fs.LinearODE(0.0, a), lambda a: 1 + a),
+    ],
+    ids=["model", "late", "b"],
+)
+def test_vmap_over_something_other_than_the_state(make_ode, exact, solver):
+    def end(a):
+        return fs.solve(make_ode(a), torch.ones(()), solver=solver, steps=40).x
+
+    values = torch.tensor([0.5, -1.0])
+    torch.testing.assert_close(torch.vmap(end)(values), exact(values), atol=5e-3, rtol=0)
+
+
+def test_vmap_over_A():
+    def end(A):
+        return fs.solve(fs.LinearODE(lambda t: A), torch.ones(1), solver="rk4", steps=10).x
+
+    rates = torch.tensor([0.5, -1.0])
+    torch.testing.assert_close(torch.vmap(end)(rates[:, None, None])[:, 0], rates.exp())
+
+
+@pytest.mark.parametrize("transform", [torch.func.grad, torch.func.functionalize, torch.vmap])
+def test_a_transform_leaves_nothing_in_the_cache(transform):
+    plan = fs.make_plan(lambda x, t: x, solver="rk4", steps=10)
+    start = torch.ones(1)
+
+    def end(a):
+        return fs.solve(lambda x, t: a * t * x, start, solver=plan).x.sum()
+
+    transform(end)(torch.ones(1))
+    assert end(2.0).item() == pytest.approx(math.e, rel=1e-4)
