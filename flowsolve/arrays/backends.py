@@ -229,7 +229,7 @@ class Backend:
         total = unscaled = None
         for index, weight in terms:
             if type(weight) is Matrix:
-                term = apply(weight, values[index])
+                term = self.apply(weight, values[index])
             elif unscaled is None and type(weight) is float and weight == 1.0:
                 unscaled = values[index]  # added last, which saves a pass
                 continue

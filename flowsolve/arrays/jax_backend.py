@@ -5,13 +5,12 @@ import sys
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from functools import cache, partial
-from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 from flowsolve.arrays.aliases import Array, Model, State, Time
 from flowsolve.arrays.backends import Backend, Operands, Terms
 from flowsolve.arrays.host import untraced
-from flowsolve.arrays.operators import Matrix
+from flowsolve.arrays.operators import Matrix, Sparse, Weight
 
 
 class JaxBackend(Backend):
@@ -36,9 +35,15 @@ class JaxBackend(Backend):
         return not isinstance(self.detach(x), self._tracer)
 
     def sparse(self, matrix: State) -> State:
-        return import_module("jax.experimental.sparse").BCOO.from_scipy_sparse(
-            super().sparse(matrix)
-        )
+        coo = super().sparse(matrix).tocoo()
+        return _Coo(self.xp.asarray(coo.row), self.xp.asarray(coo.col), self.xp.asarray(coo.data))
+
+    def apply(self, weight: Weight, x: State) -> State:
+        if type(weight) is Matrix:
+            return self.xp.matmul(x, weight.values.T, precision="highest")
+        if type(weight) is Sparse:
+            return _sparse_product()(weight.values, x)
+        return weight * x
 
     def accept(self, output: State, source: str = "model") -> State:
         same = isinstance(output, self.xp.ndarray) and output.dtype == self.working
@@ -74,3 +79,21 @@ class JaxBackend(Backend):
 def _jax_sum() -> Any:
     """One dispatch and one pass over memory, however many terms."""
     return sys.modules["jax"].jit(lambda weights, arrays: sum(map(operator.mul, weights, arrays)))
+
+
+class _Coo(NamedTuple):
+    rows: Array
+    columns: Array
+    entries: Array
+
+
+@cache
+def _sparse_product() -> Any:
+    jax = sys.modules["jax"]
+
+    def product(matrix: _Coo, x: Array) -> Array:
+        vectors = x.reshape(-1, x.shape[-1]).T
+        terms = matrix.entries[:, None] * vectors[matrix.columns]
+        return jax.ops.segment_sum(terms, matrix.rows, len(vectors)).T.reshape(x.shape)
+
+    return jax.jit(product)

@@ -60,3 +60,32 @@ def test_a_schedule_in_jax_numpy():
 def test_a_gradient_needs_a_jax_state():
     with pytest.raises(TypeError, match="pass the state as a torch or JAX array"):
         jax.grad(lambda rate: fs.solve(lambda x, t: rate * x, 1.0, steps=2).x)(1.0)
+
+
+@pytest.mark.parametrize("solver", ["default", "rk4"])
+@pytest.mark.parametrize(
+    "A",
+    [
+        np.array([[-2.0, 1.0], [1.0, -2.0]]),
+        np.array([[-1.0, 1.0], [0.0, -1.0]]),
+        lambda t: np.array([[0.0, 1.0], [-1 - t, 0.0]]),
+    ],
+    ids=["eigenbasis", "defective", "varying"],
+)
+def test_matrix_products_ask_for_the_highest_precision(A, solver):
+    def loss(x):
+        ode = fs.LinearODE(A, lambda x, t: jnp.sin(x))
+        return ode.propagate(fs.solve(ode, x, solver=solver, steps=2).x, 1, 0).sum()
+
+    program = jax.jit(jax.value_and_grad(loss)).lower(jnp.ones((3, 2))).as_text()
+    products = [line for line in program.splitlines() if "dot_general" in line]
+    assert products
+    assert all("precision = [HIGHEST, HIGHEST]" in line for line in products)
+
+
+def test_a_sparse_product_is_elementwise_and_so_keeps_its_precision():
+    A = sparse.random(40, 40, density=0.1, random_state=0)
+    x = np.random.default_rng(0).normal(size=(2, 3, 40)).astype("float32")
+    velocity = jax.jit(lambda x: fs.LinearODE(A).velocity(x, 0.0))
+    assert "dot_general" not in velocity.lower(x).as_text()
+    np.testing.assert_allclose(velocity(x), x @ A.toarray().T, atol=1e-5)
