@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from flowsolve.arrays import trees
 from flowsolve.arrays.aliases import Array, DType, Model, State, Time
 from flowsolve.arrays.host import wants_gradient
 from flowsolve.arrays.operators import (
@@ -109,6 +110,17 @@ class Backend:
     def as_array(self, x: State) -> Array:
         """A state as one array of `shape`."""
         return x
+
+    def flatten(self, x: State, batch_ndim: int = 0) -> Array:
+        """Return a state as one vector, or with `batch_ndim=1` as one row for each sample."""
+        arrays = [self.xp.asarray(a) if np.isscalar(a) else a for a in self.split(x)]
+        return trees.flatten_arrays(arrays, self.xp, batch_ndim)
+
+    def unflatten(self, flat: Array) -> State:
+        """Return the state that `flatten` turned into `flat`, in the working dtype."""
+        arrays = trees.unflatten_array(flat, [leaf.shape for leaf in self.leaves])
+        pairs = zip(self.leaves, arrays, strict=True)
+        return self.join([leaf.accept(a if leaf.is_complex else a.real) for leaf, a in pairs])
 
     def cast(self, x: Array, dtype: DType, *, copy: bool = False) -> Array:
         return self.xp.array(x, dtype=dtype) if copy else self.xp.asarray(x, dtype=dtype)

@@ -10,6 +10,18 @@ from typing import Any
 from flowsolve.arrays import trees
 
 
+def shape_of(value: Any) -> tuple[int, ...]:
+    """Return an array's shape, `(len(value),)` for a list or tuple, and `()` for anything else."""
+    if isinstance(value, (list, tuple)):
+        return (len(value),)
+    return tuple(getattr(value, "shape", ()))
+
+
+def is_per_sample(value: Any, samples: int) -> bool:
+    """Return whether an array, list or tuple has one entry for each sample on its first axis."""
+    return shape_of(value)[:1] == (samples,)
+
+
 def take(conditions: Mapping[str, Any], index: Any, samples: int | None = None) -> dict[str, Any]:
     """The conditions of the samples at `index`.
 

@@ -108,8 +108,7 @@ class NestedBackend(Backend):
         return self._as_given(self.split(x))
 
     def as_array(self, x: State) -> Array:
-        rows = [self.xp.reshape(array, (*self._batch, -1)) for array in self.split(x)]
-        return self.xp.concatenate(rows, -1)
+        return self.flatten(x, len(self._batch))
 
     def narrow(self, x: State) -> State:
         return self._as_given([leaf.narrow(array) for leaf, array in self._pairs(x)])

@@ -4,8 +4,11 @@ Pytree libraries take a mapping of an unregistered class, such as a tokenizer's 
 These functions open every mapping, keep its order, and are traced by `torch.compile`.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
+
+from flowsolve.arrays.aliases import Array
 
 IsLeaf = Callable[[Any], bool] | None
 """Says which tuples, lists or mappings to leave whole."""
@@ -111,3 +114,27 @@ def _mismatch(name: str, keys: list[Any], other: Any) -> ValueError:
     found = _keys(other)
     described = f"a {type(other).__name__}" if found is None else f"the entries {found}"
     return ValueError(f"{name or 'the structure'} needs the entries {keys}, not {described}")
+
+
+def flatten_arrays(arrays: Sequence[Array], xp: Any, batch_ndim: int = 0) -> Array:
+    """Return the arrays joined end to end along one last axis, in the widest of their dtypes.
+
+    The first `batch_ndim` axes, which all arrays share, are kept. `xp` is their array library.
+    """
+    rows = [
+        xp.reshape(array, (*array.shape[:batch_ndim], math.prod(array.shape[batch_ndim:])))
+        for array in arrays
+    ]
+    return xp.concatenate(rows, -1)
+
+
+def unflatten_array(flat: Array, shapes: Sequence[tuple[int, ...]]) -> list[Array]:
+    """Split a result of `flatten_arrays` into arrays of these shapes. They are views if possible."""
+    batch_ndim = flat.ndim - 1
+    arrays = []
+    start = 0
+    for shape in shapes:
+        stop = start + math.prod(shape[batch_ndim:])
+        arrays.append(flat[..., start:stop].reshape(shape))
+        start = stop
+    return arrays

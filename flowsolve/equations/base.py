@@ -167,14 +167,85 @@ class ODE:
         on_data: Callable[[State], None] | None = None,
     ) -> Field:
         """The whole velocity. `step` is as in `query`, and `on_data` gets each predicted data."""
-        model, term = self.model_on(backend), self.linear_term(backend)
-        if term is None:
-            return lambda x, t: evaluate(model, backend, x, t, kwargs)
-        return lambda x, t: term(x, t) + evaluate(model, backend, x, t, kwargs)
+        return BoundODE(self, backend, kwargs, on_data).velocity
 
     def parts(self) -> list[object]:
         """The callables and arrays that the velocity is made of."""
         return [self.model]
+
+
+class BoundODE:
+    """An ODE together with a state's backend and the keyword arguments for its model.
+
+    A model call has three stages: `call_model`, `project` and `convert`. `output` does the first
+    two, and `velocity` all three. States go in and come out in the working dtype.
+
+    Attributes:
+        model: what is called. It may be replaced, such as by the result of `model.prepared()`.
+        on_data: if given, `project` passes it the data that each output predicts.
+    """
+
+    def __init__(
+        self,
+        ode: ODE,
+        backend: Backend,
+        kwargs: Mapping[str, Any],
+        on_data: Callable[[State], None] | None = None,
+    ) -> None:
+        self.ode = ode
+        self.backend = backend
+        self.kwargs = kwargs
+        self.on_data = on_data
+        self.model = ode.model_on(backend)
+        self._takes_float_time = takes_float_time(self.model)
+        self._projector = ode.projector(backend)
+        self._linear_term: Field | None = None
+        self._needs_linear_term = ode.kind == "linear"
+
+    def call_model(self, x: State, t: float) -> State:
+        """Return the model's output at (x, t), unchecked and in the model's own dtype."""
+        time = t if self._takes_float_time else self.backend.time(t)
+        return self.backend.call(self.model, x, time, self.kwargs)
+
+    def project(self, x: State, t: float, raw_output: State) -> State:
+        """Check an output, and apply the flow's `project`. This may return the model's buffer."""
+        output = self.backend.accept(raw_output)
+        if self._projector:
+            output = self._projector(x, t, output)
+        if self.on_data:
+            weights = self.ode.data_weights(t)
+            if weights:
+                self.on_data(self._weighted_sum(weights, x, output))
+        return output
+
+    def output(self, x: State, t: float) -> State:
+        """Return the model's checked and projected output at (x, t)."""
+        return self.project(x, t, self.call_model(x, t))
+
+    def convert(self, x: State, t: float, output: State, form: Form) -> State | None:
+        """Return a projected output in the parameterisation `form`, or None if t is singular."""
+        weights = self.ode.conversion(form, t)
+        if weights is None:
+            return None
+        if weights != (0.0, 1.0):
+            return self._weighted_sum(weights, x, output)
+        if self._needs_linear_term and form == "velocity":
+            return self._apply_linear_term(x, t) + output
+        return output
+
+    def velocity(self, x: State, t: float) -> State:
+        """Return x' at (x, t). The time must not be a singular end; see `ODE.query`."""
+        return self.convert(x, t, self.output(x, t), "velocity")
+
+    def _weighted_sum(self, weights: tuple[float, float], x: State, output: State) -> State:
+        return self.backend.combine(((0, weights[0]), (1, weights[1])), (x, output))
+
+    def _apply_linear_term(self, x: State, t: float) -> State:
+        # A is moved to the device on first use, because exponential solvers never need it there.
+        if self._linear_term is None:
+            self._linear_term = self.ode.linear_term(self.backend)
+        assert self._linear_term is not None
+        return self._linear_term(x, t)
 
 
 def as_ode(ode: ODE | Model) -> ODE:
