@@ -1,1 +1,1 @@
-"""Networks as models for `flowsolve.solve`."""
+"""Wrap torch networks as models for `flowsolve.solve`."""

@@ -1,175 +1,196 @@
-"""Classifier-free guidance, for conditions of any nesting."""
+"""Apply classifier-free guidance.
 
-import re
-from collections.abc import Callable, Collection, Mapping
-from typing import Any
+With the guidance scale w, the conditional and the unconditional prediction are combined as [1]
 
-import numpy as np
+    guided = uncond + w (cond - uncond)
+
+A large w inflates the prediction. With `rescale` = r, each sample is shrunk again [2]:
+
+    result = guided (1 + r (std(cond) / std(guided) - 1))
+
+References:
+    [1] Ho and Salimans, "Classifier-Free Diffusion Guidance", arXiv:2207.12598. Their w is one
+        less than ours.
+    [2] Lin, Liu, Li and Yang, "Common Diffusion Noise Schedules and Sample Steps are Flawed",
+        arXiv:2305.08891.
+"""
+
+import copy
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+
 import torch
 from torch import Tensor
 
-from flowsolve.arrays import trees
 from flowsolve.arrays.aliases import State, Time
-from flowsolve.arrays.operators import broadcasts
 from flowsolve.checks import finite_numbers
-from flowsolve_torch.models.identity import can_read
-from flowsolve_torch.models.mixing import Mixing
+from flowsolve_torch.models.conditions import ConditionPair, Conditions
 from flowsolve_torch.models.placement import map_tensors
 
-Conditions = Mapping[str, Any]
+Scale = float | Sequence[float] | Tensor
+"""A guidance scale: one number, or one for each sample."""
+ScaleLike = Scale | Callable[[float], Scale]
+Rule = Callable[[Tensor, Tensor, float | Tensor, Tensor, float], Tensor]
+"""A function of (cond, uncond, w, x, t) that returns the guided prediction."""
 Predict = Callable[[State, Tensor, Conditions], State]
-"""One call of the network, on a state, its times and its conditions."""
+"""One call of the network, on a state, its timesteps and its conditions."""
 
-_NUMBER = (int, float, np.number)
+_SCALE_SAMPLE_TIMES = [i / 8 for i in range(9)]
+"""The times at which a scale that depends on t is read, to find its range."""
 
 
 class Guidance:
-    """Calls the network with and without its conditions, for `mixing` to make one prediction.
+    """Calls a network with and without its conditions, and combines the two predictions.
 
-    Both halves go through one call where it is plain how to join their conditions. Elsewhere each
-    gets its own call, which needs no guess.
+    Both go through one call on a doubled batch if their conditions can be concatenated, and
+    through two calls if not. The arguments are those of `wrap`.
+
+    Attributes:
+        is_enabled: Whether the scale can be other than 1.
     """
 
     def __init__(
         self,
-        mixing: Mixing,
+        scale: ScaleLike = 1.0,
+        *,
         uncond: Conditions | None = None,
-        interval: tuple[float, float] | None = None,
         shared: str | Collection[str] = (),
+        interval: tuple[float, float] | None = None,
+        rescale: float = 0.0,
+        rule: Rule | None = None,
     ) -> None:
-        self.mixing = mixing
-        if mixing.can_guide and not (isinstance(uncond, Mapping) and uncond):
+        self.scale = scale if callable(scale) else _read_scale(scale)
+        self.is_enabled = not _is_one(self.scale)
+        self.uncond = uncond or {}
+        self.shared = (shared,) if isinstance(shared, str) else tuple(shared)
+        self.interval = interval
+        self.rescale = finite_numbers("rescale", [rescale])[0]
+        self.rule = rule
+
+        if not 0 <= self.rescale <= 1:
+            raise ValueError(f"rescale must lie between 0 and 1, not {rescale}")
+        if rule is not None and not callable(rule):
+            raise TypeError(f"rule must be a function of (cond, uncond, w, x, t), not {rule!r}")
+        if self.is_enabled and not (isinstance(uncond, Mapping) and uncond):
             raise ValueError('guidance needs the unconditional inputs, as in uncond={"label": 10}')
         if interval is not None:
             ends = finite_numbers("interval", interval)
             if len(ends) != 2 or not 0 <= ends[0] < ends[1] <= 1:
                 raise ValueError(f"interval must be (low, high) inside [0, 1], not {interval}")
-        self.uncond, self.interval = uncond or {}, interval
-        self.shared = (shared,) if isinstance(shared, str) else tuple(shared)
-
-    @property
-    def _reads_time(self) -> bool:
-        return bool(self.interval or self.mixing.rule or callable(self.mixing.weight))
 
     def __call__(
-        self, predict: Predict, x: State, t: Time, times: Tensor, given: Conditions
+        self, predict: Predict, x: State, t: Time, timesteps: Tensor, conditions: Conditions
     ) -> State:
-        if isinstance(t, Tensor) and t.numel() > 1 and self._reads_time:
+        """Return the guided prediction. `timesteps` is t as the network takes it."""
+        scale = self._scale_at(t)
+        if _is_one(scale):
+            return predict(x, timesteps, conditions)
+
+        samples = timesteps.shape[0]
+        pair = ConditionPair(conditions, self.uncond, self.shared, samples)
+        combine = partial(self._combine, scale, t)
+        if pair.can_concatenate():
+            output = predict(map_tensors(_doubled, x), _doubled(timesteps), pair.concatenated())
+            return map_tensors(
+                lambda both, x: combine(both[:samples], both[samples:], x), output, x
+            )
+
+        # The first call needs copies: a network may write to its inputs, and reuse its output.
+        cond = predict(map_tensors(torch.clone, x), timesteps.clone(), pair.conditional)
+        cond = map_tensors(torch.clone, cond)
+        uncond = predict(x, timesteps, pair.unconditional())
+        return map_tensors(combine, cond, uncond, x)
+
+    def scale_range(self) -> tuple[float, float]:
+        """Return the least and the greatest scale, over samples and time."""
+        if callable(self.scale):
+            scales = [self.scale(t) for t in _SCALE_SAMPLE_TIMES]
+        else:
+            scales = [self.scale]
+        values = [w for scale in scales for w in torch.as_tensor(scale).flatten().tolist()]
+        return min(values), max(values)
+
+    def for_samples(self, index: slice, samples: int) -> "Guidance":
+        """Return the guidance for a slice of a batch of `samples`."""
+
+        def sliced(scale: Scale) -> float | Tensor:
+            scale = _read_scale(scale)
+            if isinstance(scale, Tensor) and scale.numel() == samples:
+                return scale[index]
+            return scale
+
+        whole = self.scale
+        guidance = copy.copy(self)
+        guidance.scale = (lambda t: sliced(whole(t))) if callable(whole) else sliced(whole)
+        return guidance
+
+    def _scale_at(self, t: Time) -> float | Tensor:
+        """Return the scale at t, which is 1 outside the interval."""
+        depends_on_time = self.interval or self.rule or callable(self.scale)
+        if isinstance(t, Tensor) and t.numel() > 1 and depends_on_time:
             raise ValueError(
                 "this guidance depends on the time, so all samples need the same; leave out "
                 "per_sample=, or guide by a number without interval= and rule="
             )
-        is_inside = self.interval is None or self.interval[0] <= t <= self.interval[1]
-        mix = self.mixing.at(t) if is_inside else None
-        if mix is None:
-            return predict(x, times, given)
-        if missing := [name for name in self.uncond if name not in given]:
-            raise ValueError(f"guidance needs the condition {missing[0]!r}; pass it in kwargs=")
-        shared, samples = self._shared_places(given), times.shape[0]
-        # A list as long as the batch may hold one entry a sample, or several batched conditions.
-        has_ambiguous_list = any(
-            _is_list_of(samples, node)
-            for name, value in given.items()
-            if name not in self.shared and not isinstance(value, Tensor)
-            for node in trees.leaves(value, lambda node: _is_list_of(samples, node))
-        )
-        given = {name: _as_labels(given[name], self.uncond.get(name), samples) for name in given}
-        pairs = {name: self._pairs(name, value) for name, value in given.items()}
 
-        def conditions(leaf: Callable[[str, Any, Any], Any]) -> Conditions:
-            return {
-                name: trees.with_leaves(given[name], [leaf(*pair) for pair in pairs[name]])
-                for name in given
-            }
+        if self.interval is not None and not self.interval[0] <= t <= self.interval[1]:
+            return 1.0
+        if callable(self.scale):
+            return _read_scale(self.scale(float(t)))
+        return self.scale
 
-        def join(place: str, value: Any, blank: Any) -> Any:
-            return value if place in shared else _join(place, value, blank, samples)
+    def _combine(
+        self, scale: float | Tensor, t: Time, cond: Tensor, uncond: Tensor, x: Tensor
+    ) -> Tensor:
+        """Return the guided prediction for one tensor of the state."""
+        if isinstance(scale, Tensor):
+            if scale.numel() != 1 and scale.numel() != cond.shape[0]:
+                raise ValueError(
+                    f"guidance has {len(scale)} weights for {len(cond)} samples; give one a sample"
+                )
+            scale = _along_batch(scale.to(cond), cond)
 
-        if not has_ambiguous_list and all(
-            value is blank if place in shared else _can_join(place, value, blank, samples)
-            for each in pairs.values()
-            for place, value, blank in each
-        ):
-            both = predict(map_tensors(_doubled, x), _doubled(times), conditions(join))
-            return map_tensors(lambda pair, x: mix(pair[:samples], pair[samples:], x), both, x)
-        # The network may write to its inputs, and reuse its output's buffer.
-        conditional = predict(map_tensors(torch.clone, x), times.clone(), given)
-        conditional = map_tensors(torch.clone, conditional)
-        return map_tensors(mix, conditional, predict(x, times, conditions(_like)), x)
+        if self.rule is None:
+            guided = uncond.lerp(cond, scale)
+        else:
+            guided = self.rule(cond, uncond, scale, x, float(t))
+        if not self.rescale:
+            return guided
 
-    def _pairs(self, name: str, value: Any) -> list[tuple[str, Any, Any]]:
-        """The place of each leaf of a condition, with its value in each half."""
-        if isinstance(value, Tensor):
-            return [(name, value, self.uncond.get(name, value))]
-        blank = trees.overlay(value, self.uncond.get(name, value), f"uncond[{name!r}]")
-        named, blanks = trees.named_leaves(value, name), trees.leaves_beside(value, blank, name)
-        return list(zip(named, named.values(), blanks, strict=True))
+        cond_std = _sample_std(cond)
+        guided_std = _sample_std(guided)
+        ratio = torch.where(guided_std > 0, cond_std / guided_std, 1.0)
+        return guided * (1 + self.rescale * (ratio - 1))
 
-    def _shared_places(self, given: Conditions) -> set[str]:
-        if not self.shared:
-            return set()
-        places = [place for name in given for place in trees.named_leaves(given[name], name)]
-        found: set[str] = set()
-        for name in self.shared:
-            below = [place for place in places if f"{place}[".startswith(f"{name}[")]
-            if not below:
-                raise ValueError(f"shared names {name!r}, but the conditions are {places}")
-            found.update(below)
-        return found
+
+def _read_scale(scale: Scale) -> float | Tensor:
+    """Check a scale. A tensor is returned as it is, so that it can get a gradient."""
+    if isinstance(scale, Tensor) and scale.ndim <= 1:
+        return scale
+    # torch.compile can trace this check, but not finite_numbers.
+    if type(scale) is float and abs(scale) < math.inf:
+        return scale
+    if isinstance(scale, Sequence) or getattr(scale, "ndim", 0) > 0:
+        return torch.tensor(finite_numbers("guidance", scale), dtype=torch.float64)
+    return finite_numbers("guidance", [scale])[0]
+
+
+def _is_one(scale: object) -> bool:
+    """Return whether a scale is the number 1. A tensor is never read from its device."""
+    return type(scale) is float and scale == 1
 
 
 def _doubled(x: Tensor) -> Tensor:
     return torch.cat([x, x])
 
 
-def _is_list_of(count: int, node: Any) -> bool:
-    return isinstance(node, list | tuple) and len(node) == count
+def _along_batch(values: Tensor, batch: Tensor) -> Tensor:
+    """Reshape one value a sample so that it broadcasts against a batch."""
+    return values.reshape([-1] + [1] * (batch.ndim - 1))
 
 
-def _as_labels(value: Any, blank: Any, samples: int) -> Any:
-    """A list with a number for each sample is a tensor, unless its blank is a list too."""
-    is_numbers = _is_list_of(samples, value) and all(isinstance(each, _NUMBER) for each in value)
-    return torch.tensor(value) if is_numbers and isinstance(blank, (*_NUMBER, Tensor)) else value
-
-
-def _can_join(place: str, value: Any, blank: Any, samples: int) -> bool:
-    if value is blank:
-        return not (isinstance(value, np.ndarray) and value.shape[:1] == (samples,))
-    if isinstance(value, _NUMBER) and re.search(r"\[\d+\]$", place):  # an entry of a list
-        return False
-    if isinstance(value, Tensor) and isinstance(blank, Tensor) and blank.ndim == value.ndim > 1:
-        return broadcasts(blank.shape[1:], value.shape[1:])  # else prompts of two lengths
-    arrays = (*_NUMBER, Tensor, np.ndarray)
-    return isinstance(value, arrays) and isinstance(blank, (*arrays, list, tuple))
-
-
-def _join(place: str, value: Any, blank: Any, samples: int) -> Any:
-    """One leaf for the conditional half of the batch followed by the unconditional half."""
-    if value is blank and not (isinstance(value, Tensor) and value.shape[:1] == (samples,)):
-        return value  # shared by all samples
-    try:
-        if not (isinstance(value, Tensor) and value.ndim and value.shape[0] == samples):
-            value = torch.as_tensor(value)
-            value = value.expand(samples, *value.shape[1:])
-        return torch.cat([value, _like(place, value, blank).expand_as(value)])
-    except (RuntimeError, TypeError) as error:
-        raise ValueError(
-            f"the condition {place} needs one entry a sample, and its uncond a number or a tensor "
-            f"that broadcasts to it; if all samples share it, name it in shared= ({error})"
-        ) from None
-
-
-def _like(place: str, value: Any, blank: Any) -> Any:
-    """The blank in a tensor's dtype and on its device, and in its shape if it broadcasts to it."""
-    if not isinstance(value, Tensor) or blank is None or blank is value:
-        return blank
-    is_whole = not (value.is_floating_point() or value.is_complex())
-    if isinstance(blank, int | float):
-        if is_whole and blank % 1:
-            raise ValueError(f"the condition {place} holds integers, and its uncond is {blank}")
-        return torch.full_like(value, blank)
-    tensor = torch.as_tensor(blank)
-    if is_whole and tensor.is_floating_point() and can_read() and tensor.frac().any():
-        raise ValueError(f"the condition {place} holds integers, and its uncond has fractions")
-    tensor = tensor.to(value)
-    return tensor.expand_as(value) if broadcasts(tensor.shape, value.shape) else tensor
+def _sample_std(prediction: Tensor) -> Tensor:
+    """Return each sample's standard deviation, in a shape that broadcasts against it."""
+    rows = prediction.reshape(prediction.shape[0], -1)
+    return _along_batch(rows.std(dim=1, correction=0), prediction)

@@ -1,103 +1,125 @@
-"""The device and the dtype in which a network computes."""
+"""Find the device and the dtype in which a network takes its input."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple, cast
+from itertools import chain
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from flowsolve.arrays import trees
 from flowsolve.arrays.aliases import State
-from flowsolve_torch.models.modes import modules_of
 
-_HALVES = (torch.float16, torch.bfloat16)
-_META = torch.device("meta")
+HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 
 def map_tensors(function: Callable[..., Tensor], x: State, *others: State) -> State:
-    """`trees.map_leaves`, at no cost for a state of one tensor."""
-    return function(x, *others) if isinstance(x, Tensor) else trees.map_leaves(function, x, *others)
+    """Apply a function to each tensor of a state. A single tensor skips the walk over a tree."""
+    if isinstance(x, Tensor):
+        return function(x, *others)
+    return trees.map_leaves(function, x, *others)
 
 
 class Placement(NamedTuple):
+    """Holds the device and the dtype of a network's input."""
+
     device: torch.device
     dtype: torch.dtype
 
-    def suits(self, x: State) -> bool:
-        """Whether x is one tensor here, in a dtype that serves for its times too."""
-        is_here = isinstance(x, Tensor) and x.dtype is self.dtype and x.device == self.device
-        return is_here and self.dtype not in _HALVES
+    def matches(self, x: State) -> bool:
+        """Return whether x is one tensor whose device and dtype suit the input and the times."""
+        if not isinstance(x, Tensor) or self.dtype in HALF_DTYPES:
+            return False
+        return x.dtype is self.dtype and x.device == self.device
 
-    def state(self, x: Tensor) -> Tensor:
-        """A copy, as a first layer may work in place."""
-        return x.to(self.device, x.dtype if x.is_complex() else self.dtype, copy=True)
+    def copy(self, x: Tensor) -> Tensor:
+        """Return x for the network. It is always a copy, as a first layer may work in place."""
+        dtype = x.dtype if x.is_complex() else self.dtype
+        return x.to(self.device, dtype, copy=True)
 
     def times(self, t: float | Tensor, samples: int) -> Tensor:
+        """Return one t a sample, in float32 or better: bfloat16 rounds timestep 999 to 1000."""
         dtype = torch.float64 if self.dtype is torch.float64 else torch.float32
         if isinstance(t, Tensor):
             return t.to(self.device, dtype).expand(samples).clone()
         return torch.full((samples,), t, dtype=dtype, device=self.device)
 
     def autocast(self) -> AbstractContextManager[object]:
-        """Lets t keep its precision up to the first layer that needs the weights' dtype."""
-        if self.dtype in _HALVES and self.device.type != "meta":
+        """Let t keep its precision up to the first layer that needs the weights' dtype."""
+        if self.dtype in HALF_DTYPES and self.device.type != "meta":
             return torch.autocast(self.device.type, self.dtype)
         return nullcontext()
 
 
-class Locator:
-    """Finds a network's placement for each run, as `net.to` may change it."""
+class PlacementFinder:
+    """Finds a network's placement anew for each solve, since `net.to` may have changed it."""
 
     def __init__(self, net: nn.Module) -> None:
-        self._net, self._has_config = net, hasattr(net, "config")
-        first = _first_weight(modules_of(net))
-        self._survey(torch.empty(0) if first is None else first)
+        self._net = net
+        self._has_config = hasattr(net, "config")
+
+        # Do the search now, as torch.compile cannot trace it.
+        first = _first_weight(net)
+        self._find_main_weight(torch.empty(0) if first is None else first)
 
     def __call__(self, x: Tensor, modules: Sequence[nn.Module]) -> Placement:
-        """`modules` are the network's. What it leaves open is x's."""
-        net, first = self._net, _first_weight(modules)
+        """Return the placement of a network with these modules. x decides what it leaves open."""
+        first = _first_weight(self._net)
         if first is None:
             return Placement(x.device, x.real.dtype)
-        # diffusers' and transformers' models say both, and allow for their offloading and casting.
-        if self._has_config and isinstance(dtype := getattr(net, "dtype", None), torch.dtype):
-            device = torch.device(getattr(net, "device", first.device))
+
+        # The models of diffusers and transformers state their device and their dtype.
+        stated_dtype = getattr(self._net, "dtype", None) if self._has_config else None
+        if isinstance(stated_dtype, torch.dtype):
+            device = torch.device(getattr(self._net, "device", first.device))
+            dtype = stated_dtype
         else:
-            device, dtype = first.device, self._dtype(first)
-        # Offloaded weights wait on "meta", and their hooks fetch the inputs from wherever they are.
-        return Placement(x.device if device == _META else device, dtype)
+            device = first.device
+            dtype = self._dtype_of_weights(first)
 
-    def _dtype(self, first: Tensor) -> torch.dtype:
-        if first.dtype in _HALVES:
+        # Offloaded weights wait on "meta", and their hooks fetch the inputs from any device.
+        return Placement(x.device if device.type == "meta" else device, dtype)
+
+    def _dtype_of_weights(self, first: Tensor) -> torch.dtype:
+        """Return the dtype of the first weight if that is half precision, else of most weights."""
+        if first.dtype in HALF_DTYPES:
             return first.dtype
-        if self._surveyed != (self._main.dtype, first.dtype):
-            self._survey(first)
-        return self._main.dtype
+        if self._seen_dtypes != (self._main_weight.dtype, first.dtype):
+            self._find_main_weight(first)
+        return self._main_weight.dtype
 
-    def _survey(self, first: Tensor) -> None:
-        """A walk over all weights, which is repeated only when one of these two is cast."""
-        self._main = _main_weight(self._net, first)
-        self._surveyed = self._main.dtype, first.dtype
+    def _find_main_weight(self, first: Tensor) -> None:
+        """Search all weights. This is repeated only after the first or the main one is cast."""
+        self._main_weight = _main_weight(self._net, default=first)
+        self._seen_dtypes = (self._main_weight.dtype, first.dtype)
+
+
+def _first_weight(net: nn.Module) -> Tensor | None:
+    """Return the first floating-point parameter, or else the first such buffer."""
+    for weight in chain(net.parameters(), net.buffers()):
+        if weight.is_floating_point():
+            return weight
+    return None
 
 
 def _main_weight(net: nn.Module, default: Tensor) -> Tensor:
-    """The largest weight in the commonest dtype: half-precision networks keep some in float32."""
-    # A table may be large, but computes nothing.
-    tables = {id(each.weight) for each in net.modules() if isinstance(each, nn.Embedding)}
-    weights = [w for w in net.parameters() if w.is_floating_point() and id(w) not in tables]
-    weights = [weight for weight in weights if not nn.parameter.is_lazy(weight)]
+    """Return the largest weight in the commonest dtype.
+
+    A network in half precision often keeps a few weights in float32. Embedding tables do not
+    count, because they may be large but never meet the input.
+    """
+    tables = {id(module.weight) for module in net.modules() if isinstance(module, nn.Embedding)}
+    weights = [
+        weight
+        for weight in net.parameters()
+        if weight.is_floating_point()
+        and id(weight) not in tables
+        and not nn.parameter.is_lazy(weight)
+    ]
+
     sizes: Counter[torch.dtype] = Counter()
     for weight in weights:
         sizes[weight.dtype] += weight.numel()
     return max(weights, key=lambda weight: (sizes[weight.dtype], weight.numel()), default=default)
-
-
-def _first_weight(modules: Sequence[nn.Module]) -> Tensor | None:
-    """Of the parameters, or else of the buffers. `parameters()` would walk the network again."""
-    for kind in ("_parameters", "_buffers"):
-        for module in modules:
-            for weight in getattr(module, kind).values():
-                if weight is not None and weight.is_floating_point():
-                    return cast(Tensor, weight)
-    return None

@@ -1,101 +1,71 @@
-"""Guidance against uncond + w (cond - uncond), whatever shape the conditions have."""
+"""Guidance weights, rescaling and rules, against diffusers' guiders."""
 
-from collections import namedtuple
-
-import numpy as np
 import pytest
 import torch
-from torch import nn
+from diffusers.guiders import AdaptiveProjectedGuidance, ClassifierFreeGuidance
+from diffusers.guiders.adaptive_projected_guidance import normalized_guidance
 
-import flowsolve as fs
 import flowsolve_torch as ft
 
-Pair = namedtuple("Pair", "first second")
-NESTINGS = {
-    "list of one": (lambda c: [c], lambda c: c[0]),
-    "list": (lambda c: [c, 0 * c], lambda c: c[0] + c[1]),
-    "tuple": (lambda c: (0 * c, c), lambda c: c[1]),
-    "namedtuple": (lambda c: Pair(c, None), lambda c: c.first),
-    "deep": (lambda c: {"a": [{"b": (c,)}, c]}, lambda c: c["a"][0]["b"][0]),
-    "one a sample": (list, torch.stack),
-    "numbers": (lambda c: c.tolist(), torch.tensor),
-}
+X, COND, UNCOND = torch.randn(3, 2, 3, 4, generator=torch.Generator().manual_seed(0))
 
 
-class Reader(nn.Module):
-    def __init__(self, read):
-        super().__init__()
-        self.read, self.batches = read, []
-
-    def forward(self, x, t, **conditions):
-        self.batches.append(len(x))
-        return 0 * x + self.read(**conditions)
+class Echo(torch.nn.Module):
+    def forward(self, x, t, text):
+        self.batch = len(x)
+        return text
 
 
-def guided(net, samples, kwargs, **options):
-    ode = ft.wrap(net, guidance=3, **options)
-    x = torch.zeros(samples, 1)
-    return fs.solve(ode, x, solver="euler", steps=1, kwargs=kwargs).x.flatten().tolist()
+def guided(t=0.5, net=None, **options):
+    return ft.wrap(net or Echo(), uncond={"text": UNCOND}, **options).velocity(X, t, text=COND)
 
 
-@pytest.mark.parametrize("samples", [1, 2, 3])
-@pytest.mark.parametrize("as_number", [False, True])
-@pytest.mark.parametrize("nesting", NESTINGS)
-def test_any_nesting_is_guided(nesting, as_number, samples):
-    nest, read = NESTINGS[nesting]
-    values = torch.arange(1.0, samples + 1)[:, None]
-    uncond = {"c": 0 if as_number else nest(0 * values)}
-    result = guided(Reader(lambda c: read(c)), samples, {"c": nest(values)}, uncond=uncond)
-    assert result == [3, 6, 9][:samples]
+def test_rescale_is_diffusers():
+    theirs = ClassifierFreeGuidance(5.0, guidance_rescale=0.7).forward(COND, UNCOND).pred
+    torch.testing.assert_close(guided(guidance=5, rescale=0.7), theirs)
 
 
-def test_nested_tensors_take_one_call():
-    net, ones = Reader(lambda c: c["a"][0] + c["b"]), torch.ones(3, 1)
-    assert guided(net, 3, {"c": {"a": [ones], "b": ones}}, uncond={"c": {"a": 0}}) == [4] * 3
-    assert net.batches == [6]
+def test_a_rule_gives_adaptive_projected_guidance():
+    def rule(cond, uncond, w, x, t):
+        assert (torch.equal(x, X), t) == (True, 0.5)
+        return normalized_guidance(cond, uncond, w, eta=0.2, norm_threshold=2.0)
+
+    guider = AdaptiveProjectedGuidance(
+        5.0, adaptive_projected_guidance_rescale=2.0, eta=0.2, guidance_rescale=0.3
+    )
+    result = guided(guidance=5, rule=rule, rescale=0.3)
+    torch.testing.assert_close(result, guider.forward(COND, UNCOND).pred)
 
 
-@pytest.mark.parametrize(
-    ("given", "blank", "read"),
-    [
-        (["a", "b"], "", lambda c: torch.tensor([[len(each)] for each in c])),
-        ("a", "", len),
-        (torch.ones(2, 1), None, lambda c: 0 if c is None else c),
-        (torch.ones(2, 3), torch.zeros(2, 5), lambda c: c.mean(1, keepdim=True)),
-        ([1, 1], 0, lambda c: c[:, None]),
-        (1, 0, lambda c: c[:, None]),
-        ([torch.ones(3), torch.ones(5)], [torch.zeros(4)] * 2, lambda c: c[1].mean()),
-    ],
-)
-def test_conditions_that_are_not_batched_tensors(given, blank, read):
-    assert guided(Reader(lambda c: read(c)), 2, {"c": given}, uncond={"c": blank}) == [3, 3]
+@pytest.mark.parametrize("weights", [[1, 4], torch.tensor([1, 4]), lambda t: [2 * t, 8 * t]])
+def test_each_sample_may_have_its_weight(weights):
+    expected = torch.stack([COND[0], 4 * COND[1] - 3 * UNCOND[1]])
+    torch.testing.assert_close(guided(guidance=weights), expected)
 
 
-@pytest.mark.parametrize("extra", [[10.0, 20.0], np.array([10.0, 20.0])])
-def test_what_both_halves_have_for_each_sample_stays_with_it(extra):
-    net = Reader(lambda c, extra: c + torch.tensor(extra)[:, None])
-    assert guided(net, 2, {"c": torch.ones(2, 1), "extra": extra}, uncond={"c": 0}) == [13, 23]
+def test_where_a_function_gives_1_the_batch_is_not_doubled():
+    net = Echo()
+    for t, batch in ((0.25, 2), (0.5, 4)):
+        result = guided(t, net, guidance=lambda t: 4 * t)
+        torch.testing.assert_close(result, UNCOND + 4 * t * (COND - UNCOND))
+        assert net.batch == batch
 
 
-@pytest.mark.parametrize("shared", ["extra", ["extra['table']"]])
-def test_a_table_as_long_as_the_batch_can_be_shared(shared):
-    net = Reader(lambda c, extra: c + extra["table"].sum())
-    kwargs = {"c": torch.ones(4, 1), "extra": {"table": torch.ones(4)}}
-    assert guided(net, 4, kwargs, uncond={"c": 0}, shared=shared) == [7] * 4
-    assert net.batches == [8]
-    assert guided(net, 4, kwargs, uncond={"extra": 0}, shared=shared) == [13] * 4
+def test_a_constant_prediction_is_not_rescaled_to_nan():
+    ode = ft.wrap(Echo(), guidance=3, uncond={"text": 0}, rescale=0.5)
+    assert ode.velocity(X, 0.5, text=torch.ones_like(X)).eq(3).all()
+
+
+def test_project_comes_after_guidance():
+    velocity = guided(guidance=3, project=lambda data, t: data.clip(-1, 1))
+    data = X + 0.5 * (3 * COND - 2 * UNCOND)
+    torch.testing.assert_close(X + 0.5 * velocity, data.clip(-1, 1))
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [
-        ({"uncond": {"c": 0}, "shared": "d"}, "shared names 'd'"),
-        ({"uncond": {"c": {"b": 0}}}, r"needs the entries \['a'\]"),
-        ({"uncond": {"c": {"a": torch.zeros(3)}}}, "broadcasts"),
-        ({"uncond": {"c": 0.5}}, "holds integers"),
-        ({"uncond": {"c": torch.tensor(0.5)}}, "has fractions"),
-    ],
+    [({"guidance": [1, 2, 3]}, "3 weights for 2"), ({"rescale": 2}, "between 0 and 1")],
 )
-def test_bad_conditions_are_named(options, message):
+def test_misuse_is_named(options, message):
     with pytest.raises(ValueError, match=message):
-        guided(Reader(lambda c: 0), 2, {"c": {"a": torch.arange(2)}}, **options)
+        guided(**options)

@@ -68,10 +68,10 @@ def test_the_opposite_clock(clock, top):
     )
 
 
-@pytest.mark.parametrize("blank", [0, torch.zeros(1), torch.zeros(2)])
-def test_guidance_is_one_batched_call_inside_the_interval(blank):
+@pytest.mark.parametrize("null", [0, torch.zeros(1), torch.zeros(2)])
+def test_guidance_is_one_batched_call_inside_the_interval(null):
     net = Net(lambda x, t, label, extra, gain: 0 * x + gain * label[:, None] + extra["shift"])
-    ode = ft.wrap(net, guidance=3, uncond={"label": blank}, interval=(0.2, 0.6))
+    ode = ft.wrap(net, guidance=3, uncond={"label": null}, interval=(0.2, 0.6))
     kwargs = {
         "label": torch.tensor([1, 2]),
         "extra": {"shift": torch.tensor([[10], [20]])},
@@ -148,7 +148,7 @@ def test_from_diffusers_reads_flow_configs(scheduler):
     )
 
 
-def test_what_cannot_be_done_is_refused_by_name():
+def test_what_cannot_be_done_raises_with_its_name():
     with pytest.raises(ValueError, match=r"\(lcm\).*use ft\.Scheduler"):
         ft.from_diffusers(Net(), diffusers.LCMScheduler())
 
@@ -166,7 +166,7 @@ def test_from_diffusers_thresholds_as_the_stock_scheduler_does():
     torch.testing.assert_close(ours, x, atol=1e-4, rtol=0)
 
 
-def test_without_grad_a_gradient_is_refused_and_not_false():
+def test_without_grad_backward_raises():
     x = torch.ones(1, 1, requires_grad=True)
     end = fs.solve(ft.wrap(Net()), x, steps=30).x
     assert end.item() == pytest.approx(0.5, abs=1e-3)

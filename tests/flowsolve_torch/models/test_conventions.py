@@ -6,7 +6,7 @@ import torch
 
 import flowsolve as fs
 import flowsolve_torch as ft
-from flowsolve_torch.models.dialects import DIALECTS
+from flowsolve_torch.models.conventions import CONVENTIONS
 from tests import tiny_pipelines
 
 FLOW = {"shift": 1.0}
@@ -85,4 +85,4 @@ def test_an_unknown_network_needs_its_clock():
 
 
 def test_every_listed_class_exists():
-    assert set(DIALECTS) <= set(dir(diffusers))
+    assert set(CONVENTIONS) <= set(dir(diffusers))

@@ -1,0 +1,317 @@
+"""Turn any `nn.Module` into a model for `flowsolve.solve`."""
+
+import copy
+from collections.abc import Collection, Iterator, Mapping
+from functools import cached_property, partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from flowsolve.arrays import trees
+from flowsolve.arrays.aliases import State, Time
+from flowsolve.equations.flow import FlowODE, Projection
+from flowsolve.equations.records import Record, first_buffer, layers_of, record_of
+from flowsolve.equations.schedules import Schedule
+from flowsolve.equations.settings import Setting
+from flowsolve_torch.models.conditions import Conditions, decode_uncond
+from flowsolve_torch.models.conventions import (
+    ClockLike,
+    OutputFormat,
+    TimeMap,
+    is_decreasing,
+    read_clock,
+    takes_time_by_name,
+    unwrapped,
+)
+from flowsolve_torch.models.guidance import Guidance, Rule, ScaleLike
+from flowsolve_torch.models.identity import can_read, landmarks_of, read_landmarks
+from flowsolve_torch.models.modes import EvalMode, RaiseInBackward, keep_eval_mode_in_backward
+from flowsolve_torch.models.placement import Placement, PlacementFinder, map_tensors
+
+
+def wrap(
+    net: nn.Module,
+    *,
+    schedule: str | Schedule | None = None,
+    prediction: str | None = None,
+    shift: float | None = None,
+    clock: ClockLike = "forward",
+    guidance: ScaleLike = 1.0,
+    uncond: Mapping[str, Any] | None = None,
+    shared: str | Collection[str] = (),
+    interval: tuple[float, float] | None = None,
+    rescale: float = 0.0,
+    rule: Rule | None = None,
+    project: Projection | None = None,
+    grad: bool = False,
+) -> FlowODE:
+    """Return a `FlowODE` that calls a network as `net(x, t, **kwargs)`.
+
+    The network runs in eval mode. It receives x on its own device and in its own dtype, and one t
+    for each sample, in float32 or better. The state may be a tuple or a dict of tensors, if the
+    network returns the same structure.
+
+    Args:
+        net: The network. It is never moved or cast.
+        schedule: The noise schedule. The default is the one that `train` stored, or else "rf".
+        prediction: What the network predicts. The default is what `train` stored, or else
+            "velocity".
+        shift: The scale of the data, as in `FlowODE`.
+        clock: The time that the network takes. "forward" is t itself. "reversed" is 1000 at noise
+            and 0 at data. A pair gives the values at noise and at data. If such a clock decreases,
+            a predicted velocity is taken to be noise - data. A function of t is applied as it is.
+        guidance: The scale w of classifier-free guidance, in uncond + w (cond - uncond), so 1
+            means no guidance. It is a number, one number for each sample, or a function of t that
+            returns either.
+        uncond: The null conditions, which replace keyword arguments in the unconditional call.
+            They nest as the conditions do, and a number fills everything nested below it. The
+            default is what `train` stored.
+        shared: The conditions that all samples share, such as "table" or "extra['table']". Under
+            guidance, any other tensor as long as the batch is taken to have one entry a sample.
+        interval: The times t between which to guide. Elsewhere the batch is not doubled.
+        rescale: How far to bring the guided prediction back to the standard deviation of the
+            conditional one, from 0 to 1. This is diffusers' `guidance_rescale`.
+        rule: A function `rule(cond, uncond, w, x, t)` that replaces the formula of guidance.
+        project: A function `project(data, t)` that replaces the predicted data, after guidance.
+        grad: Whether autograd records the calls.
+
+    Returns:
+        The ODE, for `flowsolve.solve`. Pass the network's conditions there, as `kwargs=`.
+
+    Raises:
+        TypeError: If `net` is not an `nn.Module`, or `rule` is not a function.
+        ValueError: If guidance has no null conditions, or an option is out of range.
+
+    Example:
+        >>> import torch
+        >>> import flowsolve as fs
+        >>> import flowsolve_torch as ft
+        >>> class Drift(torch.nn.Module):
+        ...     def forward(self, x, t, speed):
+        ...         return speed.expand_as(x)
+        >>> ode = ft.wrap(Drift(), guidance=3.0, uncond={"speed": 0})
+        >>> speed = torch.tensor([[1.0], [2.0]])
+        >>> fs.solve(ode, torch.zeros(2, 1), solver="euler", steps=4, kwargs={"speed": speed}).x
+        tensor([[3.],
+                [6.]])
+    """
+    check_network(net)
+    metadata = record_of(net)
+    clock = read_clock(clock)
+
+    if uncond is None:
+        uncond = decode_uncond(metadata.get("uncond", {}))
+    guide = Guidance(
+        guidance, uncond=uncond, shared=shared, interval=interval, rescale=rescale, rule=rule
+    )
+
+    predicted = metadata.get("prediction", "velocity") if prediction is None else prediction
+    output = OutputFormat(predicted, is_reversed=is_decreasing(clock))
+    model = WrappedNetwork(net, clock=clock, output=output, guidance=guide, grad=grad)
+    return FlowODE(model, schedule, prediction, shift=shift, project=project)
+
+
+def check_network(net: object) -> None:
+    """Raise `TypeError` for anything but an `nn.Module`."""
+    if not isinstance(net, nn.Module):
+        raise TypeError(f"wrap takes an nn.Module, not {net!r}; give a function to fs.FlowODE")
+
+
+class WrappedNetwork:
+    """Calls a network as a flowsolve model. `wrap` builds it.
+
+    A call copies the state to the network's device and dtype, converts t to the network's
+    timestep, runs the network under guidance, and returns the prediction on the state's device.
+    """
+
+    # A tensor t would have to be read back from the device to test the guidance interval.
+    takes_float_time = True
+
+    def __init__(
+        self,
+        net: nn.Module,
+        *,
+        clock: TimeMap,
+        output: OutputFormat,
+        guidance: Guidance,
+        grad: bool,
+    ) -> None:
+        self.net = net
+        self.clock = clock
+        self.output = output
+        self.guidance = guidance
+        self.grad = grad
+        self.find_placement = PlacementFinder(net)
+
+        inner = unwrapped(net)
+        self.__name__ = type(inner).__name__
+        self._takes_time_by_name = takes_time_by_name(inner)
+
+        self._layers = layers_of(net)
+        self._stored = first_buffer(self._layers)
+        self._record = record_of(net)
+
+    def __call__(self, x: State, t: Time, /, **conditions: Any) -> State:
+        """Return the prediction at (x, t)."""
+        with self.prepared() as model:
+            return model(x, t, **conditions)
+
+    def prepared(self) -> "_PreparedNetwork":
+        """Return a context manager for many calls, which does their common set-up once."""
+        return _PreparedNetwork(self)
+
+    @property
+    def device(self) -> torch.device:
+        """The device on which the network computes."""
+        return self._placement().device
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        """The dtype in which the network computes. Its output is widened to float32 afterwards."""
+        device, dtype = self._placement()
+        if torch.is_autocast_enabled(device.type):
+            return torch.get_autocast_dtype(device.type)
+        return dtype
+
+    @property
+    def flowsolve_record(self) -> Record:
+        """The metadata that training stored. It is read only when it has changed."""
+        stored = first_buffer(self._layers)
+        if stored is not self._stored:
+            self._stored = stored
+            self._record = record_of(self.net)
+        return self._record
+
+    @property
+    def flowsolve_setting(self) -> Setting:
+        """What a fitted solver checks, once a solve, to recognise the model it was fitted to."""
+        if not can_read():
+            return Setting()
+        setting = Setting(self.guidance.scale_range(), read_landmarks(self._landmarks))
+        return setting.in_dtypes(self.compute_dtype)
+
+    @cached_property
+    def _landmarks(self) -> list[Tensor]:
+        return landmarks_of(self.net)
+
+    def for_samples(self, index: slice, samples: int) -> "WrappedNetwork":
+        """Return the model for a slice of a batch, whose samples may differ in guidance."""
+        model = copy.copy(self)
+        model.guidance = self.guidance.for_samples(index, samples)
+        return model
+
+    def parameters(self) -> Iterator[nn.Parameter]:
+        """Return the network's parameters, for `adjoint=`."""
+        if not self.grad:
+            raise ValueError("the wrapped network records no gradients; pass wrap(net, grad=True)")
+        return self.net.parameters()
+
+    def run_network(self, x: State, timesteps: Tensor, conditions: Conditions) -> State:
+        """Return the prediction from one forward pass, on inputs that are ready for it."""
+        if self._takes_time_by_name:
+            output = self.net(x, timestep=timesteps, **conditions)
+        else:
+            output = self.net(x, timesteps, **conditions)
+
+        if isinstance(x, Tensor):
+            # diffusers' networks return an object that holds the tensor as `sample`.
+            return self._read_output(x, getattr(output, "sample", output))
+        outputs = trees.leaves_beside(x, output, "the network's output")
+        return trees.with_leaves(x, map(self._read_output, trees.leaves(x), outputs))
+
+    def _read_output(self, x: Tensor, output: object) -> Tensor:
+        """Return the prediction for one tensor of the state, in float32 or better."""
+        if not isinstance(output, Tensor):
+            raise TypeError(
+                f"the network returned a {type(output).__name__}, not a tensor; return the one "
+                "tensor that it predicts, such as output[0]"
+            )
+        if output.dtype is not torch.float32:
+            output = output.to(torch.promote_types(output.dtype, torch.float32))
+        return self.output.read(_to_device_of(output, x), x.shape)
+
+    def _placement(self) -> Placement:
+        """Return the placement for a float32 state on the CPU."""
+        return self.find_placement(torch.empty(0, device="cpu"), list(self.net.modules()))
+
+
+class _PreparedNetwork:
+    """Makes the model calls of one solve, as a context manager.
+
+    It enters eval mode once, and finds the network's placement once, at the first call.
+    """
+
+    copies_state = True
+
+    def __init__(self, model: WrappedNetwork) -> None:
+        self._model = model
+        self._eval_mode = EvalMode(model.net)
+        self._placement: Placement | None = None
+        self._has_fast_path = False
+
+    def __enter__(self) -> Self:
+        self._eval_mode.__enter__()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._eval_mode.__exit__()
+
+    def __call__(self, x: State, t: Time, /, *_: Any, **conditions: Any) -> State:
+        """Return the prediction at (x, t), with a graph only if `wrap` was asked for one."""
+        if not torch.is_grad_enabled():
+            return self._predict(x, t, conditions)
+        if self._model.grad:
+            return map_tensors(self._prepare_backward, self._predict(x, t, conditions))
+
+        with torch.set_grad_enabled(False):
+            prediction = self._predict(x, t, conditions)
+        tensors = [x] if isinstance(x, Tensor) else trees.leaves(x)
+        for tensor in tensors:
+            if tensor.requires_grad:
+                return map_tensors(partial(RaiseInBackward.apply, tensor), prediction)
+        return prediction
+
+    def _predict(self, x: State, t: Time, conditions: Conditions) -> State:
+        """Return the guided prediction, on the state's device."""
+        model = self._model
+        if self._placement is None:
+            self._placement = model.find_placement(_batched_tensors(x)[0], self._eval_mode.modules)
+            self._has_fast_path = self._placement.matches(x) and not model.guidance.is_enabled
+
+        # For a small network, the general path below would be a large part of the time.
+        if self._has_fast_path and type(t) is float:
+            timesteps = model.clock(x.new_full((x.shape[0],), t))
+            return model.run_network(x.clone(), timesteps, conditions)
+
+        placement = self._placement
+        tensors = _batched_tensors(x)
+        placed = trees.with_leaves(x, [placement.copy(tensor) for tensor in tensors])
+        timesteps = model.clock(placement.times(t, samples=tensors[0].shape[0]))
+        with placement.autocast():
+            prediction = model.guidance(model.run_network, placed, t, timesteps, conditions)
+
+        if any(tensor.device != placement.device for tensor in tensors):
+            return map_tensors(_to_device_of, prediction, x)
+        return prediction
+
+    def _prepare_backward(self, prediction: Tensor) -> Tensor:
+        """Return a prediction whose backward pass runs in eval mode."""
+        # The hook goes on a view, as the network may return a tensor that it keeps.
+        prediction = prediction.view_as(prediction)
+        keep_eval_mode_in_backward(self._model.net, prediction)
+        return prediction
+
+
+def _batched_tensors(x: State) -> list[Tensor]:
+    """Return the tensors of a state, after checking that they share a batch axis."""
+    tensors = trees.leaves(x)
+    for tensor in tensors:
+        has_batch_axis = isinstance(tensor, Tensor) and tensor.ndim > 0
+        if not has_batch_axis or tensor.shape[0] != tensors[0].shape[0]:
+            raise TypeError("a wrapped network needs a torch state with samples on its first axis")
+    return tensors
+
+
+def _to_device_of(prediction: Tensor, x: Tensor) -> Tensor:
+    return prediction if prediction.device == x.device else prediction.to(x.device)
