@@ -15,8 +15,9 @@ import torch
 from torch import Tensor
 
 from flowsolve.arrays import trees
+from flowsolve.arrays.conditions import is_per_sample
 from flowsolve.arrays.operators import broadcasts
-from flowsolve_torch.models.identity import can_read
+from flowsolve_torch.models.fingerprint import can_read
 
 Conditions = Mapping[str, Any]
 
@@ -106,7 +107,7 @@ class ConditionPair:
         if path in self._shared_paths:
             return value is null
         if value is null:
-            return not (isinstance(value, np.ndarray) and self._is_batched(value))
+            return not (isinstance(value, np.ndarray) and is_per_sample(value, self._samples))
 
         is_list_entry = isinstance(value, _NUMBER) and re.search(r"\[\d+\]$", path)
         if is_list_entry:
@@ -119,7 +120,7 @@ class ConditionPair:
     def _concatenate(self, leaf: _Leaf) -> Any:
         """Return this leaf's value for a doubled batch."""
         path, value, null = leaf
-        is_batched_tensor = isinstance(value, Tensor) and self._is_batched(value)
+        is_batched_tensor = isinstance(value, Tensor) and is_per_sample(value, self._samples)
         if path in self._shared_paths or (value is null and not is_batched_tensor):
             return value
 
@@ -135,9 +136,6 @@ class ConditionPair:
                 f"tensor that broadcasts to it; if all samples share it, name it in shared= "
                 f"({error})"
             ) from None
-
-    def _is_batched(self, array: Tensor | np.ndarray[Any, Any]) -> bool:
-        return array.ndim > 0 and array.shape[0] == self._samples
 
 
 def _leaves_of(name: str, value: Any, null: Any) -> list[_Leaf]:

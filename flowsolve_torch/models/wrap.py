@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Collection, Iterator, Mapping
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from flowsolve.arrays import trees
 from flowsolve.arrays.aliases import State, Time
 from flowsolve.equations.flow import FlowODE, Projection
-from flowsolve.equations.records import Record, first_buffer, layers_of, record_of
+from flowsolve.equations.metadata import Metadata, layers_of, metadata_in, metadata_of
 from flowsolve.equations.schedules import Schedule
 from flowsolve.equations.settings import Setting
 from flowsolve_torch.models.conditions import Conditions, decode_uncond
@@ -24,8 +24,8 @@ from flowsolve_torch.models.conventions import (
     takes_time_by_name,
     unwrapped,
 )
+from flowsolve_torch.models.fingerprint import can_read, fingerprint_of
 from flowsolve_torch.models.guidance import Guidance, Rule, ScaleLike
-from flowsolve_torch.models.identity import can_read, landmarks_of, read_landmarks
 from flowsolve_torch.models.modes import EvalMode, RaiseInBackward, keep_eval_mode_in_backward
 from flowsolve_torch.models.placement import Placement, PlacementFinder, map_tensors
 
@@ -97,7 +97,7 @@ def wrap(
                 [6.]])
     """
     check_network(net)
-    metadata = record_of(net)
+    metadata = metadata_of(net)
     clock = read_clock(clock)
 
     if uncond is None:
@@ -147,10 +147,7 @@ class WrappedNetwork:
         inner = unwrapped(net)
         self.__name__ = type(inner).__name__
         self._takes_time_by_name = takes_time_by_name(inner)
-
         self._layers = layers_of(net)
-        self._stored = first_buffer(self._layers)
-        self._record = record_of(net)
 
     def __call__(self, x: State, t: Time, /, **conditions: Any) -> State:
         """Return the prediction at (x, t)."""
@@ -175,25 +172,15 @@ class WrappedNetwork:
         return dtype
 
     @property
-    def flowsolve_record(self) -> Record:
-        """The metadata that training stored. It is read only when it has changed."""
-        stored = first_buffer(self._layers)
-        if stored is not self._stored:
-            self._stored = stored
-            self._record = record_of(self.net)
-        return self._record
+    def flowsolve_metadata(self) -> Metadata:
+        """The metadata that training left on the network."""
+        return metadata_in(self._layers)
 
     @property
     def flowsolve_setting(self) -> Setting:
         """What a fitted solver checks, once a solve, to recognise the model it was fitted to."""
-        if not can_read():
-            return Setting()
-        setting = Setting(self.guidance.scale_range(), read_landmarks(self._landmarks))
-        return setting.in_dtypes(self.compute_dtype)
-
-    @cached_property
-    def _landmarks(self) -> list[Tensor]:
-        return landmarks_of(self.net)
+        scale_range = self.guidance.scale_range() if can_read() else ()
+        return Setting(scale_range, fingerprint_of(self.net)).with_dtypes(self.compute_dtype)
 
     def for_samples(self, index: slice, samples: int) -> "WrappedNetwork":
         """Return the model for a slice of a batch, whose samples may differ in guidance."""

@@ -15,7 +15,13 @@ from flowsolve_torch.models.configs import (
     read_shift,
     shift_for,
 )
-from flowsolve_torch.models.conventions import OutputFormat, convention_of, is_decreasing, read_clock, unwrapped
+from flowsolve_torch.models.conventions import (
+    OutputFormat,
+    convention_of,
+    is_decreasing,
+    read_clock,
+    unwrapped,
+)
 from flowsolve_torch.models.thresholding import projection_of
 from flowsolve_torch.models.wrap import WrappedNetwork, check_network
 from flowsolve_torch.models.wrap import wrap as wrap

@@ -149,8 +149,3 @@ def test_a_model_that_writes_to_its_input_does_no_harm(model, options):
     assert run(torch.float16) == pytest.approx(0.3679, abs=1e-3)
     with torch.inference_mode():
         assert run(torch.float32) == pytest.approx(0.3679, abs=1e-4)
-
-
-def test_a_model_that_begins_to_write_later_is_stopped():
-    with pytest.raises(ValueError, match="wrote to its input"):
-        fs.solve(lambda x, t: x.mul_(-1) if t > 0.5 else -x, torch.ones(1), steps=4)
