@@ -14,6 +14,19 @@ def device():
     return torch.device(simulated_device.NAME, 1)
 
 
+@pytest.fixture
+def layer_devices():
+    """The set of devices on which linear and convolutional layers have run during the test."""
+    devices = set()
+
+    def note(module, inputs, output):
+        if isinstance(module, torch.nn.Linear | torch.nn.Conv2d):
+            devices.add(output.device)
+
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        yield devices
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)

@@ -451,6 +451,17 @@ def _register_autocast(library, fallbacks):
 # Registration
 
 
+def _run_backward_in_the_calling_thread():
+    """Bypass autograd's threads: it starts one for a backend in Python, and so none for "sim:1"."""
+    run_backward = torch.autograd._engine_run_backward
+
+    def run_without_threads(*args, **kwargs):
+        with torch.autograd.set_multithreading_enabled(False):
+            return run_backward(*args, **kwargs)
+
+    torch.autograd._engine_run_backward = run_without_threads
+
+
 def _defer_errors_in_backward():
     """Raise an error from a custom `backward` only once the backward pass has ended.
 
@@ -495,7 +506,7 @@ def _replace_native_functions():
 
 @functools.cache  # the kernels stay registered for as long as the returned libraries live
 def register():
-    """Add the device to torch, for the rest of the process. Call it before any backward pass."""
+    """Add the device to torch, for the rest of the process."""
     backend_registration._setup_privateuseone_for_python_backend(NAME, _module)
 
     library = torch.library.Library("aten", "IMPL")
@@ -503,9 +514,6 @@ def register():
     _register_kernels(library)
     _register_autocast(library, fallbacks)
     _replace_native_functions()
+    _run_backward_in_the_calling_thread()
     _defer_errors_in_backward()
-
-    # torch's C++ side counts one device for a backend in Python, so autograd has no thread for the
-    # second. Without its threads, it runs every backward pass in the caller's.
-    torch.autograd.set_multithreading_enabled(False)
     return library, fallbacks
