@@ -16,6 +16,7 @@ def test_tensors_are_plain_and_keep_their_device(device):
     made = [
         torch.tensor([0.0, 1.0, 2.0], device=device),
         torch.arange(3.0, device=device),
+        torch.ones(1, device=device).new_tensor([0, 1, 2]),
         torch.linspace(0, 2, 3, device=device),
         torch.as_tensor(np.arange(3.0), device=device),
         torch.arange(3.0).to("sim").to(device, non_blocking=True),

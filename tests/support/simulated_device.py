@@ -488,6 +488,7 @@ def _raise(error):
 def _replace_native_functions():
     """Replace the functions of torch that only a backend written in C++ can serve."""
     clone_storage = torch.UntypedStorage.clone
+    native_new_tensor = torch.Tensor.new_tensor
 
     def clone(storage):  # `copy.deepcopy` of a tensor calls this
         if storage.device.type != NAME:
@@ -495,7 +496,11 @@ def _replace_native_functions():
         as_bytes = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
         return as_bytes.clone().untyped_storage()
 
+    def new_tensor(tensor, data, *, device=None, **options):  # torch would drop the index
+        return native_new_tensor(tensor, data, device=device or tensor.device, **options)
+
     torch.UntypedStorage.clone = clone
+    torch.Tensor.new_tensor = new_tensor
     torch.Tensor.pin_memory = lambda tensor, device=None: tensor.clone()
     torch.Generator = Generator
     torch.accelerator.current_device_index = _module.current_device
