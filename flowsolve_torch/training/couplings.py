@@ -1,4 +1,4 @@
-"""Minibatch optimal transport between noise and data."""
+"""The minibatch optimal-transport coupling of noise and data."""
 
 from collections import defaultdict
 
@@ -10,48 +10,76 @@ from torch import Tensor
 from flowsolve.arrays import trees
 from flowsolve_torch.training.inputs import Conditions
 
-_BLUR, _SINKHORN_ROUNDS = 0.04, 30  # they bear on the time alone
+# These tune the warm start in `_solve_assignment`. They change its speed, and not its result.
+_SINKHORN_REGULARISATION = 0.04  # as a fraction of the mean cost
+_SINKHORN_ITERATIONS = 30
+_MIN_EXPONENT = -30  # keeps the kernel from underflowing in float32
 
 
-def transported(noise: Tensor, data: Tensor, conditions: Conditions) -> Tensor:
-    """The noise in the order that brings it nearest to the data, in summed squared distance.
+def optimal_transport(noise: Tensor, data: Tensor, conditions: Conditions) -> Tensor:
+    """Return the noise, reordered so that it is as near to the data as possible.
 
-    Only samples with equal conditions trade noise. Otherwise each condition would be trained on
-    its own corner of the noise, and be sampled from all of it.
+    The order is the permutation p that minimises the sum over i of |noise[p(i)] - data[i]|^2.
+    The squared norms do not depend on p, so this maximises the sum of noise[p(i)] . data[i].
+
+    Only samples with equal conditions exchange their noise. Otherwise each condition would be
+    trained on its own region of the noise, and later be sampled from all of it. A mask counts as
+    a condition. The caller sets padded data to zero, so that padding adds nothing to the sum.
+
+    References:
+        Tong et al., "Improving and Generalizing Flow-Based Generative Models with Minibatch
+        Optimal Transport", arXiv:2302.00482.
     """
-    ends, starts = (x.detach().reshape(len(x), -1).float() for x in (data, noise))
-    products = (starts @ ends.T).nan_to_num().cpu().double().numpy()
-    order = np.arange(len(data))
-    for rows in _alike(conditions, len(data)):
-        costs = products if len(rows) == len(data) else products[np.ix_(rows, rows)]
-        order[rows[_assignment(-costs)]] = rows
+    batch_size = len(data)
+    flat_noise = noise.detach().reshape(batch_size, -1).float()
+    flat_data = data.detach().reshape(batch_size, -1).float()
+    products = (flat_noise @ flat_data.T).nan_to_num().cpu().double().numpy()
+
+    order = np.arange(batch_size)
+    for group in _groups_with_equal_conditions(conditions, batch_size):
+        is_whole_batch = len(group) == batch_size
+        group_products = products if is_whole_batch else products[np.ix_(group, group)]
+        partners = group[_solve_assignment(-group_products)]
+        order[partners] = group
     return noise[torch.from_numpy(order)]
 
 
-def _assignment(costs: np.ndarray) -> np.ndarray:
-    """Each row's column, exactly.
+def _solve_assignment(costs: np.ndarray) -> np.ndarray:
+    """Return the column of each row in the assignment with the least total cost.
 
-    A constant in a row or column changes no assignment. Sinkhorn's potentials are constants that
-    leave the exact solver little to search, which halves its time in few dimensions.
+    Adding a constant to a row or a column does not change the best assignment. Subtracting
+    Sinkhorn's column potentials leaves the exact solver little to search. In few dimensions that
+    halves its time.
     """
     costs = costs - costs.min(axis=1, keepdims=True)
     costs -= costs.min(axis=0)
-    blur = _BLUR * costs.mean() or 1.0
-    kernel = np.exp(np.maximum(costs / -blur, -30).astype(np.float32))
-    scales = np.ones(len(costs), np.float32)
-    for _ in range(_SINKHORN_ROUNDS):
-        scales = 1 / ((1 / (kernel @ scales)) @ kernel)
-    return linear_sum_assignment(costs - blur * np.log(scales))[1]
+
+    regularisation = _SINKHORN_REGULARISATION * costs.mean()
+    if regularisation == 0:  # all costs are equal
+        regularisation = 1.0
+    kernel = np.exp(np.maximum(costs / -regularisation, _MIN_EXPONENT).astype(np.float32))
+    column_scales = np.ones(len(costs), np.float32)
+    for _ in range(_SINKHORN_ITERATIONS):
+        row_scales = 1 / (kernel @ column_scales)
+        column_scales = 1 / (row_scales @ kernel)
+
+    _, columns = linear_sum_assignment(costs - regularisation * np.log(column_scales))
+    return columns
 
 
-def _alike(conditions: Conditions, count: int) -> list[np.ndarray]:
-    """The groups of rows whose conditions are all equal."""
-    columns = [
-        leaf.detach().reshape(count, -1).cpu().contiguous().view(torch.uint8).numpy()
+def _groups_with_equal_conditions(conditions: Conditions, batch_size: int) -> list[np.ndarray]:
+    """Return the indices of each group of two or more samples whose conditions are all equal."""
+    condition_bytes = [
+        leaf.detach().reshape(batch_size, -1).cpu().contiguous().view(torch.uint8).numpy()
         for leaf in trees.leaves(conditions)
-        if isinstance(leaf, Tensor) and leaf.shape[:1] == (count,)
+        if isinstance(leaf, Tensor) and leaf.shape[:1] == (batch_size,)
     ]
-    groups = defaultdict[bytes, list[int]](list)
-    for row in range(count):
-        groups[b"".join(column[row].tobytes() for column in columns)].append(row)
-    return [np.array(rows) for rows in groups.values() if len(rows) > 1]
+
+    groups: defaultdict[bytes, list[int]] = defaultdict(list)
+    for sample in range(batch_size):
+        key = b"".join(condition[sample].tobytes() for condition in condition_bytes)
+        groups[key].append(sample)
+    return [np.array(group) for group in groups.values() if len(group) > 1]
+
+
+transported = optimal_transport  # RENAMED

@@ -36,12 +36,12 @@ def test_each_sample_has_its_own_time_and_label():
 def test_labels_are_dropped_only_in_training():
     net, x = random_mlp(2, classes=3, label_dropout=0.3), torch.ones(2000, 2)
 
-    def share_unconditional():
+    def fraction_unconditional():
         return (net(x, 0.5, label=1) == net(x, 0.5)).all(dim=1).float().mean()
 
-    assert share_unconditional() == 0
+    assert fraction_unconditional() == 0
     net.train()
-    assert share_unconditional() == pytest.approx(0.3, abs=0.04)
+    assert fraction_unconditional() == pytest.approx(0.3, abs=0.04)
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def test_the_unconditional_label_may_be_given_where_the_network_drops_none():
         net.eval()(x, 0.5, label=4)
 
 
-def test_forgotten_labels_are_refused():
+def test_forgotten_labels_raise():
     with pytest.raises(ValueError, match=r"without labels.*conditions="):
         ft.train(random_mlp(2, classes=3), torch.ones(4, 2), steps=1)
     with pytest.raises(ValueError, match=r"without labels.*conditions="):
