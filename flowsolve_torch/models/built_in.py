@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from flowsolve.checks import whole_number
 from flowsolve.equations.flow import FlowODE
-from flowsolve.equations.records import BUFFER, layers_of, record_of, schedule_of
+from flowsolve.equations.metadata import BUFFER, Metadata, decode_buffer, layers_of, schedule_of
 from flowsolve.equations.targets import target_weights, trained_span
 
 _Model = TypeVar("_Model")
@@ -55,6 +55,7 @@ class Network(nn.Module, ABC):
         if not 0 <= label_dropout < 1:
             raise ValueError(f"label_dropout must be in [0, 1), not {label_dropout}")
         self.label_dropout = float(label_dropout)
+        self.flowsolve_metadata: Metadata = {}
         self.needs_label = False
 
         self.register_buffer("frequencies", torch.arange(1, _FREQUENCIES + 1) * math.pi / 2)
@@ -105,15 +106,21 @@ class Network(nn.Module, ABC):
         """Return the constructor's arguments, from which `load` builds this network again."""
         return {name: getattr(self, name) for name in inspect.signature(type(self)).parameters}
 
-    def keep_record(self, stored: Tensor | None) -> None:
-        """Store the training metadata, and decode it now so that `forward` need not."""
-        self.flowsolve_record = stored
-        metadata = record_of(self)
+    def set_metadata(self, metadata: Metadata) -> None:
+        """Store the training metadata, both as an attribute and in the `state_dict`."""
+        self.flowsolve_metadata = metadata
+        self.flowsolve_record = None
+        if metadata:
+            text = json.dumps(metadata, sort_keys=True).encode()
+            self.flowsolve_record = self.frequencies.new_tensor(list(text), dtype=torch.uint8)
+
         self.needs_label = metadata.get("needs_label", False)
+        self._target = None
         if "prediction" in metadata:
             self._target = json.dumps([metadata["schedule"], metadata["prediction"]])
-        else:
-            self._target = None
+
+    def keep_record(self, stored: Tensor | None) -> None:  # RENAMED: set_metadata
+        self.set_metadata({} if stored is None else decode_buffer(stored))
 
     def _velocity(self, x: Tensor, t: Tensor | float, label: Tensor | int | None) -> Tensor:
         """Return the rectified flow's velocity, by the formula in the class's docstring."""
@@ -219,9 +226,7 @@ def _load_metadata(net: Network, weights: Mapping[str, Tensor], prefix: str, *_:
     if prefix + "head.weight" not in weights:  # a partial load leaves the metadata as it is
         return
     stored = weights.get(prefix + BUFFER)
-    if stored is not None:
-        stored = stored.to(net.frequencies.device, torch.uint8, copy=True)
-    net.keep_record(stored)
+    net.set_metadata({} if stored is None else decode_buffer(stored))
 
 
 def _conversion_factors(target: str, x: Tensor, t: Tensor | float) -> Tensor:
