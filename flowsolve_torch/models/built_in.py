@@ -26,6 +26,14 @@ TIME_FEATURES = 2 * _FREQUENCIES + 1
 # The output is divided by (_POLE - t). A pole just past t = 1 keeps the output bounded there.
 _POLE = 1.02
 
+MOMENTS = "moments"
+"""The `state_dict` key of `Network.moments`. Only a network that standardises its input has it."""
+
+# Data is learned as it is up to these RMS values, over all features and in any one. With larger
+# data the gate closes in the first steps and stays closed, so that samples look like the noise.
+_MAX_RMS = 1.2
+_MAX_FEATURE_RMS = 2.0
+
 
 class Network(nn.Module, ABC):
     """A network `v(x, t, label=None)` whose `state_dict` includes its training metadata.
@@ -39,6 +47,9 @@ class Network(nn.Module, ABC):
     thin data is easy to learn. A network that was trained for another schedule or prediction type
     still computes this velocity, and converts it exactly.
 
+    The layers suit data of about unit scale. For other data, `adapt_to_data` sets `moments`, and
+    the network then standardises its input and scales its output back.
+
     A subclass keeps its constructor's arguments as attributes of the same names. It has a last
     layer `head`, which starts at zero, and an embedding `labels`, which is None without classes.
     """
@@ -46,6 +57,11 @@ class Network(nn.Module, ABC):
     frequencies: Tensor
     flowsolve_record: Tensor | None
     labels: nn.Embedding | None
+    head: nn.Linear | nn.Conv2d
+    moments: Tensor | None
+    """The data's mean and deviation, then the noise's, as four rows with a column per feature."""
+    shift: float | None
+    """With `moments`, the data's scale over the noise's, which `wrap` passes to the solver."""
     _target: str | None = None
     """The trained schedule and prediction type, as JSON so that the network can be pickled."""
 
@@ -57,10 +73,12 @@ class Network(nn.Module, ABC):
         self.label_dropout = float(label_dropout)
         self.flowsolve_metadata: Metadata = {}
         self.needs_label = False
+        self.shift = None
 
         self.register_buffer("frequencies", torch.arange(1, _FREQUENCIES + 1) * math.pi / 2)
         self.register_buffer(BUFFER, None)
-        self.register_load_state_dict_pre_hook(_load_metadata)  # type: ignore[no-untyped-call]
+        self.register_buffer(MOMENTS, None)
+        self.register_load_state_dict_pre_hook(_before_loading)  # type: ignore[no-untyped-call]
 
     @abstractmethod
     def _check_and_reshape(self, x: Tensor) -> Tensor:
@@ -122,20 +140,96 @@ class Network(nn.Module, ABC):
     def keep_record(self, stored: Tensor | None) -> None:  # RENAMED: set_metadata
         self.set_metadata({} if stored is None else decode_buffer(stored))
 
+    def set_moments(self, moments: Tensor | None) -> None:
+        """Store a copy of `moments`, on the network's device and in its dtype."""
+        if moments is None:
+            self.moments = None
+            self.shift = None
+        else:
+            _, data_std, _, noise_std = moments
+            self.moments = moments.to(self.frequencies, copy=True)
+            self.shift = float(data_std.norm() / noise_std.norm())
+
+    @torch.no_grad()
+    def fit_moments(self, data: Tensor, noise: Tensor | None, mask: Tensor | None) -> None:
+        """Set `moments` from a batch, if the layers could not reach that data otherwise."""
+        if noise is not None and noise.shape != data.shape:
+            return  # the loss reports this
+        data = self._check_and_reshape(data).to(self.frequencies)
+        is_real = torch.ones_like(data, dtype=torch.bool)
+        if mask is not None:
+            is_real = mask.reshape(data.shape).to(data.device)
+
+        measured = _unit_moments(data)
+        measured[:2] = _mean_and_deviation(data, is_real)
+        if noise is not None:
+            noise = noise.reshape(data.shape).to(data)
+            measured[2:] = _mean_and_deviation(noise, is_real)
+        if not measured.isfinite().all():
+            return  # the loss reports this too
+
+        is_trained = bool(self.head.weight.any())
+        current = self.moments if is_trained else None
+        if _is_within_reach(measured, _unit_moments(data) if current is None else current):
+            self.set_moments(current)
+            return
+
+        # Narrow data needs no scaling, and one batch could miss a rare value of a coordinate.
+        measured[1::2].clamp_(min=1)
+        if is_trained:
+            # New moments change what the network has learned, which may already fit this data.
+            new_error = self._error(measured, data, noise, is_real)
+            if self._error(current, data, noise, is_real) <= new_error:
+                return
+        self.set_moments(measured)
+
+    def _error(
+        self, moments: Tensor | None, data: Tensor, noise: Tensor | None, is_real: Tensor
+    ) -> float:
+        """Return the summed squared error of the unconditional velocity, with these moments."""
+        if noise is None:
+            noise = torch.randn(data.shape, generator=torch.Generator().manual_seed(0)).to(data)
+        t = ((torch.arange(len(data)) + 0.5) / len(data)).to(data)[:, None]
+        labels = torch.full((len(data),), self.classes, device=data.device)
+
+        target = data.where(is_real, 0) - noise
+        x = noise + _aligned(t, data) * target
+        errors = self._velocity_with(moments, x, t, labels) - target
+        return float(errors[is_real].square().sum())
+
     def _velocity(self, x: Tensor, t: Tensor | float, label: Tensor | int | None) -> Tensor:
-        """Return the rectified flow's velocity, by the formula in the class's docstring."""
+        """Check the arguments, and return the rectified flow's velocity."""
         state = self._check_and_reshape(x)
         labels = self._checked_labels(label, state)
         t = torch.as_tensor(t).to(self.frequencies).clamp(0, 1)
         t = t.reshape(-1, 1).expand(state.shape[0], 1)
+        return self._velocity_with(self.moments, state, t, labels).reshape(x.shape)
 
-        gain = 1 / (_POLE - t)
+    def _velocity_with(
+        self, moments: Tensor | None, x: Tensor, t: Tensor, labels: Tensor | None
+    ) -> Tensor:
+        """Return the velocity at x and a column of times, standardised by `moments` if given.
+
+        Write the data as m1 + s1 d and the noise as m0 + s0 z, and let k = t s1 + (1 - t) s0. Then
+
+            y = (x - t m1 - (1 - t) m0) / k
+
+        is the state of the rectified flow from z to d, at the time t s1 / k. The layers give that
+        flow's velocity u, and the velocity of x is m1 - m0 + (s1 - s0) y + (s1 s0 / k) u.
+        """
         angles = t * self.frequencies
-        time_embedding = torch.cat([angles.sin(), angles.cos(), gain.log()], dim=1)
+        log_gain = (1 / (_POLE - t)).log()
+        time_embedding = torch.cat([angles.sin(), angles.cos(), log_gain], dim=1)
+        t = _aligned(t, x)
+        if moments is None:
+            return _gated_velocity(self._layers(x, time_embedding, labels), x, t)
 
-        destination, gate = self._layers(state, time_embedding, labels).chunk(2, dim=1)
-        velocity = (destination - state) * gate.sigmoid() * (2 * _aligned(gain, state))
-        return velocity.reshape(x.shape)
+        data_mean, data_std, noise_mean, noise_std = _aligned(moments, x).unsqueeze(1)
+        scale = t * data_std + (1 - t) * noise_std
+        y = (x - t * data_mean - (1 - t) * noise_mean) / scale
+        u = _standardised_velocity(self._layers(y, time_embedding, labels), y, t * data_std / scale)
+        drift = data_mean - noise_mean + (data_std - noise_std) * y
+        return drift + data_std * noise_std / scale * u
 
     def _add_label_embedding(self, hidden: Tensor, labels: Tensor | None) -> Tensor:
         """Return `hidden` plus the embedding of each sample's label, if there are classes."""
@@ -216,17 +310,96 @@ def built_in(net: object) -> Network | None:
     return inner if isinstance(inner, Network) else None
 
 
+def adapt_to_data(
+    net: nn.Module, data: Tensor, noise: Tensor | None = None, mask: Tensor | None = None
+) -> None:
+    """Prepare a built-in network for the scale of its data, given the first batch of a run.
+
+    Other networks are left alone. So is a built-in network inside a module of the user's, which
+    may pass it states of another scale.
+
+    Args:
+        net: The network that is about to be trained.
+        data: A batch of samples.
+        noise: Their starting points, or None for standard Gaussian noise.
+        mask: Booleans of the data's shape that are false in padding, or None.
+    """
+    inner = uncompiled(net.module if isinstance(net, nn.DataParallel) else net)
+    if isinstance(inner, Network):
+        inner.fit_moments(data, noise, mask)
+
+
+def adopt_moments(net: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    """Give each built-in network in `net` the moments that `weights` hold for it, or none.
+
+    The names in `weights` are those of the uncompiled network. Afterwards, the keys of the two
+    differ only if the architectures do.
+    """
+    net = uncompiled(net)
+    if isinstance(net, Network):
+        net.set_moments(weights.get(MOMENTS))
+        return
+
+    for name, child in net.named_children():
+        prefix = f"{name}."
+        keys = [key for key in weights if key.startswith(prefix)]
+        adopt_moments(child, {key.removeprefix(prefix): weights[key] for key in keys})
+
+
+def _gated_velocity(output: Tensor, x: Tensor, t: Tensor) -> Tensor:
+    """Return the velocity for the layers' output, by the formula in the docstring of `Network`."""
+    destination, gate = output.chunk(2, dim=1)
+    return (destination - x) * gate.sigmoid() * (2 / (_POLE - t))
+
+
+def _standardised_velocity(output: Tensor, y: Tensor, t: Tensor) -> Tensor:
+    """Return the velocity for the layers' output, in a network that has moments.
+
+    This is the gated velocity with two changes. The gate starts nearly closed near t = 1, so the
+    first errors are small there. A multiple of y is added, such that an output of zero gives the
+    exact flow to standard Gaussian data. Samples therefore have the right spread from the start.
+    """
+    destination, gate = output.chunk(2, dim=1)
+    time_left = _POLE - t
+    rate = 2 * (gate + time_left.log()).sigmoid() / time_left
+    initial_rate = 2 / (1 + time_left)
+    gaussian_rate = (2 * t - 1) / (t**2 + (1 - t) ** 2)
+    return rate * (destination - y) + (initial_rate + gaussian_rate) * y
+
+
+def _unit_moments(x: Tensor) -> Tensor:
+    """Return the moments that leave a batch like x as it is."""
+    return x.new_tensor([[0], [1], [0], [1]]).repeat(1, x.shape[1])
+
+
+def _mean_and_deviation(x: Tensor, is_real: Tensor) -> Tensor:
+    """Return two rows, with the mean and the standard deviation of each feature's real entries."""
+    axes = [axis for axis in range(x.ndim) if axis != 1]
+    counts = is_real.sum(axes, keepdim=True).clamp(min=1)
+    mean = x.where(is_real, 0).sum(axes, keepdim=True) / counts
+    variance = (x - mean).where(is_real, 0).square().sum(axes, keepdim=True) / counts
+    return torch.stack([mean.flatten(), variance.sqrt().flatten()])
+
+
+def _is_within_reach(measured: Tensor, moments: Tensor) -> bool:
+    """Return whether data and noise have about unit scale, once `moments` standardise them."""
+    offsets = measured[0::2] - moments[0::2]
+    rms = torch.hypot(offsets, measured[1::2]) / moments[1::2]
+    return bool(rms.square().mean(dim=1).max() <= _MAX_RMS**2 and rms.max() <= _MAX_FEATURE_RMS)
+
+
 def _aligned(values: Tensor, x: Tensor) -> Tensor:
     """Append axes of size 1 to `values`, so that its axes line up with the first axes of x."""
     return values.reshape(values.shape + (1,) * (x.ndim - values.ndim))
 
 
-def _load_metadata(net: Network, weights: Mapping[str, Tensor], prefix: str, *_: object) -> None:
-    """Take the metadata from a `state_dict` that is being loaded, or clear it if there is none."""
-    if prefix + "head.weight" not in weights:  # a partial load leaves the metadata as it is
+def _before_loading(net: Network, weights: Mapping[str, Tensor], prefix: str, *_: object) -> None:
+    """Take the optional buffers from a `state_dict` that is being loaded, or clear them."""
+    if prefix + "head.weight" not in weights:  # a partial load leaves them as they are
         return
     stored = weights.get(prefix + BUFFER)
     net.set_metadata({} if stored is None else decode_buffer(stored))
+    net.set_moments(weights.get(prefix + MOMENTS))
 
 
 def _conversion_factors(target: str, x: Tensor, t: Tensor | float) -> Tensor:

@@ -18,6 +18,9 @@ class MLP(Network):
     It takes samples of any shape that hold `dim` values. `train` stores the schedule and the
     prediction type in its `state_dict`, and `load` rebuilds it from a run's folder.
 
+    If the first batch of training is far from unit scale, the network stores the mean and the
+    standard deviation of each value. It then standardises its input, and scales its output back.
+
     Args:
         dim: The number of values in one sample.
         width: The number of features in each hidden layer.

@@ -19,6 +19,9 @@ class UNet(Network):
     side. `train` stores the schedule and the prediction type in its `state_dict`, and `load`
     rebuilds it from a run's folder.
 
+    If the first batch of training is far from unit scale, the network stores the mean and the
+    standard deviation of each channel. It then standardises its input, and scales its output back.
+
     Args:
         channels: The number of channels in an image.
         width: The number of features at the finest level, a multiple of 4. The other two levels

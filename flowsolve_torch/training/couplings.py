@@ -8,6 +8,7 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from flowsolve.arrays import trees
+from flowsolve.arrays.conditions import is_per_sample
 from flowsolve_torch.training.inputs import Conditions
 
 # These tune the warm start in `_solve_assignment`. They change its speed, and not its result.
@@ -72,7 +73,7 @@ def _groups_with_equal_conditions(conditions: Conditions, batch_size: int) -> li
     condition_bytes = [
         leaf.detach().reshape(batch_size, -1).cpu().contiguous().view(torch.uint8).numpy()
         for leaf in trees.leaves(conditions)
-        if isinstance(leaf, Tensor) and leaf.shape[:1] == (batch_size,)
+        if isinstance(leaf, Tensor) and is_per_sample(leaf, batch_size)
     ]
 
     groups: defaultdict[bytes, list[int]] = defaultdict(list)
