@@ -1,10 +1,11 @@
 """The training losses, and the distributions from which a sample's time is drawn."""
 
+import inspect
 import math
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from flowsolve.checks import one_of
@@ -12,12 +13,87 @@ from flowsolve.checks import one_of
 Times = Callable[[int], Tensor]
 """A function that draws the given number of times from [0, 1]."""
 Loss = Callable[..., Tensor]
-"""A function of (output, target). It may have further parameters named `x` and `t`."""
+"""A function of (output, target). It may have further parameters named `x`, `t` and `mask`."""
 
 _HUBER_WIDTH = 0.01  # the RMS error below which the pseudo-Huber loss is quadratic
 # A weight above 1 would outweigh the fit, and widen the bulk to make up for missed tails.
 _SPREAD_WEIGHT = 0.5
 _VARIANCE_EPSILON = 1e-6  # keeps the square root differentiable for a constant coordinate
+
+
+def compute_loss(
+    loss: str | Loss, output: Tensor, target: Tensor, *, x: Tensor, t: Tensor, mask: Tensor | None
+) -> Tensor:
+    """Return the loss of one batch as a scalar. It does not depend on any padding.
+
+    Args:
+        loss: A name in `LOSSES`, or a function of (output, target). A function with parameters
+            named `x` and `t` is passed those too. One with a parameter `mask` is passed the mask,
+            if there is one. Any other function sees only the real entries.
+        output: The network's output.
+        target: What it should be.
+        x: The state that the network was given.
+        t: Its time, one for each sample.
+        mask: Booleans of the output's shape that are false in padding, or None.
+    """
+    function = resolve_loss(loss)
+    parameters = _NAMED_PARAMETERS[loss] if isinstance(loss, str) else _extra_parameters(loss)
+    state = {"x": x, "t": t} if {"x", "t"} <= parameters else {}
+    if mask is None:
+        return function(output, target, **state).mean()
+
+    output = output.where(mask, 0)
+    target = target.where(mask, 0)
+    if "mask" in parameters:
+        return function(output, target, mask=mask, **state).mean()
+    return _loss_without_padding(function, output, target, state, mask)
+
+
+def _extra_parameters(function: Loss) -> set[str]:
+    """Return the names of a loss's parameters after (output, target)."""
+    try:
+        signature = inspect.signature(
+            function.forward if isinstance(function, nn.Module) else function
+        )
+    except ValueError:  # torch's built-in functions have no signature
+        return set()
+    return set(list(signature.parameters)[2:])
+
+
+def _loss_without_padding(
+    function: Loss, output: Tensor, target: Tensor, state: dict[str, Tensor], mask: Tensor
+) -> Tensor:
+    """Return the loss of a function that knows nothing of masks.
+
+    The function is called once for each group of samples with the same mask, cropped to the real
+    entries. The results are averaged, with the number of real entries as their weights.
+    """
+    patterns, pattern_of_sample = mask.cpu().unique(dim=0, return_inverse=True)
+    total = output.new_zeros(()) * output.sum()  # a zero that has a gradient, for an empty batch
+    for number, pattern in enumerate(patterns):
+        if not pattern.any():
+            continue
+        samples = (pattern_of_sample == number).nonzero().flatten().to(output.device)
+        cropped_state = {}
+        if state:
+            cropped_state = {"x": _crop(state["x"], samples, pattern), "t": state["t"][samples]}
+        cropped_output = _crop(output, samples, pattern)
+        value = function(cropped_output, _crop(target, samples, pattern), **cropped_state).mean()
+
+        # Padding that no crop removes, such as a hole in an image, is zero in both arguments. It
+        # lowers a mean by the fraction that it fills, and counting it in the weight undoes that.
+        total = total + value * cropped_output.numel()
+    return total / mask.sum().clamp(min=1)
+
+
+def _crop(batch: Tensor, samples: Tensor, pattern: Tensor) -> Tensor:
+    """Return the given samples, without the slices in which their mask `pattern` is all false."""
+    cropped = batch[samples]
+    for axis, size in enumerate(pattern.shape):
+        is_used = pattern.movedim(axis, 0).reshape(size, -1).any(dim=1)
+        if not is_used.all():
+            cropped = cropped.index_select(axis + 1, is_used.nonzero().flatten().to(batch.device))
+    return cropped
 
 
 def _logit_normal_times(count: int) -> Tensor:
@@ -50,30 +126,40 @@ def _exponential_times(count: int, rate: float) -> Tensor:
     return torch.log1p(torch.rand(count) * math.expm1(rate)) / rate
 
 
-def _mean_squared_error(output: Tensor, target: Tensor) -> Tensor:
-    """Return the flow-matching loss, the mean of (output - target)^2 over all entries.
+def _mean_squared_error(output: Tensor, target: Tensor, mask: Tensor | None = None) -> Tensor:
+    """Return the flow-matching loss, the mean of (output - target)^2 over the real entries.
 
     References:
         Liu, Gong and Liu, "Flow Straight and Fast: Learning to Generate and Transfer Data with
         Rectified Flow", arXiv:2209.03003.
     """
-    return functional.mse_loss(output, target)
+    loss = functional.mse_loss(output, target)
+    return loss if mask is None else loss * (mask.numel() / mask.sum().clamp(min=1))
 
 
-def _pseudo_huber(output: Tensor, target: Tensor) -> Tensor:
+def _pseudo_huber(output: Tensor, target: Tensor, mask: Tensor | None = None) -> Tensor:
     """Return the mean over the samples of sqrt(e^2 + c^2) - c, with c = 0.01.
 
-    Here e is a sample's RMS error. The paper takes the error's norm, and scales c with the square
-    root of the dimension. That is the same loss up to a constant factor, but with another c.
+    Here e is a sample's RMS error over its real entries. Samples that are all padding are left out.
+    The paper uses the error's norm, and a c that grows with the square root of the dimension. That
+    is the same form up to a constant factor.
 
     References:
         Song and Dhariwal, "Improved Techniques for Training Consistency Models", arXiv:2310.14189.
     """
-    squared_errors = (output - target).square().reshape(len(target), -1).mean(dim=1)
-    return (squared_errors + _HUBER_WIDTH**2).sqrt().mean() - _HUBER_WIDTH
+    squares = (output - target).square().reshape(len(target), -1)
+    if mask is None:
+        return (squares.mean(dim=1) + _HUBER_WIDTH**2).sqrt().mean() - _HUBER_WIDTH
+
+    counts = mask.reshape(len(target), -1).sum(dim=1)
+    mean_squares = squares.sum(dim=1) / counts.clamp(min=1)
+    losses = (mean_squares + _HUBER_WIDTH**2).sqrt() - _HUBER_WIDTH
+    return _weighted_mean(losses, weights=counts > 0)
 
 
-def _keep_spread(output: Tensor, target: Tensor, x: Tensor, t: Tensor) -> Tensor:
+def _keep_spread(
+    output: Tensor, target: Tensor, x: Tensor, t: Tensor, mask: Tensor | None = None
+) -> Tensor:
     """Return the pseudo-Huber loss plus a penalty on samples that vary too little or too much.
 
     A velocity v leads to the endpoint x + (1 - t) v. The penalty is
@@ -82,13 +168,33 @@ def _keep_spread(output: Tensor, target: Tensor, x: Tensor, t: Tensor) -> Tensor
 
     where std runs over the batch. It offsets the tendency of a regression to vary less than its
     targets, which blurs a one-step student. The penalty is flowsolve's own, and has no paper.
+
+    With a mask, std runs over the samples in which the coordinate is real, and the mean weights
+    each coordinate by their number.
     """
     time_left = 1 - t.reshape((-1,) + (1,) * (x.ndim - 1)).to(x.dtype)
     endpoints = torch.stack([x + time_left * output, x + time_left * target])
 
-    variances = (endpoints - endpoints.mean(dim=1, keepdim=True)).square().mean(dim=1)
-    gaps = (variances + _VARIANCE_EPSILON).sqrt().diff(dim=0)
-    return _pseudo_huber(output, target) + _SPREAD_WEIGHT * gaps.abs().mean()
+    if mask is None:
+        variances = (endpoints - endpoints.mean(dim=1, keepdim=True)).square().mean(dim=1)
+        penalty = _deviation_gaps(variances).mean()
+    else:
+        counts = mask.sum(dim=0)
+        means = endpoints.where(mask, 0).sum(dim=1, keepdim=True) / counts.clamp(min=1)
+        variances = (endpoints - means).where(mask, 0).square().sum(dim=1) / counts.clamp(min=1)
+        penalty = _weighted_mean(_deviation_gaps(variances), weights=counts)
+    return _pseudo_huber(output, target, mask) + _SPREAD_WEIGHT * penalty
+
+
+def _deviation_gaps(variances: Tensor) -> Tensor:
+    """Return the absolute difference of the standard deviations, given two rows of variances."""
+    predicted, true = (variances + _VARIANCE_EPSILON).sqrt()
+    return (true - predicted).abs()
+
+
+def _weighted_mean(values: Tensor, weights: Tensor) -> Tensor:
+    """Return the mean with integer or boolean weights. It is 0 if they are all zero."""
+    return (values * weights).sum() / weights.sum().clamp(min=1)
 
 
 TIMES: dict[str, Times] = {
@@ -102,6 +208,7 @@ LOSSES: dict[str, Loss] = {
     "pseudo-huber": _pseudo_huber,
     "keep-spread": _keep_spread,
 }
+_NAMED_PARAMETERS = {name: _extra_parameters(loss) for name, loss in LOSSES.items()}
 
 
 def resolve_times(times: str | Times) -> Times:
