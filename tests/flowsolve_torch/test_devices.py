@@ -121,7 +121,6 @@ def test_constants_changed_in_place_go_again(A):
 
 
 def test_a_device_without_float64(monkeypatch):
-    fs.get_solver("dopri5").load()  # its tableau is made in float64, on the host
     monkeypatch.setattr(TorchBackend, "widest_float", torch.float32)
     x = torch.ones(2, requires_grad=True)
     with Operations() as seen:

@@ -2,10 +2,12 @@ import math
 import subprocess
 import sys
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from torchdiffeq import odeint
 
 import flowsolve as fs
 from tests.gaussian import SCHEDULES, Spy, exact, flow
@@ -91,18 +93,52 @@ def test_the_adjoint_refuses_to_lose_a_closures_parameters():
         fs.solve(lambda x, t: x, torch.ones(1), solver="dopri5", adjoint=True)
 
 
-def test_jax_is_refused():
-    with pytest.raises(TypeError, match="adams"):
-        fs.solve(lambda x, t: x, jnp.ones(1), solver="dopri5")
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("end", [2.0, -2.0])
+def test_the_steps_are_those_of_torchdiffeq(method, end):
+    def van_der_pol(x, t):
+        return torch.stack([x[:, 1], 3 * (1 - x[:, 0] ** 2) * x[:, 1] - x[:, 0] + t], 1)
+
+    x = torch.tensor([[1.0, 0.5]], dtype=torch.float64)
+    tolerances = {"rtol": 1e-4, "atol": 1e-6}
+    ours = fs.solve(van_der_pol, x, solver=method, span=(0, end), **tolerances)
+
+    spy, span = Spy(van_der_pol), torch.tensor([0, end], dtype=torch.float64)
+    options = {"method": method, "options": {"step_t": span[1:]}}
+    theirs = odeint(lambda t, x: spy(x, t), x, span, **options, **tolerances)[-1]
+    assert ours.calls == len(spy.times)
+    torch.testing.assert_close(ours.x, theirs, rtol=1e-9, atol=0)
 
 
-def test_without_torch_the_error_says_what_to_install():
-    code = "import sys, flowsolve as fs; sys.modules['torch'] = None\n"
-    code += "fs.solve(max, 1.0, solver='dopri5')"
-    assert (
-        "pip install"
-        in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+def test_dopri5_interpolates_as_torchdiffeq_does():
+    x, times = torch.ones(1, dtype=torch.float64), torch.linspace(0, 3, 7, dtype=torch.float64)
+    tolerances = {"rtol": 1e-3, "atol": 1e-6}
+    options = {"solver": "dopri5", "span": (0, 3), "save_at": times}
+    ours = fs.solve(lambda x, t: t.cos() * x, x, **options, **tolerances).trajectory
+    theirs = odeint(
+        lambda t, x: t.cos() * x, x, times, options={"step_t": times[-1:]}, **tolerances
     )
+    torch.testing.assert_close(ours, theirs, rtol=1e-9, atol=0)
+
+
+def test_a_jax_state_is_solved_and_has_a_gradient():
+    def end(rate):
+        return fs.solve(lambda x, t: rate * x, jnp.ones(1), solver="dopri5").x[0]
+
+    assert jax.value_and_grad(end)(0.5) == pytest.approx((math.exp(0.5),) * 2, rel=1e-4)
+
+
+def test_torch_is_not_needed():
+    code = "import sys, flowsolve as fs; sys.modules['torch'] = None\n"
+    code += "print(fs.solve(lambda x, t: x, 1.0, solver='dopri5').x)"
+    printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
+    assert float(printed) == pytest.approx(math.e, rel=1e-4)
+
+
+def test_a_model_may_reuse_its_output_buffer():
+    buffer = np.empty(1)
+    end = fs.solve(lambda x, t: np.negative(x, out=buffer), np.ones(1), solver="dopri5").x
+    assert end == pytest.approx(1 / math.e, rel=1e-4)
 
 
 def test_the_adjoint_finds_tensors_nested_in_kwargs():
