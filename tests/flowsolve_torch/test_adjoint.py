@@ -62,7 +62,7 @@ def test_a_constant_forcing_gets_its_gradient():
     assert b.grad.tolist() == pytest.approx([1 - 1 / math.e] * 2, rel=1e-4)
 
 
-def test_a_parameter_that_changed_since_the_solve_is_refused():
+def test_a_parameter_that_changed_since_the_solve_raises():
     net = Growth(1.0)
     end = fs.solve(net, leaf([1.0]), adjoint=True).x
     with torch.no_grad():

@@ -25,7 +25,7 @@ def test_gradients_reach_both_ends_of_the_span(adjoint, ends, as_span):
     assert span.grad.tolist() == pytest.approx([2 * ends[0] * truth, -2 * ends[1] * truth], 1e-3)
 
 
-def test_the_last_node_follows_the_end_and_a_second_derivative_is_refused():
+def test_the_last_node_follows_the_end_and_a_second_derivative_raises():
     T = torch.tensor(0.5, requires_grad=True)
     x = torch.ones((), requires_grad=True)
     last = fs.solve(decay, x, solver="dopri5", span=(0, T), save_at="nodes").trajectory[-1]
@@ -48,7 +48,7 @@ def test_the_last_node_follows_the_end_and_a_second_derivative_is_refused():
         lambda T: fs.Schedule(lambda t: T * t, lambda t: 1 - t),
     ],
 )
-def test_a_gradient_that_would_be_lost_is_refused(use):
+def test_a_gradient_that_would_be_lost_raises(use):
     T = torch.tensor(0.5, requires_grad=True)
     with pytest.raises(ValueError, match="get a gradient"):
         use(T)
