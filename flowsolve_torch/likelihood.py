@@ -1,7 +1,21 @@
-"""The density that a flow's ODE gives to data.
+"""Compute the log-density that a flow's ODE gives to data.
 
-In the straight frame y = x / scale moves by dy/du = N, which is regular at both ends. Along it
-d log p(y) / du = -scale div N, and at the noise end x is Gaussian.
+Along a solution of x' = f(x, t), the log-density changes at the rate -div f [1]. The divergence
+is the trace of the Jacobian J. Hutchinson's estimator replaces it by the mean of d^T J d over
+vectors d of random signs [2].
+
+The velocity is singular at an end for most predictions. So we solve in straight coordinates, in
+which y = x / scale moves by dy/du = N(x, u), and N is regular at both ends:
+
+    d log p(y) / du = -scale div N
+
+The solve runs from the data to the noise, where x is Gaussian.
+
+References:
+    [1] Chen, Rubanova, Bettencourt and Duvenaud, "Neural Ordinary Differential Equations",
+        arXiv:1806.07366.
+    [2] Grathwohl, Chen, Bettencourt, Sutskever and Duvenaud, "FFJORD: Free-form Continuous
+        Dynamics for Scalable Reversible Generative Models", arXiv:1810.01367.
 """
 
 import copy
@@ -18,21 +32,30 @@ from flowsolve.arrays import trees
 from flowsolve.arrays.aliases import State
 from flowsolve.arrays.dispatch import backend_for
 from flowsolve.checks import one_of, whole_number
-from flowsolve.equations.base import ODE, evaluate, takes_float_time
+from flowsolve.equations.base import ODE, BoundODE
 from flowsolve.equations.frames import StraightFrame
+from flowsolve.equations.settings import HALF_ROUNDOFFS
 from flowsolve.plans.solver import Solver, choose_solver
 from flowsolve.results import SolveError
 from flowsolve.solvers.adaptive.adams import Adams
 from flowsolve.solvers.adaptive.course import sliver_for
-from flowsolve.solvers.adaptive.roundoff import leading_values, model_roundoff, visible_roundoff
+from flowsolve.solvers.adaptive.roundoff import model_roundoff
 from flowsolve.solving import solve
-from flowsolve_torch.models.network import WrappedNetwork
+from flowsolve_torch.models.wrap import WrappedNetwork
 from flowsolve_torch.training.teachers import Teacher, as_flow
 
-_EXACT_UP_TO = 16
 Function = Callable[[Tensor], Tensor]
-Linearisation = Callable[[Function, Tensor], tuple[Tensor, Function]]
-"""Gives a function's value at x, and the map from d to each sample's d J d, for its Jacobian J."""
+Differentiator = Callable[[Function, Tensor], tuple[Tensor, Function]]
+"""Returns a function's value at x, and the map from a direction d to each sample's d^T J d."""
+
+_MAX_EXACT_SIZE = 16
+"""The most values in a sample for which the divergence is exact by default."""
+_TRIAL_POSITION = 1 / math.e
+"""The u at which differentiation is tried out: inside the path, and not a special point."""
+_TRIAL_PROJECTIONS = 4
+"""The number of backward passes in that trial. With one, two slopes often agree by chance."""
+_WIDE_STEP = 1 / 32
+"""A relative step for finite differences that is 8 times the round-off of bfloat16."""
 
 
 def log_likelihood(
@@ -47,172 +70,301 @@ def log_likelihood(
     rtol: float | None = None,
     max_calls: int = 100_000,
 ) -> Tensor:
-    """The log-density of each sample, in nats. It records no gradient.
+    """Return the log-density of each sample under a flow, in nats.
+
+    This integrates the divergence of the velocity along each sample's path to noise, as in FFJORD
+    (arXiv:1810.01367). A model that autograd cannot follow gets finite differences instead.
 
     Args:
-        model: a network, a velocity or a `FlowODE`. It must treat the samples independently.
-        data: a tensor, or a tuple or dict of them, with the samples on the first axis.
-        divergence: "exact" takes a backward pass for each value of a sample. "hutchinson" takes one
-            for each of `probes`, and is right on average. The default is exact up to 16 values.
-        rng: a seed or generator for the probes; by default torch's own.
-        rtol: the tolerance of the path, and of the result in nats a value. It is 1e-5, or more in
-            half precision.
+        model: A network, a velocity function or a `FlowODE`. Its output for one sample must not
+            depend on the others.
+        data: A float tensor, or a tuple or dict of them, with the samples on the first axis.
+        divergence: "exact" takes one backward pass for each value in a sample. "hutchinson" takes
+            one for each probe, and is right on average. The default is exact up to 16 values.
+        probes: The number of random vectors for "hutchinson".
+        rng: A seed or a generator for those vectors. The default is torch's global generator.
+        kwargs: The conditions that the model receives.
+        solver: An adaptive solver, or its name.
+        rtol: The tolerance of the path, and of the result in nats for each value. The default is
+            1e-5, or more if the dtypes show half precision.
+        max_calls: The most evaluations of the velocity and its divergence.
+
+    Returns:
+        A tensor with one entry for each sample. It has no gradient.
+
+    Raises:
+        TypeError: If the data are not float tensors, or the model is a `LinearODE`.
+        ValueError: If the solver is not adaptive, or the model hides from autograd and is too
+            coarse for finite differences.
+        SolveError: If the solve fails.
+
+    Example:
+        >>> import torch
+        >>> import flowsolve_torch as ft
+        >>> def velocity(x, t):  # the rectified flow of N(0, 0.5^2)
+        ...     return (1.25 * t - 1) * x / ((1 - t) ** 2 + (t / 2) ** 2)
+        >>> data = torch.tensor([[0.0], [1.0]])
+        >>> ft.log_likelihood(velocity, data).round(decimals=2)
+        tensor([-0.2300, -2.2300])
     """
-    ode = _differentiable(as_flow(model))
+    ode = _with_gradients(as_flow(model))
     if not choose_solver(ode, solver).is_adaptive:
         raise ValueError('log_likelihood needs an adaptive solver, such as "adams" or "dopri5"')
+
     with torch.inference_mode(False), torch.no_grad():
         flow = _StraightFlow(ode, data, kwargs or {})
-        x, frame, size = flow.x, flow.frame, flow.x.shape[1]
+        x = flow.data
+        size = x.shape[1]
+
         if divergence is None:
-            divergence = "exact" if size <= _EXACT_UP_TO else "hutchinson"
-        is_exact = one_of("divergence", divergence, ("exact", "hutchinson")) == "exact"
-        signs = None if is_exact else _signs(whole_number("probes", probes), x, rng)
-        inside = flow.time_at(1 / math.e)
-        roundoff = flow.roundoff(inside)
-        linearise = _linearisation(partial(flow.output, t=inside), x, roundoff)
-        rtol = Adams().default_rtol(roundoff) if rtol is None else rtol
+            divergence = "exact" if size <= _MAX_EXACT_SIZE else "hutchinson"
+        one_of("divergence", divergence, ("exact", "hutchinson"))
+        signs = None
+        if divergence == "hutchinson":
+            signs = _random_signs(whole_number("probes", probes), x, rng)
+
+        differentiate = _choose_differentiator(flow)
+        if rtol is None:
+            rtol = Adams().default_rtol(flow.roundoff)
 
         def rates(state: tuple[Tensor, Tensor], u: float) -> tuple[Tensor, Tensor]:
-            t = flow.time_at(u)
-            scale, (_, c, d) = frame.scale(t), ode.query(frame.form, t, 0.0)
-            x = scale * state[0]
-            output, trace = _with_trace(linearise, partial(flow.output, t=t), x, signs)
-            return c * x + d * output, scale * (c + d * trace / size)
+            return flow.rates(state[0], u, differentiate, signs)
 
         rates.takes_float_time = True  # type: ignore[attr-defined]
-        start = x / frame.scale(1.0), x.new_zeros(len(x))
-        options: dict[str, Any] = {"rtol": rtol, "atol": (None, rtol), "max_calls": max_calls}
+        data_scale = flow.coordinates.scale(1.0)
         try:
-            y, change = solve(rates, start, solver=solver, span=flow.span, **options).x
+            y, change = solve(
+                rates,
+                (x / data_scale, x.new_zeros(len(x))),
+                solver=solver,
+                span=flow.span,
+                rtol=rtol,
+                atol=(None, rtol),
+                max_calls=max_calls,
+            ).x
         except SolveError as error:
-            raise SolveError(
-                error.args[0], flow.time_at(error.t), error.step, error.calls
-            ) from None
-        # What is left of the data at the noise end is taken to have unit variance.
-        deviation = math.hypot(*ode.schedule.scales(0.0)) / frame.scale(0.0)
-        prior = -(y / deviation).square().mean(1) / 2 - math.log(deviation * math.sqrt(math.tau))
-        result: Tensor = size * (prior + change - math.log(frame.scale(1.0)))
-        return result
+            t = flow.time_at(error.t)
+            raise SolveError(error.args[0], t, error.step, error.calls) from None
+
+        log_density: Tensor = size * (flow.log_prior(y) + change - math.log(data_scale))
+        return log_density
+
+
+def _with_gradients(ode: ODE) -> ODE:
+    """Return the flow with autograd on for its wrapped network. The original is not changed."""
+    if ode.kind == "linear":
+        raise TypeError("log_likelihood takes a flow from noise to data, not a LinearODE")
+    if not isinstance(ode.model, WrappedNetwork):
+        return ode
+
+    model = copy.copy(ode.model)
+    model.grad = True
+    ode = copy.copy(ode)
+    ode.model = model
+    return ode
 
 
 class _StraightFlow:
-    """A model in the straight frame, for samples that are flat rows."""
+    """Evaluates a flow in straight coordinates, on samples that are flattened to rows.
+
+    Attributes:
+        data: The samples, as rows.
+        span: The values of u at the data and at the noise.
+        roundoff: The model's relative round-off if its dtypes show half precision, and else 0. It
+            is known after the first model call.
+    """
 
     def __init__(self, ode: ODE, data: State, kwargs: Mapping[str, Any]) -> None:
-        arrays = trees.leaves(data)
-        if not all(isinstance(a, Tensor) and a.is_floating_point() and a.ndim for a in arrays):
+        _check_data(data)
+        self._backend = backend_for(trees.map_leaves(Tensor.detach, data))
+        self._ode = ode.for_shape(self._backend.shape)
+        self._bound = BoundODE(self._ode, self._backend, kwargs)
+        self._has_called = False
+        self.roundoff = 0.0
+        self.data: Tensor = self._backend.flatten(self._backend.start, batch_ndim=1)
+
+        self.coordinates = StraightFrame(ode.schedule, getattr(self._ode, "scale", 1.0))
+        self.span = (self.coordinates.coordinate(1.0), self.coordinates.coordinate(0.0))
+
+        # `query` moves a tenth of a step away from a singular end.
+        step = 10 * sliver_for(self._backend)
+        self._earliest = ode.query(self.coordinates.form, 0.0, step)[0]
+        self._latest = ode.query(self.coordinates.form, 1.0, step)[0]
+
+    def time_at(self, u: float) -> float:
+        """Return the t at which to call the model for u, which avoids a singular end."""
+        if u <= 0:
+            return self._earliest
+        if u >= 1:
+            return self._latest
+        return min(max(self.coordinates.time_at(u), self._earliest), self._latest)
+
+    def output(self, rows: Tensor, t: float) -> Tensor:
+        """Return the model's output, as rows."""
+        x = self._backend.unflatten(rows)
+        raw_output = self._bound.call_model(x, t)
+        output = self._bound.project(x, t, raw_output)
+        if not self._has_called:
+            self._has_called = True
+            self.roundoff = model_roundoff(self._ode.model, self._backend, raw_output)
+
+        output_rows: Tensor = self._backend.flatten(output, batch_ndim=1)
+        return output_rows
+
+    def rates(
+        self, y: Tensor, u: float, differentiate: Differentiator, signs: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Return N, and scale div N divided by the number of values in a sample."""
+        t = self.time_at(u)
+        scale = self.coordinates.scale(t)
+        x = scale * y
+        output, quadratic_form = differentiate(partial(self.output, t=t), x)
+        mean_diagonal = _trace(quadratic_form, x, signs) / x.shape[1]
+
+        # N is a weighted sum of x and the model's output.
+        _, x_weight, output_weight = self._ode.query(self.coordinates.form, t, 0.0)
+        velocity = x_weight * x + output_weight * output
+        return velocity, scale * (x_weight + output_weight * mean_diagonal)
+
+    def log_prior(self, y: Tensor) -> Tensor:
+        """Return the log-density of y at the noise end, divided by the number of its values."""
+        # Any data that is left at t = 0 is taken to have unit variance.
+        std = math.hypot(*self._ode.schedule.scales(0.0)) / self.coordinates.scale(0.0)
+        return -(y / std).square().mean(1) / 2 - math.log(std * math.sqrt(math.tau))
+
+
+def _check_data(data: State) -> None:
+    """Raise unless the data are float tensors that share a batch axis."""
+    arrays = trees.leaves(data)
+    for array in arrays:
+        if not (isinstance(array, Tensor) and array.is_floating_point() and array.ndim > 0):
             raise TypeError(
                 "data must be float tensors with the samples on the first axis; whole numbers "
                 "such as pixels have no density until you add uniform noise to them"
             )
-        if len({len(array) for array in arrays}) != 1 or not len(arrays[0]):
-            raise ValueError("data needs one or more samples, and as many in each of its tensors")
-        self.backend = backend = backend_for(trees.map_leaves(Tensor.detach, data))
-        self._ode, self._kwargs = ode.for_shape(backend.shape), kwargs
-        self.x = self._flat(backend.start)
-        self.frame = frame = StraightFrame(ode.schedule, getattr(self._ode, "scale", 1.0))
-        self.span = frame.coordinate(1.0), frame.coordinate(0.0)
-        step = 10 * sliver_for(backend)  # `query` moves a tenth of a step off a singular end
-        self._first, self._last = (ode.query(frame.form, t, step)[0] for t in (0.0, 1.0))
-
-    def time_at(self, u: float) -> float:
-        t = self.frame.time_at(u) if 0 < u < 1 else float(u >= 1)
-        return min(max(t, self._first), self._last)
-
-    def output(self, rows: Tensor, t: float) -> Tensor:
-        backend, ode = self.backend, self._ode
-        sizes = [math.prod(leaf.shape[1:]) for leaf in backend.leaves]
-        parts = zip(backend.leaves, rows.split(sizes, 1), strict=True)
-        x = backend.join([part.reshape(leaf.shape).to(leaf.working) for leaf, part in parts])
-        output, project = evaluate(ode.model, backend, x, t, self._kwargs), ode.projector(backend)
-        return self._flat(project(x, t, output) if project else output)
-
-    def roundoff(self, t: float) -> float:
-        """That of a model in half precision, and else 0."""
-        backend, model = self.backend, self._ode.model
-        time = t if takes_float_time(model) else backend.time(t)
-        output = backend.call(model, t * backend.start, time, self._kwargs)
-        visible = visible_roundoff(leading_values(backend, output))
-        return model_roundoff(model, backend, output) or visible
-
-    def _flat(self, x: State) -> Tensor:
-        return torch.cat([array.reshape(len(array), -1) for array in self.backend.split(x)], 1)
+    if len({len(array) for array in arrays}) != 1 or len(arrays[0]) == 0:
+        raise ValueError("data needs one or more samples, and as many in each of its tensors")
 
 
-def _with_trace(
-    linearise: Linearisation, function: Function, x: Tensor, signs: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """The function's value, and its Jacobian's trace for each sample."""
-    value, along = linearise(function, x)
-    trace = sum(map(along, _directions(x, signs)), x.new_zeros(len(x)))
-    return value, trace if signs is None else trace / len(signs)
+def _trace(quadratic_form: Function, x: Tensor, signs: Tensor | None) -> Tensor:
+    """Return the trace of each sample's Jacobian. With `signs`, it is Hutchinson's estimate."""
+    zero = x.new_zeros(len(x))
+    if signs is None:
+        return sum(map(quadratic_form, _unit_vectors(x)), zero)
+    return sum(map(quadratic_form, signs), zero) / len(signs)
 
 
-def _by_autograd(function: Function, x: Tensor) -> tuple[Tensor, Function]:
-    with torch.enable_grad():
-        x = x.detach().requires_grad_()
-        value = function(x)
-
-    def along(direction: Tensor) -> Tensor:
-        if not value.requires_grad:
-            return x.new_zeros(len(x))
-        (pulled,) = torch.autograd.grad(value, x, direction, True, materialize_grads=True)
-        return torch.sum(pulled * direction, 1)
-
-    return value.detach(), along
-
-
-def _by_differences(function: Function, x: Tensor) -> tuple[Tensor, Function]:
-    step = torch.finfo(x.dtype).eps ** (1 / 3) * x.abs().mean().clamp(1e-4, 1)
-
-    def along(direction: Tensor) -> Tensor:
-        change = function(x + step * direction) - function(x - step * direction)
-        return torch.sum(change * direction / (2 * step), 1)
-
-    return function(x), along
-
-
-def _linearisation(function: Function, x: Tensor, roundoff: float) -> Linearisation:
-    """Autograd, unless the model hides from it: wholly, or a part such as a frozen denoiser."""
-    direction = _signs(1, x, 0)[0]
-    seen = _by_autograd(function, x)[1](direction)
-    if roundoff and not seen.any():
-        raise ValueError(
-            "this model records no gradient, and half precision is too coarse for differences; "
-            "take out its no_grad or detach, or run it in float32"
-        )
-    if roundoff:
-        return _by_autograd
-    along = _by_differences(function, x)[1]
-    fine, coarse = along(direction), along(2 * direction) / 4
-    doubt = 10 * (fine - coarse).abs().sum() + 1e-3 * fine.abs().sum()
-    is_hidden = not seen.any() or (seen - fine).abs().sum() > doubt
-    return _by_differences if is_hidden else _by_autograd
-
-
-def _directions(x: Tensor, signs: Tensor | None) -> Iterator[Tensor]:
-    if signs is not None:
-        yield from signs
-        return
+def _unit_vectors(x: Tensor) -> Iterator[Tensor]:
+    """Yield each unit vector, repeated for all rows of x."""
     for index in range(x.shape[1]):
         unit = x.new_zeros(x.shape[1])
         unit[index] = 1
         yield unit.expand_as(x)
 
 
-def _signs(count: int, x: Tensor, rng: int | torch.Generator | None) -> Tensor:
-    """They stay the same along the path, which keeps the ODE smooth."""
+def _random_signs(count: int, x: Tensor, rng: int | torch.Generator | None) -> Tensor:
+    """Return `count` arrays of -1 and 1 like x. The whole path uses them, so it stays smooth."""
     generator = torch.Generator().manual_seed(int(rng)) if isinstance(rng, int | Integral) else rng
     device = x.device if generator is None else generator.device
-    return 2 * torch.randint(2, (count, *x.shape), generator=generator, device=device).to(x) - 1
+    bits = torch.randint(2, (count, *x.shape), generator=generator, device=device)
+    return 2 * bits.to(x) - 1
 
 
-def _differentiable(ode: ODE) -> ODE:
-    if ode.kind == "linear":
-        raise TypeError("log_likelihood takes a flow from noise to data, not a LinearODE")
-    if isinstance(ode.model, WrappedNetwork):
-        model = copy.copy(ode.model)
-        ode = copy.copy(ode)
-        model.grad, ode.model = True, model
-    return ode
+def _by_autograd(function: Function, x: Tensor) -> tuple[Tensor, Function]:
+    """Differentiate with one backward pass for each direction."""
+    value, pull_back = _value_and_vjp(function, x)
+    return value, lambda direction: torch.sum(pull_back(direction) * direction, 1)
+
+
+def _by_differences(function: Function, x: Tensor) -> tuple[Tensor, Function]:
+    """Differentiate with two more model calls for each direction."""
+    step = _fine_step(x)
+
+    def quadratic_form(direction: Tensor) -> Tensor:
+        return torch.sum(_central_difference(function, x, direction, step) * direction, 1)
+
+    return function(x), quadratic_form
+
+
+def _value_and_vjp(function: Function, x: Tensor) -> tuple[Tensor, Function]:
+    """Return a function's value, and the map from w to w^T J, with J as autograd sees it."""
+    with torch.enable_grad():
+        x = x.detach().requires_grad_()
+        value = function(x)
+
+    def pull_back(weights: Tensor) -> Tensor:
+        if not value.requires_grad:
+            return torch.zeros_like(x)
+        return torch.autograd.grad(value, x, weights, retain_graph=True, materialize_grads=True)[0]
+
+    return value.detach(), pull_back
+
+
+def _central_difference(function: Function, x: Tensor, direction: Tensor, step: Tensor) -> Tensor:
+    """Return J d, from the function's values one step either way along the direction d."""
+    return (function(x + step * direction) - function(x - step * direction)) / (2 * step)
+
+
+def _typical_size(x: Tensor) -> Tensor:
+    """Return the size of x's entries, but more than 0 and at most that of the noise."""
+    return x.abs().mean().clamp(1e-4, 1)
+
+
+def _fine_step(x: Tensor) -> Tensor:
+    """Return the step that balances a central difference's own error against x's round-off."""
+    relative_step: float = torch.finfo(x.dtype).eps ** (1 / 3)
+    return relative_step * _typical_size(x)
+
+
+def _choose_differentiator(flow: _StraightFlow) -> Differentiator:
+    """Return autograd if it sees the whole model, and else finite differences.
+
+    Autograd misses any part that runs under `no_grad`, such as a frozen denoiser. A fine
+    difference misses any part that rounds to half precision. So both estimate some slopes
+    w^T J d, and a wide difference, which is rough but misses nothing, checks them.
+    """
+    x = flow.data
+    function = partial(flow.output, t=flow.time_at(_TRIAL_POSITION))
+    weights = _random_signs(_TRIAL_PROJECTIONS, x, rng=0)
+    direction = weights[0]
+
+    output, pull_back = _value_and_vjp(function, x)
+    autograd = torch.stack([torch.sum(pull_back(w) * direction, 1) for w in weights])
+    if flow.roundoff:  # too coarse for differences
+        if autograd.any():
+            return _by_autograd
+        raise ValueError(
+            "this model records no gradient, and half precision is too coarse for finite "
+            "differences; take out its no_grad or detach, or run it in float32"
+        )
+
+    def slopes_and_error(step: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the slopes, and a generous bound on their error from doubling the step."""
+        slopes = torch.sum(weights * _central_difference(function, x, direction, step), 2)
+        doubled = torch.sum(weights * _central_difference(function, x, direction, 2 * step), 2)
+        return slopes, 10 * _distance(slopes, doubled) + 1e-3 * slopes.abs().sum()
+
+    fine, fine_error = slopes_and_error(_fine_step(x))
+    wide_step = _WIDE_STEP * _typical_size(x)
+    wide, wide_error = slopes_and_error(wide_step)
+    # Both wide steps may round alike, so their error needs a floor.
+    rounding = HALF_ROUNDOFFS["bfloat16"] * output.norm(dim=1).sum()
+    wide_error += _TRIAL_PROJECTIONS * rounding / wide_step
+
+    autograd_gap = _distance(autograd, wide)
+    fine_gap = _distance(fine, wide)
+    autograd_is_plausible = autograd.any() and autograd_gap <= wide_error
+    fine_is_better = _distance(autograd, fine) > fine_error and fine_gap < autograd_gap
+    if autograd_is_plausible and not fine_is_better:
+        return _by_autograd
+    if fine_gap <= wide_error:
+        return _by_differences
+    raise ValueError(
+        "this model hides from autograd, and its output is too coarse for finite differences, as "
+        "in half precision; run it in float32, or take out its no_grad or detach and pass a "
+        "tolerance that suits it, such as rtol=2e-3 for bfloat16"
+    )
+
+
+def _distance(first: Tensor, second: Tensor) -> Tensor:
+    return (first - second).abs().sum()

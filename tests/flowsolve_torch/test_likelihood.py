@@ -97,6 +97,28 @@ def test_a_function_in_half_precision():
         ft.log_likelihood(lambda x, t: gaussian_velocity(x, t).bfloat16().detach(), x)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("skip", [0, 1])
+def test_hidden_half_precision_is_differentiated_by_autograd(dtype, skip):
+    def model(x, t):
+        return (gaussian_velocity(x, t) + skip * x).half().to(dtype) - skip * x
+
+    x = torch.tensor([[0.2, -0.9]], dtype=dtype)
+    ours = ft.log_likelihood(model, x, max_calls=500)
+    np.testing.assert_allclose(ours, norm(0, 0.5).logpdf(x).sum(1), atol=1e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("skip", [0, 0.25])
+def test_hidden_half_precision_without_gradients_fails_and_names_rtol(dtype, skip):
+    def model(x, t):
+        return (gaussian_velocity(x, t) + skip * x).bfloat16().to(dtype).detach() - skip * x
+
+    x = torch.linspace(-1, 1, 32, dtype=dtype).reshape(16, 2)
+    with pytest.raises((ValueError, fs.SolveError), match="rtol="):
+        ft.log_likelihood(model, x, max_calls=200)
+
+
 def test_each_call_draws_its_own_probes_unless_seeded():
     def run(**options):
         x = torch.tensor(DATA[:1]).repeat(30, 1)

@@ -52,8 +52,8 @@ class Caller:
         if ivp.calls >= self._budget:
             raise self.failure(
                 f"the budget of max_calls={self._budget} ran out. If the problem is stiff, use "
-                'solver="bdf" or a LinearODE; else raise it, or loosen rtol or atol, as a noisy '
-                "model needs",
+                'solver="bdf" or a LinearODE; else raise it, or loosen rtol= or atol=. A model '
+                "that computes in bfloat16 inside needs rtol=2e-3, and in float16 rtol=2.4e-4",
                 t,
             )
         ivp.calls += 1
@@ -100,6 +100,6 @@ class Caller:
             )
         return self.failure(
             "the step size fell to zero: the solution blows up, the model returned NaN or jumps "
-            "(name the time in breaks=), or rtol or atol is too tight for this dtype",
+            "(name the time in breaks=), or rtol= or atol= is too tight for its precision",
             t,
         )

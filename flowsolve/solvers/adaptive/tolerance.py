@@ -12,7 +12,7 @@ from flowsolve.arrays.backends import Backend
 from flowsolve.arrays.host import to_host
 from flowsolve.checks import positive_number, refuse_gradient
 from flowsolve.solvers.adaptive.calls import Call
-from flowsolve.solvers.adaptive.roundoff import find_roundoff
+from flowsolve.solvers.adaptive.roundoff import model_roundoff
 
 if TYPE_CHECKING:
     from flowsolve.solvers.adaptive.course import Course
@@ -79,9 +79,12 @@ def _checked(atol: Array, shape: tuple[int, ...]) -> Array:
 def choose_tolerance(
     course: "Course", opening: Call, span: Span
 ) -> Generator[Call, None, Tolerance]:
-    """Fill in the defaults, from the state's size and from the precision of the first output."""
+    """Fill in the defaults, from the state's size and from the model's dtypes."""
     solver, backend, rtol = course.solver, course.backend, course.settings.rtol
-    noise = 0.0 if rtol is not None else (yield from find_roundoff(course, opening, span))
+    noise = 0.0
+    if rtol is None:
+        model = course.ivp.ode.model
+        noise = course.known_roundoff or model_roundoff(model, backend, opening.output)
     # Below the state's own round-off, shorter steps only add more of it.
     roundoff = 2.0**-53 if any(leaf.is_double for leaf in backend.leaves) else 2.0**-24
     rtol = solver.default_rtol(noise) if rtol is None else rtol

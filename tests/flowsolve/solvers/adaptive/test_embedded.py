@@ -88,7 +88,7 @@ def test_the_adjoint(how):
     assert (net.a.grad, x.grad) == pytest.approx((1.6487213, 1.6487213), rel=1e-6)
 
 
-def test_the_adjoint_refuses_to_lose_a_closures_parameters():
+def test_the_adjoint_raises_rather_than_lose_a_closures_parameters():
     with pytest.raises(TypeError, match="list them"):
         fs.solve(lambda x, t: x, torch.ones(1), solver="dopri5", adjoint=True)
 

@@ -121,7 +121,7 @@ def test_the_adjoint_serves_saved_states_and_breaks(solver):
 
 
 @pytest.mark.parametrize("solver", ["adams", "dopri5"])
-@pytest.mark.parametrize("how", ["wrapped", "output", "widened", "autocast"])
+@pytest.mark.parametrize("how", ["wrapped", "output", "autocast"])
 def test_the_default_tolerance_follows_half_precision(solver, how):
     torch.manual_seed(0)
     net = torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.Tanh(), torch.nn.Linear(32, 16))
@@ -139,16 +139,36 @@ def test_the_default_tolerance_follows_half_precision(solver, how):
     with torch.no_grad():
         precise = fs.solve(Velocity(), x, solver=solver)
         half = Velocity() if how == "autocast" else Velocity().bfloat16()
-        model = {
-            "wrapped": ft.wrap(half),
-            "output": half,
-            "autocast": half,
-            "widened": lambda x, t: half(x, t).float(),
-        }
+        model = ft.wrap(half) if how == "wrapped" else half
         with torch.autocast("cpu", enabled=how == "autocast"):
-            rough = fs.solve(model[how], x, solver=solver)
+            rough = fs.solve(model, x, solver=solver)
     assert rough.calls <= precise.calls
     assert (rough.x - precise.x).square().mean().sqrt() < 0.02
+
+
+@pytest.mark.parametrize("solver", ["adams", "dopri5", "bosh3"])
+@pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
+def test_hidden_half_precision_is_solved_or_the_error_names_rtol(solver, half):
+    def model(x, t):
+        return (torch.cos(3 * t) * x.to(half)).float()
+
+    x = torch.linspace(0.5, 2, 32).reshape(2, 16)
+    truth = x * math.exp(math.sin(3) / 3)
+    tight = fs.solve(model, x, solver=solver)
+    torch.testing.assert_close(tight.x, truth, rtol=5e-3, atol=0)
+
+    with pytest.raises(fs.SolveError, match="rtol=2e-3"):
+        fs.solve(model, x, solver=solver, max_calls=tight.calls - 1)
+    loose = fs.solve(model, x, solver=solver, rtol=2e-3, max_calls=tight.calls - 1)
+    torch.testing.assert_close(loose.x, truth, rtol=2e-2, atol=0)
+
+
+def test_the_default_tolerance_does_not_depend_on_the_bits_of_an_output():
+    def model(x, t):
+        return torch.sin(3 * x).bfloat16().float()
+
+    x = torch.linspace(0.5, 2, 32).reshape(2, 16)
+    assert torch.equal(fs.solve(model, x, solver="adams").x, fs.solve(model, x, rtol=1e-5).x)
 
 
 def test_round_numbers_are_not_taken_for_half_precision():
