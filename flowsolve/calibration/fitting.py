@@ -1,221 +1,374 @@
-"""Fitting all rows and query times at once, on the surrogate, to the error at the end."""
+"""Fits all of a plan's coefficients and call times at once, on the surrogate.
+
+A plan with n model calls is the recurrence
+
+    x_(k+1) = w_k . (x_k, N_k, N_(k-1), ...),    N_k = model(x_k, p_k)
+
+with free weights w_k and call positions p_k. These are the non-stationary solvers of Shaul et al.,
+"Bespoke Non-Stationary Solvers for Fast Sampling of Diffusion and Flow Models" (arXiv:2403.01329).
+That paper backpropagates through the model. Here the surrogate takes the model's place.
+
+The surrogate is accurate only near an anchor: the reference path, or a real run. Let e_k be the
+deviation of x_k's offset from the anchor's offset, and q_k the anchor's positions. The fit
+minimises the cost C, where
+
+    C² = (|x_n - x_end|² + sum_k e_k^T Q_k e_k) (1 + mu sum_k n² (p_k - q_k)²)
+    Q_k = lambda I + beta V(p_k)
+
+V is the surrogate's posterior variance, and lambda, beta and mu are fields of `FitProblem`.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from flowsolve.arrays.aliases import Array
-from flowsolve.calibration.surrogate import PROBES, Secants, Surrogate
+from flowsolve.calibration.surrogate import TEST_EQUATIONS, TINY, Secants, Surrogate
 from flowsolve.equations.frames import Form
 from flowsolve.plans.plan import Plan
 from flowsolve.plans.tape import Row, by_lag, output_of, state_of
 
+# With n calls the offsets are of size 1 / n². A linear model misses terms of their square, so
+# lambda is at least this constant over n⁴.
+_NONLINEARITY = 8
+_PERTURBATION = 0.05  # added to the test equations at each call, as a fraction of the cost
+_MAX_CALLS_TO_SKIP = 20  # with more calls, an exact first step is worth more than a saved call
+
+_REFRESH_EVERY = 4  # iterations between updates of Q_k and of the perturbations
+_STALL_RATIO = 0.997  # the fit stops once an iteration leaves more than this fraction of the cost
+_LINE_SEARCH_TRIES = 4
+_MAX_GAP_CLOSED = 0.7  # the most by which one iteration may shrink the gap between two calls
+_DIFFERENCE_STEP = 1e-4  # of the central differences in position
+_DAMPING = 1e-6  # of the Gauss-Newton matrix's diagonal, as in Levenberg-Marquardt
+_HOLD = 1e9  # multiplies a parameter's diagonal entry, to hold the parameter in place
 _RIDGE = 1e-10  # keeps the weights small enough for float32
-_STIFF = 1e9
-_MOST_SKIPPING = 20  # with more calls, one more is worth less than a first step that is exact
-_BENDING = 8  # n calls stray by 1 / n^2, and what a linear model misses grows with a stray's square
-_JOLT = 0.05  # what shakes the probes at each call, as a share of the cost
 
 
 @dataclass(frozen=True)
-class Task:
-    """What to fit. Beside the error, it costs to stray from `anchor`, where the truth is known."""
+class FitProblem:
+    """The cost C that the module describes, for one number of calls.
 
-    model: Surrogate
+    Attributes:
+        surrogate: The stand-in for the model.
+        history: The most model outputs that one step may use.
+        start: The first state, x_0.
+        anchor: The positions, offsets and responses at which the model's output is known.
+        regularisation: lambda, the weight of any deviation from the anchor.
+        variance_weight: beta, the further weight of a deviation that no secant has explored.
+        position_weight: mu, the fraction by which C² grows when one call moves by one step.
+        fixed_calls: How many of the first calls must stay at their positions.
+    """
+
+    surrogate: Surrogate
     history: int
     start: Array
     anchor: Secants
-    caution: float
-    """The price of a squared stray, where the squared error at the end costs 1."""
-    pinned: int = 0
-    """How many of the first calls must stay at their times."""
-    doubt: float = 0.3
-    """The same for the part of a stray that no secant explains."""
-    inertia: float = 0.003
-    """The share by which the cost grows when a call moves by one step."""
+    regularisation: float
+    variance_weight: float = 0.3
+    position_weight: float = 0.003
+    fixed_calls: int = 0
 
-    @classmethod
+    @staticmethod
     def near_path(
-        cls, model: Surrogate, history: int, times: Sequence[float], caution: float
-    ) -> "Task":
-        """From the noise, with calls near these times."""
-        positions = np.array([model.path.position(t) for t in times])
-        zeros = np.zeros((len(times), len(model.path.end)))
-        anchor = Secants(positions, zeros, zeros, 0 * positions)
-        least = _BENDING / len(times) ** 4
-        return cls(model, history, model.path.states[0], anchor, max(caution, least))
+        surrogate: Surrogate, history: int, times: Sequence[float], regularisation: float
+    ) -> "FitProblem":
+        """Return the problem whose anchor is the reference path, with calls at these times."""
+        path = surrogate.path
+        calls = len(times)
+        anchor = Secants(
+            positions=np.array([path.position(t) for t in times]),
+            offsets=np.zeros((calls, len(path.end))),
+            responses=np.zeros((calls, len(path.end))),
+            stiffest=np.zeros(calls),
+        )
+        regularisation = max(regularisation, _NONLINEARITY / calls**4)
+        return FitProblem(surrogate, history, path.states[0], anchor, regularisation)
 
-    def later(self) -> "Task":
-        """With the noise standing in for the state one step on, which saves that step's call.
+    def near_run(self, run: Secants, regularisation: float) -> "FitProblem":
+        """Return the problem whose anchor is a real run, with all three weights in proportion."""
+        return replace(
+            self,
+            anchor=run,
+            regularisation=regularisation,
+            variance_weight=6 * regularisation,
+            position_weight=regularisation / 100,
+        )
 
-        A fit from the start seldom finds this, as its cost rises on the way there.
+    def fit_from_two_guesses(self, iterations: int) -> "Candidate":
+        """Return the better of the fits from the anchor's positions and from later ones.
+
+        If the first call comes one step late, the noise stands in for the state there, which
+        saves a call. A fit seldom finds that alone, because the cost rises on the way.
         """
         positions = self.anchor.positions
-        places = np.linspace(0, len(positions), len(positions) + 2)[1:-1]
-        moved = np.interp(places, range(len(positions) + 1), [*positions, 1])
-        return replace(self, anchor=self.anchor._replace(positions=moved))
+        calls = len(positions)
+        if self.fixed_calls or calls > _MAX_CALLS_TO_SKIP:
+            return self.fit(iterations)
 
-    def search(self, steps: int) -> "Draft":
-        """The better of the fits from these times and from later ones."""
-        may_skip = not self.pinned and len(self.anchor.positions) <= _MOST_SKIPPING
-        tasks = [self, self.later()] if may_skip else [self]
-        return min((task.fit(steps) for task in tasks), key=lambda draft: draft.cost)
+        # Resample the grid with one more step, and leave out its first call.
+        indices = np.linspace(0, calls, calls + 2)[1:-1]
+        later_positions = np.interp(indices, range(calls + 1), np.append(positions, 1))
+        later = replace(self, anchor=self.anchor._replace(positions=later_positions))
+        return min(self.fit(iterations), later.fit(iterations), key=lambda fit: fit.cost)
 
-    def near_run(self, run: Secants, caution: float) -> "Task":
-        return replace(self, anchor=run, caution=caution, doubt=6 * caution, inertia=caution / 100)
+    def fit(self, iterations: int) -> "Candidate":
+        """Return the result of up to this many Gauss-Newton iterations from the anchor."""
+        positions = self.anchor.positions
+        offsets = self.anchor.offsets
 
-    def fit(self, steps: int) -> "Draft":
-        """Up to this many Gauss-Newton steps."""
-        model, anchor = self.model, self.anchor
-        expected = list(map(model.respond, anchor.positions, anchor.offsets))
-        misses = anchor.responses - expected
-        jolts = np.random.default_rng(0).normal(size=(len(misses), PROBES)) / PROBES**0.5
-        positions, offsets = anchor.positions, anchor.offsets
-        draft: Draft
-        for step in range(steps):
-            if step % 4 == 0:
-                prices = self.doubt * np.array([model.ignorance(p) for p in positions])
-                prices += self.caution * np.eye(len(self.start))
-                if not step:
-                    draft = Draft(self, misses, prices, positions, offsets)
-                misses[:, -PROBES:] = _JOLT * draft.cost * jolts
-                draft = Draft(self, misses, prices, positions, offsets)
-            before, draft = draft.cost, draft.improved()
-            positions, offsets = draft.positions, draft.offsets
-            if draft.cost > 0.997 * before:
+        # With these added to its responses, the surrogate is exact at the anchor.
+        predicted = list(map(self.surrogate.response, positions, offsets))
+        corrections = self.anchor.responses - predicted
+
+        shape = (len(positions), TEST_EQUATIONS)
+        perturbations = np.random.default_rng(0).normal(size=shape) / TEST_EQUATIONS**0.5
+
+        objective = _Objective(self, corrections, self._penalties(positions))
+        candidate = Candidate(objective, positions, offsets)
+        for iteration in range(iterations):
+            if iteration % _REFRESH_EVERY == 0:
+                # Scaled to the cost, the test equations matter equally at any accuracy.
+                corrections = corrections.copy()
+                corrections[:, -TEST_EQUATIONS:] = _PERTURBATION * candidate.cost * perturbations
+                penalties = self._penalties(positions) if iteration else objective.penalties
+                objective = _Objective(self, corrections, penalties)
+                candidate = Candidate(objective, positions, offsets)
+
+            previous_cost = candidate.cost
+            candidate = _line_search(candidate)
+            if candidate.cost > _STALL_RATIO * previous_cost:
                 break
-        return draft
+            positions = candidate.positions
+            offsets = candidate.offsets
+        return candidate
+
+    def _penalties(self, positions: Array) -> Array:
+        """Return Q_k = lambda I + beta V(p_k) for each call."""
+        variances = np.array([self.surrogate.variance(position) for position in positions])
+        return self.variance_weight * variances + self.regularisation * np.eye(len(self.start))
 
 
-class Draft:
-    """x_(k+1) = weights[k] . (x_k, N_k, N_(k-1), ...), with N_k called at positions[k].
+class _Objective(NamedTuple):
+    """A problem, with the terms that stay constant for a few iterations.
 
-    Rows are fitted one by one to put the states at given offsets from the path, so a step of
-    the search stays stable however the earlier rows changed. `misses` are the surrogate's at the
-    anchor, and `prices` the quadratic forms of straying from it.
+    Attributes:
+        problem: What is being fitted.
+        corrections: For each call, what is added to the surrogate's response.
+        penalties: For each call, the matrix Q_k.
     """
 
-    def __init__(
-        self, task: Task, misses: Array, prices: Array, positions: Array, offsets: Array
-    ) -> None:
-        self.task, self.misses, self.prices, self.positions = task, misses, prices, positions
-        path, x = task.model.path, task.start
-        states = np.array([path.at(position)[0] for position in positions])
+    problem: FitProblem
+    corrections: Array
+    penalties: Array
+
+    def output(self, call: int, position: float, offset: Array) -> Array:
+        """Return N_k = N_ref + (J offset + correction) / sigma."""
+        surrogate = self.problem.surrogate
+        point = surrogate.path.at(position)
+        response = surrogate.response(position, offset) + self.corrections[call]
+        return point.output + response / point.sigma
+
+
+class Candidate:
+    """One plan, run on the surrogate, and its cost.
+
+    A candidate is given by its positions and by target offsets from the path, not by its weights.
+    Each w_k is the least-squares fit that brings x_(k+1) nearest to its target. So a step makes
+    up for any change in the steps before it, which keeps the optimisation stable.
+
+    Attributes:
+        positions: The position p_k of each call.
+        inputs: For each step, the matrix with rows x_k, N_k, N_(k-1), ...
+        weights: For each step, w_k.
+        offsets: The offsets x_k - x_ref(p_k) that the weights achieve.
+        residual: x_n - x_end.
+        deviations: For each call, e_k.
+        displacements: For each call, p_k - q_k.
+        squared_error: The first factor of C², which predicts a real run's squared error.
+        cost: C.
+    """
+
+    def __init__(self, objective: _Objective, positions: Array, target_offsets: Array) -> None:
+        self.objective = objective
+        self.positions = positions
+        problem = objective.problem
+        path = problem.surrogate.path
+
+        path_states = np.array([path.at(position).state for position in positions])
+        targets = np.vstack([(path_states + target_offsets)[1:], path.end])
+        self.inputs: list[Array] = []
         self.weights: list[Array] = []
-        self.bases, outputs = [], []
-        for call, target in enumerate([*(states + offsets)[1:], path.end]):
-            outputs.append(self._output(call, positions[call], x - states[call]))
-            self.bases.append(row_basis(x, outputs, task.history))
-            self.weights.append(least_squares(self.bases[-1], target))
-            x = self.weights[-1] @ self.bases[-1]
-        self.offsets = np.array([basis[0] for basis in self.bases]) - states
-        self._residual, self._strays = x - path.end, self.offsets - task.anchor.offsets
-        self._moves = positions - task.anchor.positions
-        strayed = np.sum((self._strays[:, None] @ prices)[:, 0] * self._strays)
-        self._squares = self._residual @ self._residual + max(strayed, 0)
-        moved = task.inertia * np.sum((self._moves * len(positions)) ** 2)
-        self.cost = float(np.sqrt(self._squares * (1 + moved)))
+        outputs: list[Array] = []  # the newest first
+        x = problem.start
+        for call, target in enumerate(targets):
+            outputs.insert(0, objective.output(call, positions[call], x - path_states[call]))
+            inputs = np.vstack([x, *outputs[: problem.history]])
+            weights = np.linalg.solve(_ridge_gram(inputs), inputs @ target)
+            x = weights @ inputs
+            self.inputs.append(inputs)
+            self.weights.append(weights)
+
+        self.offsets = np.array([inputs[0] for inputs in self.inputs]) - path_states
+        self.residual = x - path.end
+        self.deviations = self.offsets - problem.anchor.offsets
+        self.displacements = positions - problem.anchor.positions
+
+        penalised = (self.deviations[:, None] @ objective.penalties)[:, 0]
+        penalty = max(np.sum(penalised * self.deviations), 0)  # round-off can make it negative
+        self.squared_error = self.residual @ self.residual + penalty
+        movement = problem.position_weight * np.sum((self.displacements * len(positions)) ** 2)
+        self.cost = float(np.sqrt(self.squared_error * (1 + movement)))
 
     @property
-    def leverage(self) -> float:
-        """The most by which a row may magnify what the surrogate misses."""
+    def amplification(self) -> float:
+        """The largest 1-norm of a step's weights, which bounds how it magnifies an error."""
         return float(max(abs(weights).sum() for weights in self.weights))
 
-    def fair_caution(self, squared_error: float) -> float:
-        """The caution at which the cost would have foretold a real run's error."""
-        strays = float(np.sum(self._strays**2)) + 1e-300
-        return self.task.caution + (squared_error - float(self._squares)) / strays
+    def implied_regularisation(self, real_squared_error: float) -> float:
+        """Return the lambda at which `squared_error` would have equalled a real run's.
 
-    def plan(self, seed: Plan, *, keep_times: bool = False) -> Plan:
-        """The seed's span, schedule and form, with these weights and times."""
-        rows = tuple(_row(seed.rows[0].form, *each) for each in enumerate(self.weights))
+        `squared_error` is linear in lambda, with the slope sum_k |e_k|².
+        """
+        slope = float(np.sum(self.deviations**2)) + TINY
+        shortfall = real_squared_error - float(self.squared_error)
+        return self.objective.problem.regularisation + shortfall / slope
+
+    def to_plan(self, baseline: Plan, *, keep_times: bool = False) -> Plan:
+        """Return the baseline with these weights, and with these times unless `keep_times`."""
+        form = baseline.rows[0].form
+        rows = tuple(
+            _step_coefficients(form, call, weights) for call, weights in enumerate(self.weights)
+        )
         if keep_times:
-            return replace(seed, rows=rows)
-        queries = [self.task.model.path.time(position) for position in self.positions]
-        queries[: self.task.pinned] = seed.query_times[: self.task.pinned]
-        times = (seed.times[0], *queries[1:], 1.0)
-        return replace(seed, times=times, query_times=tuple(queries), rows=rows)
+            return replace(baseline, rows=rows)
 
-    def improved(self) -> "Draft":
-        """One Gauss-Newton step, shortened until it helps."""
-        moves, changes = self._step()
-        gaps = np.diff([*self.positions, 1 + 0.1 / len(moves)]) + 1e-12
-        size = min(1.0, 0.7 / max(np.max(-np.diff([*moves, 0]) / gaps), 1e-9))
-        for _ in range(4):
-            positions = np.clip(self.positions + size * moves, 0, 1)
-            offsets = self.offsets + size * changes
-            draft = Draft(self.task, self.misses, self.prices, positions, offsets)
-            if draft.cost < self.cost and (np.diff(positions) > 0).all():
-                return draft
-            size /= 3
-        return self
+        problem = self.objective.problem
+        query_times = [problem.surrogate.path.time(position) for position in self.positions]
+        query_times[: problem.fixed_calls] = baseline.query_times[: problem.fixed_calls]
+        times = (baseline.times[0], *query_times[1:], 1.0)
+        return replace(baseline, times=times, query_times=tuple(query_times), rows=rows)
 
-    def _output(self, call: int, position: float, offset: Array) -> Array:
-        _, output, sigma = self.task.model.path.at(position)
-        return output + (self.task.model.respond(position, offset) + self.misses[call]) / sigma
 
-    def _step(self) -> tuple[Array, Array]:
-        """How the positions and the offsets should change, by forward-mode derivatives."""
-        task, path, size = self.task, self.task.model.path, len(self.task.start)
-        count = sum(1 + len(weights) for weights in self.weights)
-        hessian, gradient = np.zeros((count, count)), np.zeros(count)
+def _line_search(candidate: Candidate) -> Candidate:
+    """Return the candidate after one Gauss-Newton step, shortened until it lowers the cost.
 
-        # A tangent has a row for each parameter so far; each call adds its time and its weights.
-        dx = np.zeros((0, size))
-        d_outputs: list[Array] = []
-        d_offsets, time_index = [], []
-        for call, (position, offset) in enumerate(zip(self.positions, self.offsets, strict=True)):
-            low, high = max(position - 1e-4, 0), min(position + 1e-4, 1)
-            time_index.append(len(dx))
-            d_offset = np.vstack([dx, (path.at(low)[0] - path.at(high)[0]) / (high - low)])
-            d_offsets.append(d_offset)
-            priced, used = d_offset @ self.prices[call], len(d_offset)
-            hessian[:used, :used] += priced @ d_offset.T
-            gradient[:used] += priced @ self._strays[call]
-            d_output = task.model.respond(position, d_offset) / path.at(position)[2]
-            change = self._output(call, high, offset) - self._output(call, low, offset)
-            d_output[-1] += change / (high - low)
-            d_outputs = [d_output, *d_outputs][: task.history]
-            following = np.vstack([np.zeros_like(d_output), _orthonormal(self.bases[call])])
-            for weight, tangent in zip(self.weights[call], [dx, *d_outputs], strict=True):
-                following[: len(tangent)] += weight * tangent
-            dx = following
-        hessian += dx @ dx.T
-        gradient += dx @ self._residual
+    If no length does, return the candidate itself.
+    """
+    position_step, offset_step = _gauss_newton_step(candidate)
 
-        pull = self._squares * task.inertia * len(self.positions) ** 2
-        hessian[time_index, time_index] += pull
-        gradient[time_index] += pull * self._moves
-        hessian += np.diag(1e-6 * np.diag(hessian) + 1e-12)
-        pinned = time_index[: task.pinned]
-        hessian[pinned, pinned] *= _STIFF
+    # The calls must stay in order. A barrier a tenth of a step past the end stops the last one.
+    barrier = 1 + 0.1 / len(position_step)
+    gaps = np.diff(candidate.positions, append=barrier) + 1e-12
+    fractions_closed = -np.diff(position_step, append=0) / gaps
+    length = min(1.0, _MAX_GAP_CLOSED / max(np.max(fractions_closed), 1e-9))
+
+    for _ in range(_LINE_SEARCH_TRIES):
+        positions = np.clip(candidate.positions + length * position_step, 0, 1)
+        offsets = candidate.offsets + length * offset_step
+        trial = Candidate(candidate.objective, positions, offsets)
+        if trial.cost < candidate.cost and (np.diff(positions) > 0).all():
+            return trial
+        length /= 3
+    return candidate
+
+
+def _gauss_newton_step(candidate: Candidate) -> tuple[Array, Array]:
+    """Return the changes of the positions and of the offsets that one full step makes.
+
+    With D_k the derivative of offset k, D that of x_n, and P the rows of the identity that pick
+    the positions, the step s solves H s = -g, where
+
+        H = sum_k D_k Q_k D_k^T + D D^T           + nu P^T P
+        g = sum_k D_k Q_k e_k   + D (x_n - x_end) + nu P^T (p - q)
+
+    The last terms come from the second factor of C², with nu = mu n² times the first factor.
+    """
+    problem = candidate.objective.problem
+    d_offsets, d_end = _derivatives(candidate)
+    position_rows = [len(d_offset) - 1 for d_offset in d_offsets]
+
+    parameters = len(d_end)
+    hessian = np.zeros((parameters, parameters))
+    gradient = np.zeros(parameters)
+    for call, d_offset in enumerate(d_offsets):
+        rows = len(d_offset)  # later parameters do not affect this call
+        penalised = d_offset @ candidate.objective.penalties[call]
+        hessian[:rows, :rows] += penalised @ d_offset.T
+        gradient[:rows] += penalised @ candidate.deviations[call]
+
+    hessian += d_end @ d_end.T
+    gradient += d_end @ candidate.residual
+
+    nu = candidate.squared_error * problem.position_weight * len(candidate.positions) ** 2
+    hessian[position_rows, position_rows] += nu
+    gradient[position_rows] += nu * candidate.displacements
+
+    hessian += np.diag(_DAMPING * np.diag(hessian) + 1e-12)
+    fixed_rows = position_rows[: problem.fixed_calls]
+    hessian[fixed_rows, fixed_rows] *= _HOLD
+    step = -np.linalg.solve(hessian, gradient)
+    if candidate.positions[0] + step[0] < 0:  # the first call cannot move before the start
+        hessian[0, 0] *= _HOLD
         step = -np.linalg.solve(hessian, gradient)
-        if self.positions[0] + step[0] < 0:  # the first call cannot move before the start
-            hessian[0, 0] *= _STIFF
-            step = -np.linalg.solve(hessian, gradient)
-        step[pinned] = 0
-        return step[time_index], np.array([step[: len(each)] @ each for each in d_offsets])
+    step[fixed_rows] = 0
+
+    offset_step = np.array([step[: len(d_offset)] @ d_offset for d_offset in d_offsets])
+    return step[position_rows], offset_step
 
 
-def row_basis(x: Array, outputs: Sequence[Array], history: int) -> Array:
-    return np.array([x, *outputs[::-1][:history]])
+def _derivatives(candidate: Candidate) -> tuple[list[Array], Array]:
+    """Return the derivatives of each offset, and of the final state, in forward mode.
+
+    The parameters are ordered p_0, w_0, p_1, w_1, ... A derivative is a matrix with one row for
+    each parameter so far, so the last row of offset k's belongs to p_k. The outputs in one step
+    are nearly parallel, so w_k is taken in an orthonormal basis of that step's inputs.
+    """
+    objective = candidate.objective
+    surrogate = objective.problem.surrogate
+    path = surrogate.path
+
+    d_state = np.zeros((0, len(path.end)))
+    d_offsets: list[Array] = []
+    d_outputs: list[Array] = []  # the newest first
+    for call, position in enumerate(candidate.positions):
+        offset = candidate.offsets[call]
+        before = max(position - _DIFFERENCE_STEP, 0)
+        after = min(position + _DIFFERENCE_STEP, 1)
+
+        # The offset is x_k - x_ref(p_k).
+        path_slope = (path.at(after).state - path.at(before).state) / (after - before)
+        d_offset = np.vstack([d_state, -path_slope])
+        d_offsets.append(d_offset)
+
+        # N_k depends on the offset through J, and also on p_k directly.
+        d_output = surrogate.response(position, d_offset) / path.at(position).sigma
+        change = objective.output(call, after, offset) - objective.output(call, before, offset)
+        d_output[-1] += change / (after - before)
+        d_outputs.insert(0, d_output)
+
+        # x_(k+1) depends on w_k directly, and on earlier parameters through the step's inputs.
+        d_next = np.vstack([np.zeros_like(d_output), _orthonormalise(candidate.inputs[call])])
+        d_inputs = [d_state, *d_outputs[: objective.problem.history]]
+        for weight, d_input in zip(candidate.weights[call], d_inputs, strict=True):
+            d_next[: len(d_input)] += weight * d_input
+        d_state = d_next
+    return d_offsets, d_state
 
 
-def least_squares(basis: Array, target: Array) -> Array:
-    """The weights that bring the basis nearest to the target."""
-    return np.linalg.solve(_gram(basis), basis @ target)
+def _ridge_gram(vectors: Array) -> Array:
+    """Return the Gram matrix of the rows, with a ridge in proportion to its mean diagonal."""
+    gram = vectors @ vectors.T
+    return gram + (_RIDGE * np.trace(gram) / len(gram) + TINY) * np.eye(len(gram))
 
 
-def _row(form: Form, call: int, weights: Array) -> Row:
-    entries = state_of(call), *map(output_of, range(call, -1, -1))
-    return Row(form, by_lag(dict(zip(entries, weights.tolist(), strict=False)), call))
+def _orthonormalise(vectors: Array) -> Array:
+    """Return an orthonormal basis of the rows' span, by a Cholesky factor of their Gram matrix."""
+    return np.linalg.solve(np.linalg.cholesky(_ridge_gram(vectors)), vectors)
 
 
-def _gram(basis: Array) -> Array:
-    gram = basis @ basis.T
-    return gram + (_RIDGE * np.trace(gram) / len(gram) + 1e-300) * np.eye(len(gram))
-
-
-def _orthonormal(basis: Array) -> Array:
-    return np.linalg.solve(np.linalg.cholesky(_gram(basis)), basis)
+def _step_coefficients(form: Form, call: int, weights: Array) -> Row:
+    """Return the weights of (x_k, N_k, N_(k-1), ...) as one step of a plan."""
+    entries = [state_of(call)] + [output_of(call - age) for age in range(len(weights) - 1)]
+    return Row(form, by_lag(dict(zip(entries, weights.tolist(), strict=True)), call))

@@ -1,17 +1,25 @@
-"""A profile: what calibration learnt about a model, which makes a plan for any budget."""
+"""A profile, which fits a plan for any number of calls to one model, and its file format."""
 
+import base64
 import os
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
+import numpy as np
+
+from flowsolve.arrays.aliases import Array
 from flowsolve.arrays.host import untraced
-from flowsolve.calibration import profile_format
-from flowsolve.calibration.checking import ProfileReport
-from flowsolve.calibration.fitting import Task
-from flowsolve.calibration.forecasts import bearable_roundoff, error_of
-from flowsolve.calibration.surrogate import Surrogate
+from flowsolve.calibration.fitting import FitProblem
+from flowsolve.calibration.surrogate import (
+    ReferencePath,
+    Secants,
+    Surrogate,
+    max_roundoff,
+    predicted_error,
+)
+from flowsolve.calibration.validation import Check, ProfileReport
 from flowsolve.equations.base import ODE
 from flowsolve.equations.flow import FlowODE
 from flowsolve.plans import plan_format
@@ -19,32 +27,68 @@ from flowsolve.plans.grids import Grid
 from flowsolve.plans.layout import Layout
 from flowsolve.plans.plan import Plan, PlannedSolver, check_schedule
 from flowsolve.plans.program import Program
-from flowsolve.plans.report import Scope
+from flowsolve.plans.report import Report, Scope
 from flowsolve.solvers.default import Default
 from flowsolve.solvers.default.flows import FlowRule
 
-_FEWEST_CALLS = 3
-_MOST_PLANS = 256
-_MOST_LEVERAGE = 20
-"""Over a long imposed step, a fit extrapolates with weights that suit only its own samples."""
+FORMAT = "flowsolve-profile"
+VERSION = 1
+
+_MIN_CALLS = 3
+_ITERATIONS = 10  # Gauss-Newton iterations for each plan
+_MAX_CACHED_PLANS = 256
+_MAX_TABLE_ROWS = 1000  # in a file; the surrogate's cost is cubic in them
+_ANY_SIZE = (0, 2**62)
+
+# Over a long step that the caller imposes, a fit extrapolates with large weights that suit only
+# its own samples. So the 1-norm of a step's weights is held under this.
+_MAX_AMPLIFICATION = 20
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Profile(PlannedSolver):
-    """A solver for one model, from `calibrate`. It plans any count with no model call.
+    """A solver fitted to one model, for any number of steps. Pass it as `solver=`.
 
-    Wherever it has no evidence of a gain, its plan is the default solver's.
+    Get one from `calibrate` or `Profile.load`. It holds a surrogate of the model, on which it fits
+    a plan when one is first needed, with no model call. Wherever calibration showed no gain, its
+    plan is the default solver's. On another network or guidance scale it also warns.
+
+    Attributes:
+        report: The errors on the held-out samples, and the cost. Print it for a summary.
+        surrogate: The stand-in for the model.
+        scale: The data's scale, which sets the grid from which a fit starts.
+        regularisation: How strongly a fit is held near the reference path. It is high if real
+            runs did worse than the surrogate predicted.
+        roundoff: The unit round-off of the calibration's runs if they were in half precision,
+            and else 0. Every plan is trusted up to this round-off.
+        history: The most model outputs that one step may use.
+        max_calls: The most calls that are fitted. With over half the reference's calls, the
+            default solver is too near the reference to be improved on.
+        schedule: The name of the model's noise schedule.
+        fingerprint: That schedule's alpha and sigma at a few times.
+
+    Raises:
+        ValueError: In a solve on another schedule, on a `LinearODE`, or on samples whose size is
+            over 25% outside those of the calibration.
+
+    Example:
+        >>> import numpy as np
+        >>> import flowsolve as fs
+        >>> from flowsolve.testing.problems import GaussianMixture
+        >>> model = GaussianMixture.random(components=2, dimensions=2).model()
+        >>> noise = np.random.default_rng(0).normal(size=(8, 2))
+        >>> profile = fs.calibrate(model, noise, progress=False)
+        >>> profile.save("profile.json")
+        >>> fs.solve(model, noise, solver=fs.Profile.load("profile.json"), steps=7).calls
+        7
     """
 
     surrogate: Surrogate
     scale: float
-    caution: float
-    """The price of straying from the path: high if real runs fell short of their forecasts."""
+    regularisation: float
     roundoff: float
-    """That of the runs, in half precision, and else 0. Each plan bears at least as much."""
     history: int
-    most_calls: int
-    """Half the reference's. Beyond it, the reference is too near the default to teach anything."""
+    max_calls: int
     schedule: str
     fingerprint: tuple[float, ...]
     report: ProfileReport
@@ -55,104 +99,228 @@ class Profile(PlannedSolver):
 
     @property
     def is_fitted(self) -> bool:
+        """True, as a profile holds for one model only."""
         return True
 
     def default_grid(self, ode: ODE) -> Grid:
+        """Return the default solver's grid."""
         return Default().default_grid(ode)
 
     def plan(self, ode: ODE, times: Sequence[float]) -> Plan:
+        """Return a plan that keeps these nodes, and has fitted coefficients if they gain."""
         return self.plan_for(ode, Layout(times=times))
 
     def plan_for(self, ode: ODE, layout: Layout) -> Plan:
+        """Return the fitted plan for this grid, or the default solver's where no fit holds."""
         with untraced():
             check_schedule("profile", self.schedule, self.fingerprint, ode)
             if ode.kind == "linear":
                 raise ValueError("a profile is for a flow; leave solver= out for a LinearODE")
             if layout.grid is not None and not layout.breaks.times:
                 layout = Layout(times=layout.nodes(ode, self.default_grid))
-            key = ode.cache_key(), layout.normalised(ode)
-            if key not in self._plans:
-                if len(self._plans) >= _MOST_PLANS:
-                    self._plans.clear()
-                self._plans[key] = self._checked_plan(ode, layout) or Default().plan_for(
-                    ode, layout
-                )
-            plan = self._plans[key]
-            if mismatch := (plan.report or self.report).mismatch(ode):
-                warnings.warn(
-                    f"this profile was fitted to {mismatch}, so the default solver is used; "
-                    "calibrate on runs that cover this one",
-                    stacklevel=2,
-                )
-                return Default().plan_for(ode, layout)
-            return plan
+
+            plan = self._cached_plan(ode, layout)
+            mismatch = (plan.report or self.report).mismatch(ode)
+            if mismatch is None:
+                return plan
+
+            warnings.warn(
+                f"this profile was fitted to {mismatch}, so the default solver is used; "
+                "calibrate on runs that cover this one, or insist with profile.for_any_shape()",
+                stacklevel=2,
+            )
+            return Default().plan_for(ode, layout)
 
     def program_for(self, ode: ODE, layout: Layout) -> Program:
+        """Return the plan for this grid, bound to the ODE."""
         if layout.single_node(ode):
             return Default().program_for(ode, layout)
         return self.plan_for(ode, layout).program_for(ode, Layout())
 
-    def _checked_plan(self, ode: ODE, layout: Layout) -> Plan | None:
+    def _cached_plan(self, ode: ODE, layout: Layout) -> Plan:
+        key = (ode.cache_key(), layout.normalised(ode))
+        if key not in self._plans:
+            if len(self._plans) >= _MAX_CACHED_PLANS:
+                self._plans.clear()
+            self._plans[key] = self._validated_plan(ode, layout) or Default().plan_for(ode, layout)
+        return self._plans[key]
+
+    def _validated_plan(self, ode: ODE, layout: Layout) -> Plan | None:
+        """Return the fitted plan with its report, or None unless the held-out checks back it."""
         nodes = layout.nodes(ode, self.default_grid)
-        checks, is_to_data = self.report.around(len(nodes) - 1), 0 <= nodes[0] < nodes[-1] == 1
-        if layout.breaks.times or not (is_to_data and all(check.passed for check in checks)):
+        checks = self.report.nearest_checks(len(nodes) - 1)
+        ends_at_data = 0 <= nodes[0] < nodes[-1] == 1
+        if layout.breaks.times or not ends_at_data or not all(check.passed for check in checks):
             return None
-        if not (plan := self.fitted_plan(ode, layout)):
+
+        plan = self.fitted_plan(ode, layout)
+        if plan is None:
             return None
-        bearable = bearable_roundoff(plan, seed_plan(ode, self.scale, layout), self.surrogate, ode)
-        report = checks[0].fill(self.report).with_max_roundoff(max(bearable, self.roundoff))
-        return replace(plan, report=report)
+
+        baseline = baseline_plan(ode, self.scale, layout)
+        roundoff = max(max_roundoff(plan, baseline, self.surrogate, ode), self.roundoff)
+        return replace(plan, report=checks[0].applied_to(self.report).with_max_roundoff(roundoff))
 
     def fitted_plan(self, ode: ODE, layout: Layout) -> Plan | None:
-        """None if the runs say nothing of this layout, or promise no gain on it."""
-        seed, path = seed_plan(ode, self.scale, layout), self.surrogate.path
-        start, is_on_path = seed.times[0], seed.query_times[-1] <= path.times[-1]
-        if not (is_on_path and _FEWEST_CALLS <= seed.calls <= self.most_calls):
+        """Fit a plan on the surrogate, without regard to the held-out checks.
+
+        Return None if the reference does not cover this grid, or the surrogate predicts no gain.
+        """
+        path = self.surrogate.path
+        baseline = baseline_plan(ode, self.scale, layout)
+        is_covered = baseline.query_times[-1] <= path.times[-1]
+        if not (is_covered and _MIN_CALLS <= baseline.calls <= self.max_calls):
             return None
-        task = Task.near_path(self.surrogate, self.history, seed.query_times, self.caution)
-        if start > path.times[0]:
-            task = replace(task, start=path.at(path.position(start))[0], pinned=1)
-        if is_imposed := layout.times is not None:
-            task = replace(task, pinned=seed.calls)
-        draft = task.search(steps=10)
-        while is_imposed and draft.leverage > _MOST_LEVERAGE and task.history > 1:
-            task = replace(task, history=task.history // 2)
-            draft = task.search(steps=10)
-        if not draft.cost < error_of(seed, self.surrogate):
-            return None
-        return draft.plan(seed, keep_times=is_imposed)
+
+        problem = FitProblem.near_path(
+            self.surrogate, self.history, baseline.query_times, self.regularisation
+        )
+        starts_late = baseline.times[0] > path.times[0]
+        if starts_late:
+            start = path.at(path.position(baseline.times[0])).state
+            problem = replace(problem, start=start, fixed_calls=1)
+        keep_times = layout.times is not None
+        if keep_times:
+            problem = replace(problem, fixed_calls=baseline.calls)
+
+        fit = problem.fit_from_two_guesses(_ITERATIONS)
+        while keep_times and fit.amplification > _MAX_AMPLIFICATION and problem.history > 1:
+            problem = replace(problem, history=problem.history // 2)
+            fit = problem.fit_from_two_guesses(_ITERATIONS)
+
+        if fit.cost < predicted_error(baseline, self.surrogate):
+            return fit.to_plan(baseline, keep_times=keep_times)
+        return None
 
     def for_any_shape(self) -> "Profile":
-        """The same profile, for any shape of sample, network, guidance and precision."""
-        return replace(self, roundoff=1.0, report=replace(self.report, scope=Scope((0, 2**62))))
+        """Return a copy that does not check the shape, network, guidance, projection or precision.
 
-    def to_dict(self) -> dict[str, Any]:
-        """The profile as plain JSON values."""
-        return profile_format.encode(self)
-
-    @staticmethod
-    def from_dict(document: Mapping[str, Any]) -> "Profile":
-        return profile_format.decode(document, Profile)
+        Outside what it was calibrated on, it may then be worse than the default solver.
+        """
+        return replace(self, roundoff=1.0, report=replace(self.report, scope=Scope(_ANY_SIZE)))
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Write the profile as JSON. An existing file is kept unless `overwrite` is set."""
+        """Write the profile as JSON, atomically.
+
+        Args:
+            path: The file to write.
+            overwrite: Whether to replace a file that exists.
+
+        Raises:
+            FileExistsError: If the file exists and `overwrite` is False.
+        """
         plan_format.save(self.to_dict(), path, overwrite)
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Profile":
+        """Read a profile that `save` wrote.
+
+        Args:
+            path: The file to read.
+
+        Returns:
+            A profile that makes the same plans as the one that was saved.
+
+        Raises:
+            ValueError: If the file is damaged, is no profile, or has a newer format.
+        """
         return plan_format.load(path, Profile.from_dict)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the content of the profile's file, as plain JSON values with a checksum."""
+        report = self.report.to_dict()
+        checks = report.pop("checks")
+        content = {
+            "format": FORMAT,
+            "version": VERSION,
+            "schedule": self.schedule,
+            "fingerprint": self.fingerprint,
+            "scale": self.scale,
+            "caution": self.regularisation,
+            "roundoff": self.roundoff,
+            "history": self.history,
+            "most_calls": self.max_calls,
+            "checks": checks,
+            "report": report,
+            "path": _encode_tables(vars(self.surrogate.path)),
+            "secants": _encode_tables(self.surrogate.secants._asdict()),
+        }
+        return plan_format.sealed(content)
+
+    @staticmethod
+    def from_dict(document: Mapping[str, Any]) -> "Profile":
+        """Rebuild a profile from the result of `to_dict`.
+
+        Args:
+            document: That result, or the same after a round trip through JSON.
+
+        Returns:
+            A profile that makes the same plans as the original.
+
+        Raises:
+            ValueError: If the document is damaged, is no profile, or has a newer format.
+        """
+        return plan_format.opened(document, "profile", VERSION, _read_profile)
 
     def __repr__(self) -> str:
         return f"<Profile of {self.report.model} on {self.schedule}>"
 
 
-def fitted_from_dict(document: Mapping[str, Any]) -> Plan | Profile:
-    """Whichever of the two the document holds."""
-    is_profile = isinstance(document, Mapping) and document.get("format") == profile_format.FORMAT
-    return (Profile if is_profile else Plan).from_dict(document)
+def baseline_plan(ode: ODE, scale: float, layout: Layout) -> Plan:
+    """Return the plan of the default solver's rule for flows, from which every fit starts.
 
-
-def seed_plan(ode: ODE, scale: float, layout: Layout) -> Plan:
-    """The flow rule's plan, also for a bare callable, whose default is a plain ODE's."""
+    A bare callable is taken as a rectified flow here, though its default solver is a plain ODE's.
+    """
     flow = cast(FlowODE, ode) if ode.kind == "flow" else FlowODE(ode.model)
     return FlowRule().plan_for(flow.with_shift(scale), layout)
+
+
+def fitted_from_dict(document: Mapping[str, Any]) -> Plan | Profile:
+    """Return the plan or the profile that a document holds."""
+    if isinstance(document, Mapping) and document.get("format") == FORMAT:
+        return Profile.from_dict(document)
+    return Plan.from_dict(document)
+
+
+def _read_profile(document: Mapping[str, Any]) -> Profile:
+    """Return the profile in a document whose format and version are known to be right."""
+    if plan_format.sealed(document)["sha256"] != document["sha256"]:
+        raise ValueError("its checksum does not match")
+
+    path = ReferencePath(**_decode_tables(document["path"]))
+    secants = Secants(**_decode_tables(document["secants"]))
+    checks = [
+        Check(int(calls), error, default_error, passed)
+        for calls, error, default_error, passed in document["checks"]
+    ]
+    return Profile(
+        surrogate=Surrogate(path, secants),
+        scale=float(document["scale"]),
+        regularisation=float(document["caution"]),
+        roundoff=float(document["roundoff"]),
+        history=int(document["history"]),
+        max_calls=int(document["most_calls"]),
+        schedule=document["schedule"],
+        fingerprint=tuple(document["fingerprint"]),
+        report=ProfileReport.from_checks(Report.from_dict(document["report"]), checks),
+    )
+
+
+def _encode_tables(tables: Mapping[str, Array]) -> dict[str, Any]:
+    """Return each array as its shape and its little-endian float64 bytes in base64."""
+    encoded = {}
+    for name, table in tables.items():
+        data = base64.b64encode(table.astype("<f8").tobytes()).decode()
+        encoded[name] = {"shape": table.shape, "data": data}
+    return encoded
+
+
+def _decode_tables(encoded: Mapping[str, Any]) -> dict[str, Array]:
+    """Return the arrays that `_encode_tables` stored, bit for bit."""
+    tables = {}
+    for name, entry in encoded.items():
+        table = np.frombuffer(base64.b64decode(entry["data"]), "<f8").reshape(entry["shape"])
+        if max(table.shape) > _MAX_TABLE_ROWS:
+            raise ValueError(f"a table has over {_MAX_TABLE_ROWS} rows")
+        tables[name] = table
+    return tables

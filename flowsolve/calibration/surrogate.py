@@ -1,38 +1,70 @@
-"""A stand-in for the model near its reference path, learnt from real runs of any length.
+"""A cheap stand-in for the model near its reference path, learnt from real runs.
 
-All samples share a plan's weights, so they are treated as one long vector. A call's place is a
-position p in [0, 1] along the reference's calls. With x_ref and N_ref the reference's state and
-output there, the model is taken to be linear in the offset from that path:
+All samples share a plan's coefficients, so they are joined into one long vector. Time is measured
+by a position p in [0, 1], in which the reference solve's calls are evenly spaced. Let x_ref(p),
+N_ref(p) and sigma(p) be the reference's state, model output and noise level. The surrogate is
+linear in the state's offset from that path:
 
-    sigma (N - N_ref) = J(p) (x - x_ref)
+    sigma(p) (N - N_ref(p)) = J(p) (x - x_ref(p))
 
-Every real call gives one secant of J. It is a multiple of I, plus a Gaussian process in p through
-those secants, whose variance tells in which directions J is still unknown.
-
-A few samples may be far stiffer than the whole, as under strong guidance. So the last `PROBES`
-coordinates are test equations: their path is 0, and their J is up to twice the most negative slope
-that any one sample showed. A fit shakes them, and pays for what it magnifies.
+The left side is called the response. Each real model call gives one offset with its response,
+which is a secant of the Jacobian J. `Surrogate` estimates J from those secants.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from flowsolve.arrays.aliases import Array
+from flowsolve.equations.base import ODE
+from flowsolve.plans.plan import Plan
+from flowsolve.plans.tape import run_on_host
 
-PROBES = 12
-_STIFFNESS = np.linspace(0.5, 2, PROBES)  # a secant shows only a part of the stiffest direction
-_MEMORY = 0.2  # the change of position over which J is forgotten
-_SCALAR_MEMORY = 0.1  # the same for its multiple of I, which one secant settles
-_ROUGH = 0.3  # the share of a fourth difference that a cubic may miss at a kink
-_NOISE = 0.001  # the variance of a unit secant, as the model is not quite linear
+TEST_EQUATIONS = 12
+"""The number of coordinates, at the end of each vector, that hold linear test equations.
+
+A few samples may be far stiffer than the rest, as under strong guidance, and the joined vector
+hides them. So these coordinates have a path of 0, and a J that is a multiple of the most negative
+slope that any one sample showed. The fit perturbs them, which penalises an unstable plan.
+"""
+
+CONVERSION_STEP = 1e-3
+"""The step size passed to `ODE.query`, which uses it only to move off a singular time."""
+
+TINY = 1e-300
+"""Keeps a logarithm or a quotient finite where a value may be exactly 0."""
+
+# The constants below are empirical.
+_STIFFNESS_FACTORS = np.linspace(0.5, 2, TEST_EQUATIONS)  # a secant may understate the stiffness
+_KERNEL_LENGTH = 0.2  # the distance in p over which J is correlated
+_SLOPE_WINDOW = 0.1  # the same for J's multiple of the identity, which needs fewer secants
+_PRIOR_WEIGHT = 1e-3  # the weight of the prior slope, where a unit secant has weight 1
+_SECANT_VARIANCE = 0.001  # of a unit secant's response, as the model is not quite linear
+_KINK_ERROR = 0.3  # the fraction of a fourth difference that a cubic may miss at a kink
+
+
+class PathPoint(NamedTuple):
+    """The reference solve at one position."""
+
+    state: Array
+    output: Array
+    sigma: Array
 
 
 @dataclass(frozen=True)
-class Path:
-    """The reference run, at any position between its calls. Arrays have one row a call."""
+class ReferencePath:
+    """The reference solve, interpolated between its calls by cubics through four of them.
+
+    Attributes:
+        times: The time of each call.
+        sigmas: The noise level of each call.
+        states: The state of each call, of shape (calls, dimensions).
+        outputs: The model output of each call, of the same shape.
+        end: The final state.
+    """
 
     times: Array
     sigmas: Array
@@ -40,97 +72,228 @@ class Path:
     outputs: Array
     end: Array
 
+    def at(self, position: float) -> PathPoint:
+        """Return the state, the model output and the noise level at a position."""
+        calls, weights = self._stencil(position)
+        return PathPoint(
+            state=weights @ self.states[calls],
+            output=weights @ self.outputs[calls],
+            sigma=weights @ self.sigmas[calls],
+        )
+
     def time(self, position: float) -> float:
-        return float(self._cubic(position, self.times)[0])
+        """Return the time at a position."""
+        calls, weights = self._stencil(position)
+        return float(weights @ self.times[calls])
 
     def position(self, t: float) -> float:
-        from scipy.optimize import brentq
+        """Return the position of a time, or the nearer end if the time is off the path."""
+        from scipy.optimize import brentq  # slow to import
 
         t = min(max(t, self.time(0)), self.time(1))
         return float(brentq(lambda position: self.time(position) - t, 0, 1))
 
-    def at(self, position: float) -> list[Array]:
-        """The state, the output and sigma."""
-        return self._cubic(position, self.states, self.outputs, self.sigmas)
+    def interpolation_error(self, positions: Array) -> Array:
+        """Return how far sigma N_ref may be off at each position: 0.3 sigma |Δ⁴ N_ref|."""
+        differences = np.linalg.norm(np.diff(self.outputs, 4, axis=0), axis=1) * self.sigmas[2:-2]
+        indices = positions * (len(self.times) - 1) - 2  # the first difference is at call 2
+        return _KINK_ERROR * np.interp(indices, range(len(differences)), differences)
 
-    def roughness(self, positions: Array) -> Array:
-        """How far sigma times the output may be off between the calls, by its fourth difference."""
-        fourth = np.linalg.norm(np.diff(self.outputs, 4, axis=0), axis=1) * self.sigmas[2:-2]
-        return _ROUGH * np.interp(positions * (len(self.times) - 1) - 2, range(len(fourth)), fourth)
-
-    def _cubic(self, position: float, *tables: Array) -> list[Array]:
-        place = position * (len(self.times) - 1)
-        first = min(max(int(place) - 1, 0), len(self.times) - 4)
-        a, b, c, d = (place - first - i for i in range(4))
+    def _stencil(self, position: float) -> tuple[slice, Array]:
+        """Return the four calls nearest to a position, and their Lagrange weights."""
+        index = position * (len(self.times) - 1)
+        first = min(max(int(index) - 1, 0), len(self.times) - 4)
+        a, b, c, d = (index - first - i for i in range(4))
         weights = np.array([-b * c * d / 6, a * c * d / 2, -a * b * d / 2, a * b * c / 6])
-        return [weights @ table[first : first + 4] for table in tables]
+        return slice(first, first + 4), weights
 
 
 class Secants(NamedTuple):
-    """How real calls strayed from the path: x - x_ref, and sigma (N - N_ref)."""
+    """How real model calls differed from the reference path. Each array has one row a call.
+
+    Attributes:
+        positions: The position p.
+        offsets: x - x_ref(p).
+        responses: sigma(p) (N - N_ref(p)).
+        stiffest: The most negative slope of any one sample.
+    """
 
     positions: Array
     offsets: Array
     responses: Array
     stiffest: Array
-    """The least slope of any one sample."""
 
-    @classmethod
-    def of(cls, path: Path, times: Array, states: Array, outputs: Array) -> "Secants":
-        """From arrays of (calls, samples, coordinates)."""
+    @staticmethod
+    def of_run(path: ReferencePath, times: Array, states: Array, outputs: Array) -> "Secants":
+        """Return the secants of one run, whose arrays have shape (calls, samples, coordinates).
+
+        One sample's slope is (offset . response) / (|offset|² + floor). The floor takes the slope
+        of a short offset towards 0, because its response is mostly the path's own error.
+        """
         positions = np.array([path.position(t) for t in times])
-        x, output, sigma = map(np.array, zip(*map(path.at, positions), strict=True))
-        offsets = states - x.reshape(states.shape)
-        responses = sigma[:, None, None] * (outputs - output.reshape(states.shape))
-        # A short offset tells no slope, as the path's own error is in its response.
-        squares = np.sum(offsets**2, axis=2)
-        floor = 0.1 * np.median(squares, axis=1) + path.roughness(positions) ** 2 / len(states[0])
-        slopes = np.sum(offsets * responses, axis=2) / (squares + floor[:, None] + 1e-20)
-        tables = (each.reshape(x.shape).astype(np.float32) for each in (offsets, responses))
-        return cls(positions, next(tables), next(tables), slopes.min(axis=1))
+        points = [path.at(position) for position in positions]
+        path_states = np.array([point.state for point in points]).reshape(states.shape)
+        path_outputs = np.array([point.output for point in points]).reshape(states.shape)
+        sigmas = np.array([point.sigma for point in points])
 
-    def mapped(self, change: Callable[[Array], Array]) -> "Secants":
-        return self._replace(offsets=change(self.offsets), responses=change(self.responses))
+        offsets = states - path_states
+        responses = sigmas[:, None, None] * (outputs - path_outputs)
+
+        calls, samples, _ = states.shape
+        squared_lengths = np.sum(offsets**2, axis=2)
+        path_error = path.interpolation_error(positions) ** 2 / samples
+        floor = 0.1 * np.median(squared_lengths, axis=1) + path_error
+        slopes = np.sum(offsets * responses, axis=2) / (squared_lengths + floor[:, None] + 1e-20)
+
+        # Hundreds of secants are kept, and single precision halves their memory.
+        return Secants(
+            positions=positions,
+            offsets=offsets.reshape(calls, -1).astype(np.float32),
+            responses=responses.reshape(calls, -1).astype(np.float32),
+            stiffest=slopes.min(axis=1),
+        )
+
+    @staticmethod
+    def concatenate(runs: Sequence["Secants"]) -> "Secants":
+        """Return the secants of several runs as one table."""
+        return Secants(*(np.concatenate(column) for column in zip(*runs, strict=True)))
+
+    def transformed(self, linear_map: Callable[[Array], Array]) -> "Secants":
+        """Return the secants with a linear map applied to both offsets and responses."""
+        return self._replace(offsets=linear_map(self.offsets), responses=linear_map(self.responses))
 
 
 class Surrogate:
-    def __init__(self, path: Path, secants: Secants) -> None:
-        self.path, self.secants = path, secants
-        positions, offsets, responses, _ = (each.astype(float) for each in secants)
-        least = 1e-10 * np.sum(path.states[0] ** 2) + 1e-300  # shorter offsets are round-off
-        lengths = np.sqrt(np.sum(offsets**2, axis=1, keepdims=True) + least)
-        self._moves, answers = offsets / lengths, responses / lengths
-        self._products = np.sum([self._moves * answers, self._moves**2], axis=2)
-        noise = _NOISE + (path.roughness(positions) / lengths[:, 0]) ** 2
-        covariance = self._moves @ self._moves.T * self._correlation(positions)
-        self._precision = np.linalg.inv(covariance + np.diag(noise))
-        self._images = self._precision @ (
-            answers - self.mean_slope(positions)[:, None] * self._moves
-        )
+    """Estimates J(p) as a multiple of the identity plus a Gaussian process.
 
-    def respond(self, position: float, offsets: Array) -> Array:
-        """J times an offset, or times each row of several."""
-        shares = offsets @ self._moves.T * self._correlation(position)
-        responses = self.mean_slope(position) * offsets + shares @ self._images
-        stiffest = np.min(self._nearness(position) * self.secants.stiffest, initial=0)
-        responses[..., -PROBES:] = _STIFFNESS * stiffest * offsets[..., -PROBES:]
+    Divide secant i by the length of its offset, which gives a unit offset u_i and a response v_i
+    at position p_i. With m(p) from `mean_slope`, the estimate for an offset d is
+
+        J(p) d = m(p) d + sum_i k(p, p_i) (d . u_i) a_i
+        a      = (K + diag(noise))^-1 (v - m u)
+        K_ij   = k(p_i, p_j) (u_i . u_j)
+
+    This is the posterior mean of Gaussian process regression, with a kernel that is linear in the
+    offset and is the Matérn 3/2 kernel k in the position. See Rasmussen and Williams, "Gaussian
+    Processes for Machine Learning" (2006), chapter 2.
+    """
+
+    def __init__(self, path: ReferencePath, secants: Secants) -> None:
+        self.path = path
+        self.secants = secants
+        positions = secants.positions.astype(float)
+        offsets = secants.offsets.astype(float)
+
+        roundoff = 1e-10 * np.sum(path.states[0] ** 2) + TINY  # no shorter offset is real
+        lengths = np.sqrt(np.sum(offsets**2, axis=1, keepdims=True) + roundoff)
+        u = offsets / lengths
+        v = secants.responses.astype(float) / lengths
+        self._unit_offsets = u
+        self._inner_products = np.sum([u * v, u**2], axis=2)  # the rows u_i . v_i and u_i . u_i
+
+        noise = _SECANT_VARIANCE + (path.interpolation_error(positions) / lengths[:, 0]) ** 2
+        covariance = (u @ u.T) * self._kernel(positions)
+        self._precision = np.linalg.inv(covariance + np.diag(noise))
+        self._dual_weights = self._precision @ (v - self.mean_slope(positions)[:, None] * u)
+
+    def response(self, position: float, offsets: Array) -> Array:
+        """Return J(p) d for one offset d, or for each row of a matrix of offsets."""
+        covariances = (offsets @ self._unit_offsets.T) * self._kernel(position)
+        responses = self.mean_slope(position) * offsets + covariances @ self._dual_weights
+
+        stiffest = np.min(self._window(position) * self.secants.stiffest, initial=0)
+        test_slopes = _STIFFNESS_FACTORS * stiffest
+        responses[..., -TEST_EQUATIONS:] = test_slopes * offsets[..., -TEST_EQUATIONS:]
         return responses
 
     def mean_slope(self, positions: Array) -> Array:
-        """J's multiple of I. Where no secant tells, it is -1: an offset is taken for noise."""
-        answered, moved = self._products @ self._nearness(positions).T
-        return (answered - 1e-3) / (moved + 1e-3)
+        """Return m(p), the multiple of the identity that best fits the secants near p.
 
-    def ignorance(self, position: float) -> Array:
-        """The matrix Q for which offset Q offset is the variance of the response."""
-        seen = self._correlation(position)[:, None] * self._moves
-        return np.eye(seen.shape[1]) - seen.T @ self._precision @ seen
+        With a Gaussian window w_i(p) and a small prior weight e,
 
-    def _correlation(self, positions: Array) -> Array:
-        """Matérn 3/2, with each secant."""
-        gaps = abs(np.subtract.outer(positions, self.secants.positions)) * (3**0.5 / _MEMORY)
-        return (1 + gaps) * np.exp(-gaps)
+            m(p) = (sum_i w_i u_i . v_i - e) / (sum_i w_i u_i . u_i + e)
 
-    def _nearness(self, positions: Array) -> Array:
-        gaps = np.subtract.outer(positions, self.secants.positions) / _SCALAR_MEMORY
-        return np.exp(-(gaps**2))
+        Far from any secant this is -1, the slope of a model that takes the offset for noise.
+        """
+        u_dot_v, u_dot_u = self._inner_products @ self._window(positions).T
+        return (u_dot_v - _PRIOR_WEIGHT) / (u_dot_u + _PRIOR_WEIGHT)
+
+    def variance(self, position: float) -> Array:
+        """Return the matrix V for which d^T V d is the posterior variance of J(p) d.
+
+        V = I - C^T (K + diag(noise))^-1 C, where row i of C is k(p, p_i) u_i.
+        """
+        cross = self._kernel(position)[:, None] * self._unit_offsets
+        return np.eye(cross.shape[1]) - cross.T @ self._precision @ cross
+
+    def _kernel(self, positions: Array) -> Array:
+        """Return k(p, p_i) = (1 + r) exp(-r) for each secant, with r = √3 |p - p_i| / length."""
+        r = abs(np.subtract.outer(positions, self.secants.positions)) * (3**0.5 / _KERNEL_LENGTH)
+        return (1 + r) * np.exp(-r)
+
+    def _window(self, positions: Array) -> Array:
+        """Return w_i(p) = exp(-r²) for each secant, with r = (p - p_i) / width."""
+        r = np.subtract.outer(positions, self.secants.positions) / _SLOPE_WINDOW
+        return np.exp(-(r**2))
+
+
+def predicted_error(plan: Plan, surrogate: Surrogate) -> float:
+    """Return the distance from the reference's end at which the plan ends on the surrogate.
+
+    The plan's coefficients must be for the parameterisation of the path's outputs.
+    """
+    path = surrogate.path
+
+    def output(call: int, x: Array) -> Array:
+        position = path.position(plan.query_times[call])
+        point = path.at(position)
+        return point.output + surrogate.response(position, x - point.state) / point.sigma
+
+    start = path.at(path.position(plan.times[0])).state
+    *_, end = run_on_host(plan.rows, start, output)
+    return float(np.linalg.norm(end - path.end))
+
+
+def max_roundoff(plan: Plan, baseline: Plan, surrogate: Surrogate, ode: ODE) -> float:
+    """Return the unit round-off at which a fitted plan loses its gain over the baseline.
+
+    A fit relies on whatever was exact in its runs, such as a noise model's first outputs, of
+    which half precision leaves little. A unit round-off u adds u² S to the squared error at the
+    end, with S from `_roundoff_sensitivity`. The gain is lost when the plan's excess equals the
+    baseline's whole error, that is at
+
+        u = error(baseline) / sqrt(S(plan) - S(baseline))
+
+    The result is 1 if the plan is no more sensitive than the baseline.
+    """
+    plan_sensitivity = _roundoff_sensitivity(plan, surrogate, ode)
+    excess = plan_sensitivity - _roundoff_sensitivity(baseline, surrogate, ode)
+    if excess > 0:
+        return min(predicted_error(baseline, surrogate) / math.sqrt(excess), 1.0)
+    return 1.0
+
+
+def _roundoff_sensitivity(plan: Plan, surrogate: Surrogate, ode: ODE) -> float:
+    """Return the variance at the end if each call's input and output err by their own size.
+
+    The plan uses N = c x + d y, where y is the network's raw output, and N has the slope
+    s = m(p) / sigma in x. Rounding the network's input changes N by (s - c) x, and rounding y
+    changes it by d y = N - c x. These errors are independent, within and between calls.
+    """
+    path = surrogate.path
+    unit_errors = np.eye(plan.calls)
+
+    def output(call: int, x: Array) -> Array:
+        """Return the change in N, given in x[j] the change in the state due to call j's error."""
+        t = plan.query_times[call]
+        position = path.position(t)
+        point = path.at(position)
+        slope = surrogate.mean_slope(position) / point.sigma
+        _, c, _ = ode.query(plan.rows[call].form, t, CONVERSION_STEP)
+
+        input_error = (slope - c) * point.state
+        output_error = point.output - c * point.state
+        return slope * x + math.hypot(*input_error, *output_error) * unit_errors[call]
+
+    *_, changes = run_on_host(plan.rows, np.zeros(plan.calls), output)
+    return float(changes @ changes)

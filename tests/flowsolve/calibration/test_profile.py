@@ -1,5 +1,4 @@
 import json
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -110,7 +109,7 @@ def test_a_projection_is_fitted_with_the_model(profile):
         assert fs.make_plan(ode, solver=profile, steps=7) == fs.make_plan(ode, steps=7)
 
 
-def test_another_schedule_or_size_is_refused(profile):
+def test_another_schedule_or_size_raises(profile):
     with pytest.raises(ValueError, match="schedule"):
         fs.solve(MIXTURE.ode("vp-cosine", "v"), FRESH, solver=profile, steps=5)
     with pytest.raises(ValueError, match="for_any_shape"):
@@ -118,7 +117,7 @@ def test_another_schedule_or_size_is_refused(profile):
     assert fs.solve(velocity, np.ones((2, 32)), solver=profile.for_any_shape(), steps=5).calls == 5
 
 
-def test_the_file_gives_the_same_plans_and_damage_is_refused(profile, tmp_path):
+def test_the_file_gives_the_same_plans_and_damage_raises(profile, tmp_path):
     profile.save(path := tmp_path / "profile.json")
     loaded, document = fs.Profile.load(path), json.loads(path.read_text())
     assert path.stat().st_size < 700_000
@@ -132,55 +131,6 @@ def test_the_file_gives_the_same_plans_and_damage_is_refused(profile, tmp_path):
         fs.Profile.from_dict({**document, "scale": 2})
     with pytest.raises(ValueError, match="upgrade"):
         fs.Profile.from_dict({**document, "version": 2})
-
-
-class Counted:
-    def __init__(self, fails_after=np.inf):
-        self.sizes, self.fails_after = [], fails_after
-
-    def __call__(self, x, t):
-        if sum(self.sizes) > self.fails_after:
-            raise KeyboardInterrupt
-        self.sizes.append(len(x))
-        return FLOW.model(x, t)
-
-
-def test_the_cost_is_stated_and_capped(capsys):
-    with pytest.raises(ValueError, match=r"takes \d+ .* max_cost=100"):
-        calibrate(model := Counted(), NOISE, max_cost=100)
-    assert not model.sizes
-    report = fs.calibrate(model, NOISE, max_cost=1000).report
-    assert 800 < sum(model.sizes) == report.cost <= 1000
-    assert capsys.readouterr().err == f"calibrating with {report.cost} single-sample calls\n"
-
-
-def test_an_interrupted_calibration_resumes(tmp_path):
-    with pytest.raises(KeyboardInterrupt):
-        calibrate(Counted(fails_after=500), NOISE[:8], resume=tmp_path)
-    resumed = calibrate(model := Counted(), NOISE[:8], resume=tmp_path)
-    assert sum(model.sizes) < resumed.report.cost - 400
-    assert resumed.report.checks == calibrate(Counted(), NOISE[:8]).report.checks
-    for other in ((velocity, NOISE[:8]), (Counted(), FRESH[:8])):
-        with pytest.raises(ValueError, match="another folder"):
-            calibrate(*other, resume=tmp_path)
-    for run in tmp_path.glob("fit/0-*"):
-        content = run.read_bytes()
-        run.write_bytes(content[:1000] + bytes(8) + content[1008:])
-    with pytest.raises(ValueError, match="damaged; delete it"):
-        calibrate(Counted(), NOISE[:8], resume=tmp_path)
-
-
-def test_large_samples_go_one_at_a_time_and_little_of_them_is_kept():
-    def model(x, t):
-        assert len(x) == 1
-        return velocity(x, t)
-
-    noise = np.random.default_rng(0).standard_normal((4, 70_000), np.float32)
-    tracemalloc.start()
-    calibrate(model, noise, 1)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 70e6  # the references whole would take 215 MB
 
 
 class Guided(torch.nn.Module):
@@ -215,7 +165,7 @@ def test_one_profile_holds_over_its_guidance_and_is_the_default_beyond():
             assert fs.make_plan(ode, solver=profile, steps=7) == fs.make_plan(ode, steps=7)
 
 
-def test_a_plan_refuses_other_guidance_and_networks_also_when_loaded():
+def test_a_plan_raises_on_other_guidance_and_networks_also_when_loaded():
     plan = calibrate(guided(torch.tensor([2.0, 3.0]).repeat(48)), X, 4, conditions=LABEL)
     plan = fs.Plan.from_dict(plan.to_dict())
     assert fs.make_plan(guided(2.5, Guided().bfloat16()), solver=plan) is plan

@@ -1,10 +1,10 @@
 import pytest
 
-from flowsolve.calibration.checking import Trial
+from flowsolve.calibration.validation import Comparison
 
 
-def trial(ratio, samples):
-    return Trial(5, {0: [ratio] * samples}, {0: [1.0] * samples})
+def comparison(ratio, samples):
+    return Comparison(5, {0: [ratio] * samples}, {0: [1.0] * samples})
 
 
 @pytest.mark.parametrize(
@@ -21,5 +21,5 @@ def trial(ratio, samples):
 def test_only_a_slight_loss_on_few_samples_yields_to_gains_elsewhere(
     ratio, samples, elsewhere, passed
 ):
-    check = trial(ratio, samples).check([trial(elsewhere, samples)])
+    check = comparison(ratio, samples).check([comparison(elsewhere, samples)])
     assert (check.passed, check.error) == (passed, pytest.approx(ratio if passed else 1))
