@@ -1,28 +1,65 @@
-"""`solve` checks, chooses a solver, and lets it run."""
+"""The entry points `solve` and `make_plan`.
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+A solve on a grid has three stages. Here they are for `solve(flow, x, solver="unipc", steps=10)`:
 
-from flowsolve.arrays.aliases import Model, State, Times
+1. Planning. `UniPC.plan` (solvers/unipc.py, which builds on solvers/multistep.py) turns the grid
+   into a `Plan`: for each model call, the coefficients of one weighted sum of past states and
+   outputs. That sum holds both the corrector of the last step and the predictor of the next.
+2. Compiling. `CompiledPlan` (plans/compiled.py) folds into those coefficients the conversion from
+   what the model predicts, such as velocity, to what the solver wants, such as data.
+3. Stepping. `Stepper.advance` (plans/stepper.py) takes each model output, and evaluates the sum.
+
+`PlannedSolver.run` (plans/plan.py) goes through the three. Only the last one touches an array, and
+the result of the first two is cached.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypedDict, Unpack
+
+from flowsolve.arrays.aliases import Array, Model, State, Time, Times
 from flowsolve.arrays.backends import Backend
 from flowsolve.arrays.dispatch import backend_for
 from flowsolve.arrays.noise import Rng
 from flowsolve.equations.base import ODE, as_ode
 from flowsolve.equations.breaks import Breaks
-from flowsolve.failures import locate_failure
-from flowsolve.plans.grids import Grid
+from flowsolve.errors import SolveError, non_finite_start_error
+from flowsolve.plans.grids import Grid, GridSpec
 from flowsolve.plans.ivp import IVP
-from flowsolve.plans.layout import Layout
-from flowsolve.plans.plan import Plan
+from flowsolve.plans.plan import Plan, plan_from
 from flowsolve.plans.recording import Callback, Recorder, SaveAt, recorder_for
 from flowsolve.plans.solver import Eta, Solver, choose_solver
-from flowsolve.results import Solution
+from flowsolve.solution import Solution, Step
 from flowsolve.solvers.adaptive.adams import Adams
 
-_OPTIONS = (
-    *("solver", "steps", "times", "grid", "span", "breaks", "eta", "rng"),
-    *("kwargs", "save_at", "callback", "progress"),
+_COMMON_OPTIONS = (
+    "solver",
+    "steps",
+    "times",
+    "grid",
+    "span",
+    "breaks",
+    "eta",
+    "rng",
+    "kwargs",
+    "save_at",
+    "callback",
+    "progress",
 )
+_BLOW_UP = "the solution blows up, or the steps are too long for this ODE and more are needed"
+
+
+class AdaptiveOptions(TypedDict, total=False):
+    """The arguments of `solve` that only adaptive solvers take. None stands for the default."""
+
+    rtol: float | None
+    atol: State
+    max_calls: int | None
+    max_step: float | None
+    first_step: float | None
+    event: Model | None
+    dense: bool | None
+    adjoint: Iterable[Array] | bool | None
+    per_sample: Iterable[str] | bool | None
 
 
 def solve(
@@ -41,52 +78,88 @@ def solve(
     save_at: SaveAt = None,
     callback: Callback | None = None,
     progress: bool = False,
-    **options: Any,
+    **options: Unpack[AdaptiveOptions],
 ) -> Solution:
-    """Solve from the state x over `span`, by default from t = 0 (noise) to t = 1 (data).
+    """Solve an ODE from the state x, by default from t = 0 (noise) to t = 1 (data).
+
+    Give `steps` or `times` to solve on a grid, or `rtol` to let the solver choose its steps.
 
     Args:
-        ode: a velocity `f(x, t, **kwargs)`, a `FlowODE` or a `LinearODE`.
-        x: a number, a NumPy, torch or JAX array, or tuples and dicts of them. It is not changed.
-        solver: a registered name, a solver or a plan. The default makes one call a step. With
-            `rtol` or another of the options below, and no `steps`, it is "adams".
-        steps: the number of steps, on `grid` (a name or a function) or on the solver's own.
-        times: the nodes themselves, in place of `steps`, `grid` and `span`.
-        breaks: the times at which the ODE jumps. Each becomes a node, with a fresh start.
-        eta: noise in a flow's steps: 0 is the ODE, 1 the reverse-time SDE. Or a function of t.
-        rng: for that noise: a seed, the array library's generator or key, or one for each sample.
-        save_at: times, or "nodes", at which to keep the state in `Solution.trajectory`.
-        callback: receives a `Step` after each step.
-        **options: for adaptive solvers: `rtol` (1e-5), `atol` (a number, or one for each entry),
-            `max_calls` (100,000), `max_step`, `first_step`, `event` (stop where this function of
-            (x, t) changes its sign), `dense` (for `Solution.at`), and `adjoint` (True for a
-            module's parameters, or a list of them). For "adams" also `per_sample`.
+        ode: A velocity `f(x, t, **kwargs)`, a `FlowODE` or a `LinearODE`.
+        x: The initial state: a number, a NumPy, torch or JAX array, or tuples and dicts of them.
+            It is not changed.
+        solver: A registered name, a solver or a `Plan`. The default makes one model call a step.
+            Without `steps` and `times`, any adaptive option or `breaks` selects "adams".
+        steps: The number of steps.
+        times: The nodes of the grid, in place of `steps`, `grid` and `span`.
+        grid: How the steps are spaced: a name or a function. The default is the solver's own.
+        span: The times (start, end). With start > end, the solve runs backwards.
+        breaks: The times at which the ODE jumps. Each becomes a node, where the solver restarts.
+        eta: How much noise a flow's steps add: 0 solves the ODE, and 1 the reverse-time SDE. It
+            may be a function of t.
+        rng: The source of that noise: a seed, the array library's generator or key, or a list
+            with one of these for each sample.
+        kwargs: Keyword arguments for each model call.
+        save_at: The times, or "nodes", at which to keep the state in `Solution.trajectory`.
+        callback: A function that receives a `Step` after each step.
+        progress: Whether to show a progress bar.
+        **options: For adaptive solvers only.
+
+            - rtol: The relative tolerance, by default 1e-5.
+            - atol: The absolute tolerance: a number, or one for each entry of the state.
+            - max_calls: The most model calls to spend, by default 100,000.
+            - max_step: The longest step to take.
+            - first_step: The length of the first step to try.
+            - event: A function of (x, t). The solve stops where it changes its sign.
+            - dense: Whether to keep every step, for `Solution.at`.
+            - adjoint: Find gradients by the adjoint method. True stands for the parameters of a
+              torch module; a list names the tensors.
+            - per_sample: Whether each sample chooses its own steps. Only "adams" can.
+
+    Returns:
+        A `Solution`, with the final state in `x` and the number of model calls (NFE) in `calls`.
 
     Raises:
-        SolveError: if the result is not finite, the step falls to zero, or `max_calls` runs out.
+        SolveError: If the result is not finite, the step size falls to zero, or `max_calls` runs
+            out.
+        ValueError: If an argument is out of range, or contradicts another.
+        TypeError: If an option is unknown, or an argument has the wrong type.
+
+    Example:
+        The rectified flow from standard normal noise to data of standard deviation 0.5:
+
+        >>> import flowsolve as fs
+        >>> def velocity(x, t):
+        ...     return (1.25 * t - 1) * x / ((1 - t) ** 2 + (t / 2) ** 2)
+        >>> solution = fs.solve(fs.FlowODE(velocity), 1.0, steps=10)
+        >>> round(solution.x, 2), solution.calls
+        (0.5, 10)
+        >>> round(fs.solve(fs.FlowODE(velocity), 1.0, rtol=1e-6).x, 4)
+        0.5
     """
     backend = backend_for(x)
-    layout = Layout(steps, times, grid, span)
-    if breaks is not None:
-        layout = layout._replace(breaks=Breaks.read(breaks, backend.is_double))
-    if solver is None and steps is None and times is None and (options or breaks is not None):
-        solver = "adams"
+    grid_spec = GridSpec(steps, times, grid, span, Breaks.read(breaks, backend.is_double))
     ode = as_ode(ode).for_shape(backend.shape)
+
+    has_grid = steps is not None or times is not None
+    if solver is None and not has_grid and (options or breaks is not None):
+        solver = "adams"
     solver = choose_solver(ode, solver, eta)
     for name in options:
         _check_option(solver, name)
 
-    def attempt(backend: Backend, recorder: Recorder | None) -> Solution:
-        ivp = IVP(ode, backend, layout, kwargs or {}, recorder, options, rng)
+    def run(backend: Backend, recorder: Recorder | None) -> Solution:
+        ivp = IVP(ode, backend, grid_spec, kwargs or {}, recorder, options, rng)
         try:
-            return ivp.solution(*solver.run(ivp))
+            final_state, nodes = solver.run(ivp)
+            return ivp.solution(final_state, nodes)
         finally:
             if recorder:
                 recorder.close()
 
-    solution = attempt(backend, recorder_for(backend, save_at, callback, progress))
+    solution = run(backend, recorder_for(backend, save_at, callback, progress))
     if not backend.is_finite(solution.x):
-        raise locate_failure(x, solution, attempt)
+        raise _locate_failure(x, solution, run)
     return solution
 
 
@@ -102,20 +175,110 @@ def make_plan(
     shape: Sequence[int] = (),
     eta: Eta = 0.0,
 ) -> Plan:
-    """The plan that `solve` would run with these arguments. The model is not called.
+    """Return the plan that `solve` would run with these arguments. The model is not called.
 
-    `shape` is the state's, from which a flow without `shift` guesses its data's scale.
+    Args:
+        ode: A velocity `f(x, t, **kwargs)`, a `FlowODE` or a `LinearODE`.
+        solver: A registered name or a solver. It must be a Runge-Kutta or multistep method.
+        steps: The number of steps.
+        times: The nodes of the grid, in place of `steps`, `grid` and `span`.
+        grid: How the steps are spaced: a name or a function. The default is the solver's own.
+        span: The times (start, end), by default (0, 1).
+        breaks: The times at which the ODE jumps. Each becomes a node, where the solver restarts.
+        shape: The shape of the state. A `FlowODE` without `shift` takes its data's scale from it.
+        eta: How much noise a flow's steps add: 0 solves the ODE, and 1 the reverse-time SDE.
+
+    Returns:
+        A `Plan`, which can be saved, or passed to `solve` as `solver=`.
+
+    Raises:
+        ValueError: If the solver has no plan, as an adaptive one has not, or if an argument is out
+            of range or contradicts another.
+
+    Example:
+        >>> import flowsolve as fs
+        >>> plan = fs.make_plan(lambda x, t: x, solver="heun", steps=2)
+        >>> plan.times, plan.calls
+        ((0.0, 0.5, 1.0), 4)
     """
     ode = as_ode(ode).for_shape(tuple(shape))
-    layout = Layout(steps, times, grid, span, Breaks.read(breaks))
-    return choose_solver(ode, solver, eta).plan_for(ode, layout)
+    grid_spec = GridSpec(steps, times, grid, span, Breaks.read(breaks))
+    return plan_from(choose_solver(ode, solver, eta), ode, grid_spec)
 
 
 def _check_option(solver: Solver, name: str) -> None:
+    """Raise unless the solver takes this keyword argument of `solve`."""
     if name in solver.options:
         return
     if name in Adams.options:
         owner = 'the solver "adams"' if solver.is_adaptive else "adaptive solvers"
         raise ValueError(f"{name}= is for {owner}: leave it out, or leave out solver= and steps=")
-    choices = ", ".join(_OPTIONS + (solver.options or Adams.options))
+    choices = ", ".join(_COMMON_OPTIONS + (solver.options or Adams.options))
     raise TypeError(f"solve has no option {name!r}; choose from {choices}")
+
+
+def _locate_failure(
+    x: State, failed: Solution, run: Callable[[Backend, Recorder], Solution]
+) -> SolveError:
+    """Return an error that names the first model output or state that is not finite.
+
+    The loop on a grid reads nothing back from the device, so it cannot tell where it failed. This
+    function solves again from x, and checks every value on the way.
+    """
+    backend = backend_for(x)
+    if not backend.is_finite(backend.start):
+        return non_finite_start_error(float(failed.times[0]))
+
+    checker = _FiniteChecker(backend)
+    try:
+        run(backend, Recorder(backend, save_at=None, callback=checker.on_step, progress=False))
+    except SolveError as error:
+        return error
+
+    return SolveError(
+        "the solution is not finite, though a second run was: the model is random or keeps a "
+        "state, and returned NaN or infinity before the end",
+        t=float(failed.times[-1]),
+        step=len(failed.times) - 1,
+        calls=failed.calls,
+    )
+
+
+class _FiniteChecker:
+    """Raises `SolveError` at the first state or model output that is not finite.
+
+    It replaces the backend's `call`, through which every solver calls the model.
+    """
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._step = 1
+        self._calls = 0
+        self._unchecked_call = backend.call
+        backend.call = self.call  # type: ignore[method-assign]
+
+    def call(self, model: Model, x: State, t: Time, kwargs: Mapping[str, Any]) -> State:
+        """Call the model, and check its input and its output."""
+        time = float(t)  # read before the call, as a model may scale t in place
+        self._check_state(self._backend.narrow(x), time)
+
+        output = self._backend.accept(self._unchecked_call(model, x, t, kwargs))
+        self._calls += 1
+        if not self._backend.is_finite(output):
+            cause = (
+                "the solution is not finite: the model returned NaN or infinity. Check it there; "
+                f"if its input is huge, {_BLOW_UP}"
+            )
+            raise SolveError(cause, time, self._step, self._calls)
+        return output
+
+    def on_step(self, step: Step) -> None:
+        """Check the state that a step reached."""
+        self._check_state(step.x, step.t)
+        self._step = step.index + 1
+
+    def _check_state(self, x: State, t: float) -> None:
+        if not self._backend.is_finite(x):
+            advice = "use a wider dtype" if self._backend.is_narrow else _BLOW_UP
+            cause = f"the state is not finite in {self._backend.dtype}: {advice}"
+            raise SolveError(cause, t, self._step, self._calls)

@@ -1,63 +1,84 @@
-"""The one cache: programs, and the plans of distilled models, by all that they were made from.
+"""The cache of compiled plans, and the rule for what may be part of its keys.
 
-Programs that belong to an object, a plan or an ODE with a large A, are dropped when it is.
+An entry either is global, or belongs to an owner and is dropped together with it. The owners are
+plans, and ODEs whose plans hold large arrays.
 """
 
 import weakref
+from collections.abc import Callable
 from dataclasses import fields, is_dataclass
 from types import FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from flowsolve.arrays.host import is_compiling
-from flowsolve.plans.program import Program
 
-if TYPE_CHECKING:
-    from flowsolve.plans.plan import Plan
+Definition = TypeVar("Definition", bound=Callable[..., Any])
 
-_MAX_ENTRIES, _MAX_CALLS = 64, 10_000
-_programs: dict[int, dict[object, "Program | Plan"]] = {}
-"""By the owner's id, or 0."""
+_MAX_ENTRIES = 64
+"""The most entries for one owner. When there are that many, all of them are dropped."""
+
+_GLOBAL = 0
+_entries: dict[int, dict[object, Any]] = {}
+"""The entries of each owner, by the owner's id. `_GLOBAL` stands for no owner."""
+
+_pure_definitions: set[object] = set()
 
 
-def find(owner: object, key: object) -> Any:
-    """What was kept under this key, or None."""
-    owned = _programs.get(0 if owner is None else id(owner))
+def find(key: object, owner: object = None) -> Any:
+    """Return what was stored under this key, or None."""
+    entries = _entries.get(_GLOBAL if owner is None else id(owner))
+    if entries is None:
+        return None
     try:
-        return None if owned is None else owned.get(key)
-    except TypeError:  # a user's grid or solver that cannot be hashed
+        return entries.get(key)
+    except TypeError:  # the key holds a user's grid or solver that cannot be hashed
         return None
 
 
-def keep(owner: object, key: object, program: "Program | Plan", *, alone: bool = False) -> None:
-    """`alone` drops the owner's other programs."""
-    is_bounded = owner is None or alone  # a plan's programs are no larger than the plan
-    if is_compiling() or (is_bounded and len(program.query_times) > _MAX_CALLS):
+def store(key: object, value: object, owner: object = None, *, evict_others: bool = False) -> None:
+    """Store a value until its owner is collected. `evict_others` drops the owner's other values."""
+    if is_compiling():
         return
-    address = 0 if owner is None else id(owner)
-    if address not in _programs and owner is not None:
-        weakref.finalize(owner, _programs.pop, address, None)
-    owned = _programs.setdefault(address, {})
-    if alone or len(owned) >= _MAX_ENTRIES:
-        owned.clear()
-    owned[key] = program
+
+    owner_id = _GLOBAL if owner is None else id(owner)
+    if owner is not None and owner_id not in _entries:
+        weakref.finalize(owner, _entries.pop, owner_id, None)
+
+    entries = _entries.setdefault(owner_id, {})
+    if evict_others or len(entries) >= _MAX_ENTRIES:
+        entries.clear()
+    entries[key] = value
 
 
 def clear() -> None:
-    for owned in list(_programs.values()):
-        owned.clear()
+    """Drop every entry."""
+    for entries in list(_entries.values()):
+        entries.clear()
 
 
-def cannot_change(value: object) -> bool:
-    """Whether a solver or a grid is plain values and our own code, so that it may be a key.
+def pure(definition: Definition) -> Definition:
+    """Mark a function or a frozen dataclass whose results depend on its arguments and fields alone.
 
-    A user's function or object may give other results tomorrow, and still be equal to itself.
+    The mark is not inherited by a subclass, nor by a function that wraps this one.
     """
+    _pure_definitions.add(definition)
+    return definition
+
+
+def is_pure(value: object) -> bool:
+    """Return whether a solver or a grid is made only of plain values and what `pure` has marked.
+
+    Only then may it be part of a key. A user's function or object can give other results tomorrow
+    and still be equal to itself.
+    """
+    if value is None or isinstance(value, int | float | str | np.number):
+        return True
     if isinstance(value, tuple):
-        return all(map(cannot_change, value))
-    if not getattr(value, "__module__", "").startswith("flowsolve."):
-        return value is None or isinstance(value, int | float | str | np.number)
-    if is_dataclass(value):
-        return all(cannot_change(getattr(value, field.name)) for field in fields(value))
-    return isinstance(value, FunctionType) and value.__closure__ is None
+        return all(map(is_pure, value))
+    if isinstance(value, FunctionType):
+        return value in _pure_definitions
+    if type(value) in _pure_definitions and is_dataclass(value):
+        return all(is_pure(getattr(value, field.name)) for field in fields(value))
+    return False

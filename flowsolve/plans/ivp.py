@@ -1,4 +1,4 @@
-"""An initial value problem: all that a solver is handed for one solve."""
+"""The initial value problem: all that a solver receives for one solve."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,39 +10,54 @@ from flowsolve.arrays.aliases import Field, State
 from flowsolve.arrays.backends import Backend
 from flowsolve.arrays.noise import Rng
 from flowsolve.equations.base import ODE
-from flowsolve.plans.layout import Layout
+from flowsolve.plans.grids import GridSpec
 from flowsolve.plans.recording import Recorder
-from flowsolve.results import Solution
+from flowsolve.solution import Solution
 
 
 @dataclass(slots=True)
 class IVP:
+    """The arguments of one solve, and what the solver notes while it runs.
+
+    Attributes:
+        ode: The equation.
+        backend: The array operations for the state. It holds the initial state, as `start`.
+        grid_spec: Where the caller wants the nodes.
+        kwargs: The keyword arguments for the model.
+        recorder: What serves `save_at`, the callback and the progress bar, if any is asked for.
+        options: The keyword arguments of `solve` that are listed in `Solver.options`.
+        rng: The source of noise, for a stochastic solver.
+        calls: The number of model calls so far.
+        data: The data that the latest model call predicted, if a callback wants it.
+        details: Further fields for the `Solution`, which an adaptive solver sets.
+    """
+
     ode: ODE
     backend: Backend
-    """It holds the initial state, as `start`."""
-    layout: Layout
+    grid_spec: GridSpec
     kwargs: Mapping[str, Any] = field(default_factory=dict)
-    """For the model."""
     recorder: Recorder | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
-    """For the solver."""
     rng: Rng = None
-    """For a plan with noise."""
     calls: int = 0
     data: State = None
-    """What the latest call of `velocity` predicted, if a callback wants it."""
     details: Mapping[str, Any] | None = None
-    """Further fields of the `Solution`."""
+
+    layout = property(lambda self: self.grid_spec)  # RENAMED
 
     def begin(self, nodes: Sequence[float], order: int | None) -> list[int]:
-        """Check and record the start. `order` and the result are as in `Recorder.begin`."""
+        """Check the initial state, and start recording. See `Recorder.begin` for the rest."""
         self.ode.resolve_times(self.backend, nodes)
         self.ode.check_state(self.backend, (nodes[0] + nodes[-1]) / 2)
-        recorder = self.recorder
-        return recorder.begin(self.ode, nodes, order, self.layout.breaks) if recorder else []
+        if self.recorder is None:
+            return []
+        return self.recorder.begin(self.ode, nodes, order, self.grid_spec.breaks)
 
     def velocity(self, step: float) -> Field:
-        """The ODE's field, with its calls counted."""
+        """Return the ODE's whole velocity f(x, t), with its model calls counted.
+
+        At a singular end, the model is called a tenth of `step` further inside the span.
+        """
         on_data = self._note_data if self.recorder and self.recorder.wants_data else None
         uncounted = self.ode.field(self.backend, self.kwargs, step, on_data)
 
@@ -56,11 +71,12 @@ class IVP:
         self.data = data
 
     def reach(self, t: float, x: State) -> None:
-        """Report a node."""
+        """Report that a step has reached the state x at the time t."""
         if self.recorder:
             self.recorder.reach(t, x, self.data)
 
     def solution(self, x: State, nodes: Sequence[float]) -> Solution:
+        """Return the `Solution` for this final state, which is cast to the user's dtype."""
         trajectory = self.recorder.trajectory() if self.recorder else None
-        x = self.backend.narrow(x)
-        return Solution(x, self.calls, np.array(nodes), trajectory, **self.details or {})
+        details = self.details or {}
+        return Solution(self.backend.narrow(x), self.calls, np.array(nodes), trajectory, **details)

@@ -1,163 +1,274 @@
-"""A plan is the table of coefficients that a solver computes for one grid, and is a solver too."""
+"""Plans, and the solvers that make them.
 
-import math
+On a known grid, every Runge-Kutta or multistep method is one weighted sum after each model call.
+A plan is the table of those weights. It is computed on the host, before any model call.
+"""
+
 import os
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
-from flowsolve.arrays.aliases import Model, Span, State
+from flowsolve.arrays.aliases import Model, State
 from flowsolve.arrays.host import untraced
 from flowsolve.checks import finite_numbers
 from flowsolve.equations.base import ODE
-from flowsolve.equations.breaks import NO_BREAKS, Breaks
-from flowsolve.equations.propagators import Green
-from flowsolve.plans import cache, plan_format
+from flowsolve.equations.breaks import Breaks
+from flowsolve.plans import cache, plan_file
+from flowsolve.plans import coefficients as _coefficients  # RENAMED
+from flowsolve.plans.coefficients import Coefficients, PlanData
+from flowsolve.plans.compiled import CompiledPlan
+from flowsolve.plans.grids import GridSpec
 from flowsolve.plans.ivp import IVP
-from flowsolve.plans.layout import Layout
-from flowsolve.plans.program import Program
-from flowsolve.plans.report import Report
 from flowsolve.plans.solver import Solver
 from flowsolve.plans.stepper import Stepper
-from flowsolve.plans.tape import Row
+
+_MAX_CACHED_CALLS = 10_000
 
 
 class PlannedSolver(Solver):
-    """A solver that computes coefficients for a grid, and never touches an array."""
+    """A solver that computes coefficients for a grid, and leaves the arrays to a `Stepper`.
+
+    A subclass implements `plan`, and may override `default_grid` and `with_noise`.
+    """
 
     @abstractmethod
     def plan(self, ode: ODE, times: Sequence[float]) -> "Plan":
-        """The table for these nodes."""
+        """Return the plan for these nodes."""
 
     def run(self, ivp: IVP) -> tuple[State, Sequence[float]]:
+        """Compile the plan, and feed a stepper with the model's outputs until it is done."""
         with ivp.backend.planning():
-            program = self.program_for(ivp.ode, ivp.layout)
-        return run_to_end(Stepper.over(ivp, program), ivp), program.nodes
+            compiled = self.compile(ivp.ode, ivp.grid_spec)
+        stepper = Stepper.over(ivp, compiled)
 
-    def plan_for(self, ode: ODE, layout: Layout) -> "Plan":
+        # A model may offer to set itself up once for all its calls. A callback could change the
+        # model between two calls, so the offer is declined if there is one.
+        model = ivp.ode.model_on(ivp.backend)
+        prepared = getattr(model, "prepared", None)
+        has_callback = ivp.recorder and ivp.recorder.wants_data
+        if prepared is None or has_callback:
+            _step_to_end(stepper, model, ivp)
+        else:
+            with prepared() as model:
+                _step_to_end(stepper, model, ivp)
+        return stepper.state, compiled.nodes
+
+    def compile(self, ode: ODE, grid_spec: GridSpec) -> CompiledPlan:
+        """Return the compiled plan for this grid, from the cache where that is safe."""
+        single_node = grid_spec.single_node(ode)
+        if single_node:
+            no_steps = PlanData(single_node, (), (), 0, ode.schedule.name, ode.schedule.fingerprint)
+            return CompiledPlan(no_steps, ode)
+
+        grid_spec = grid_spec.normalised(ode)
+        ode_key = ode.cache_key()
+        key = (ode_key, self, grid_spec)
+        owner = ode if ode.has_large_plans else None
+        compiled: CompiledPlan | None = cache.find(key, owner)
+        if compiled:
+            return compiled
+
+        if not cache.is_pure(grid_spec.grid):
+            # A user's grid may give other nodes next time, so the nodes themselves are the key.
+            nodes = grid_spec.nodes(ode, self.default_grid)
+            return self.compile(ode, GridSpec(times=nodes, breaks=grid_spec.breaks))
+
+        plan = self.plan_for(ode, grid_spec)
+        compiled = CompiledPlan(plan, ode)
+        if ode_key is not None and cache.is_pure(self) and plan.calls <= _MAX_CACHED_CALLS:
+            cache.store(key, compiled, owner, evict_others=ode.has_large_plans)
+        return compiled
+
+    def plan_for(self, ode: ODE, grid_spec: GridSpec) -> "Plan":
+        """Return the plan for the grid that the caller asked for. It restarts at each break."""
         with untraced():
-            nodes, breaks = layout.nodes(ode, self.default_grid), layout.breaks
-            if not breaks.times:
+            nodes = grid_spec.nodes(ode, self.default_grid)
+            if not grid_spec.breaks.times:
                 return self.plan(ode, nodes)
-            parts = breaks.split(nodes)
-            each = ode.for_stretches(len(parts))
-            return _in_sequence(ode, [self.plan(each, part) for part in parts], breaks)
 
-    def program_for(self, ode: ODE, layout: Layout) -> Program:
-        if node := layout.single_node(ode):
-            return Program(Plan(node, (), (), 0, ode.schedule.name, ode.schedule.fingerprint), ode)
-        layout, ode_key = layout.normalised(ode), ode.cache_key()
-        owner, key = ode if ode.has_large_plans else None, (ode_key, self, layout)
-        program: Program | None = cache.find(owner, key)
-        if program:
-            return program
-        if not cache.cannot_change(layout.grid):  # its nodes are the key
-            nodes = layout.nodes(ode, self.default_grid)
-            return self.program_for(ode, Layout(times=nodes, breaks=layout.breaks))
-        program = super().program_for(ode, layout)
-        if ode_key is not None and cache.cannot_change(self):
-            cache.keep(owner, key, program, alone=ode.has_large_plans)
-        return program
+            segments = grid_spec.breaks.split(nodes)
+            segment_ode = ode.for_stretches(len(segments))
+            plans = [self.plan(segment_ode, segment) for segment in segments]
+            return _concatenate(ode, plans, grid_spec.breaks)
 
-    def _assemble(
-        self, ode: ODE, times: Sequence[float], query_times: Sequence[float], rows: Sequence[Row]
+    def build_plan(
+        self,
+        ode: ODE,
+        times: Sequence[float],
+        query_times: Sequence[float],
+        coefficients: Sequence[Coefficients],
     ) -> "Plan":
+        """Return a `Plan` of these coefficients, with what it needs to recognise the ODE later."""
+        holds_linear_part = coefficients[0].form == "forcing"
         return Plan(
-            tuple(times),
-            tuple(query_times),
-            tuple(rows),
-            self.convergence_order,
-            ode.schedule.name,
-            ode.schedule.fingerprint,
-            green=ode.green().pinned(times) if rows[0].form == "forcing" else None,
+            times=tuple(times),
+            query_times=tuple(query_times),
+            coefficients=tuple(coefficients),
+            convergence_order=self.convergence_order,
+            schedule=ode.schedule.name,
+            fingerprint=ode.schedule.fingerprint,
+            green=ode.green().pinned(times) if holds_linear_part else None,
         )
+
+    _assemble = build_plan  # RENAMED
+
+
+def _step_to_end(stepper: Stepper, model: Model, ivp: IVP) -> None:
+    """Run the loop of every solve on a grid."""
+    call_model = ivp.backend.call
+    advance = stepper.advance
+    kwargs = ivp.kwargs
+    while not stepper.done:
+        output = call_model(model, stepper.state, stepper.t, kwargs)
+        advance(output)
+        del output  # or it would stay in memory during the next model call
 
 
 @dataclass(frozen=True, repr=False)
-class Plan(PlannedSolver):
-    """A solver fixed to one grid. Pass it as `solver=`."""
+class Plan(PlanData, PlannedSolver):
+    """A solver that is fixed to one grid: the table of coefficients for each model call.
 
-    times: tuple[float, ...]
-    """The grid's nodes."""
-    query_times: tuple[float, ...]
-    """The time that the model receives at each call."""
-    rows: tuple[Row, ...]
-    convergence_order: int
-    schedule: str = "rf"
-    fingerprint: tuple[float, ...] = ODE.schedule.fingerprint
-    report: Report | None = None
-    green: Green | None = None
-    """The Green's function of the `LinearODE` whose A the weights hold, if any."""
-    breaks: Breaks = NO_BREAKS
+    Get one from `make_plan`, `calibrate` or `Plan.load`, and pass it to `solve` as `solver=`. It
+    serves any model with the same schedule, whatever that model predicts.
 
-    @property
-    def steps(self) -> int:
-        return len(self.times) - 1
+    Attributes:
+        times: The grid's nodes.
+        query_times: The time that the model receives at each call.
+        coefficients: The weighted sums that follow each call.
+        convergence_order: The order of the method that made the plan.
+        schedule: The name of the schedule that the plan was made for.
+        fingerprint: Values of that schedule, by which the plan recognises it.
+        report: What `calibrate` measured, or None if the plan was not calibrated.
+        green: The Green's function of the `LinearODE` whose A the weights hold, if any.
+        breaks: The times at which the plan restarts.
+        steps: The number of steps.
+        calls: The number of model calls (NFE).
+        span: The first and the last node.
+
+    Raises:
+        ValueError: When it is used with another schedule, another A or another grid. A calibrated
+            plan also raises for a model or a state that it was not fitted to.
+
+    Example:
+        >>> import flowsolve as fs
+        >>> plan = fs.make_plan(lambda x, t: x, solver="euler", steps=2)
+        >>> plan
+        <Plan of 2 calls over (0.0, 1.0) on rf>
+        >>> fs.solve(lambda x, t: x, 1.0, solver=plan).x
+        2.25
+    """
 
     @property
     def fixed_steps(self) -> int:
+        """The number of steps."""
         return self.steps
 
     @property
     def is_fitted(self) -> bool:
+        """Whether the plan comes from calibration."""
         return self.report is not None
 
-    @property
-    def calls(self) -> int:
-        return len(self.rows)
-
-    @property
-    def span(self) -> Span:
-        return self.times[0], self.times[-1]
-
     def for_any_shape(self) -> "Plan":
-        """The same weights without the report, so for any shape, network, guidance and dtype."""
+        """Return the same coefficients without the checks of a calibrated plan.
+
+        Returns:
+            A plan with no report, which accepts any shape, network, guidance and dtype.
+
+        Example:
+            >>> import flowsolve as fs
+            >>> fs.make_plan(lambda x, t: x, steps=4).for_any_shape().report is None
+            True
+        """
         return replace(self, report=None)
 
-    def check_ode(self, ode: ODE) -> None:
-        """Refuse an ODE that the weights were not made for."""
-        if self.green is not None and self.green != ode.green():
-            raise ValueError(
-                "this plan's weights hold another A, or another LinearODE's A(t); make a plan for "
-                "this ODE"
-            )
-        if self.rows:
-            ode.check_form(self.rows[0].form)
-        ode.choose_span(self.span)
-        check_schedule("plan", self.schedule, self.fingerprint, ode)
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write the plan to a JSON file, atomically.
 
-    def _check_setting(self, ode: ODE) -> None:
-        if self.report and (mismatch := self.report.mismatch(ode)):
+        Args:
+            path: The file to write.
+            overwrite: Whether an existing file may be replaced.
+
+        Raises:
+            FileExistsError: If the file exists, and `overwrite` is not set.
+            ValueError: If the weights hold the A of a `LinearODE`.
+
+        Example:
+            >>> import flowsolve as fs
+            >>> fs.make_plan(lambda x, t: x, steps=4).save("plan.json", overwrite=True)
+        """
+        plan_file.save(self.to_dict(), path, overwrite)
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> "Plan":
+        """Read a plan from a file that `save` wrote.
+
+        Args:
+            path: The file to read.
+
+        Returns:
+            The plan, bit for bit as it was saved.
+
+        Raises:
+            ValueError: If the file holds no plan, is damaged, or is from a later release.
+
+        Example:
+            >>> import flowsolve as fs
+            >>> plan = fs.make_plan(lambda x, t: x, steps=4)
+            >>> plan.save("plan.json", overwrite=True)
+            >>> fs.Plan.load("plan.json") == plan
+            True
+        """
+        return plan_file.load(path, Plan.from_dict)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the plan as plain JSON values, as `save` writes them."""
+        return plan_file.encode(self)
+
+    @staticmethod
+    def from_dict(document: Mapping[str, Any]) -> "Plan":
+        """Return the plan that `to_dict` turned into this document, or raise `ValueError`."""
+        return plan_file.decode(document, Plan)
+
+    def plan(self, ode: ODE, times: Sequence[float]) -> "Plan":
+        """Return this plan, after checking that it fits the ODE and has these nodes."""
+        return self.plan_for(ode, GridSpec(times=times))
+
+    def plan_for(self, ode: ODE, grid_spec: GridSpec) -> "Plan":
+        """Return this plan, after checking that it fits the ODE and the requested grid."""
+        self._check_grid(grid_spec)
+        self._check_model(ode)
+        self.check_ode(ode)
+        return self
+
+    def compile(self, ode: ODE, grid_spec: GridSpec) -> CompiledPlan:
+        """Return this plan compiled for the ODE. The result is cached while the plan lives."""
+        self._check_grid(grid_spec)
+        self._check_model(ode)
+        if self.green or ode.has_large_plans:
+            self.check_ode(ode)  # A may have changed since the plan was last compiled
+
+        key = ode.kind if ode.has_large_plans else ode.cache_key()
+        compiled: CompiledPlan | None = cache.find(key, owner=self)
+        if compiled is None:
+            compiled = CompiledPlan(self, ode)
+            if key is not None:
+                cache.store(key, compiled, owner=self)
+        return compiled
+
+    def _check_model(self, ode: ODE) -> None:
+        """Raise if the plan was calibrated on another network or guidance."""
+        mismatch = self.report.mismatch(ode) if self.report else None
+        if mismatch:
             raise ValueError(
                 f"this plan was fitted to {mismatch}, and may be far worse than the default solver "
                 "here; calibrate on runs that cover this one, or insist with plan.for_any_shape()"
             )
 
-    def plan(self, ode: ODE, times: Sequence[float]) -> "Plan":
-        return self.plan_for(ode, Layout(times=times))
-
-    def plan_for(self, ode: ODE, layout: Layout) -> "Plan":
-        self._check_layout(layout)
-        self._check_setting(ode)
-        self.check_ode(ode)
-        return self
-
-    def program_for(self, ode: ODE, layout: Layout) -> Program:
-        self._check_layout(layout)
-        self._check_setting(ode)
-        if self.green or ode.has_large_plans:  # A may have changed
-            self.check_ode(ode)
-        key = ode.kind if ode.has_large_plans else ode.cache_key()
-        program: Program | None = cache.find(self, key)
-        if program is None:
-            program = Program(self, ode)
-            if key is not None:
-                cache.keep(self, key, program)
-        return program
-
-    def _check_layout(self, layout: Layout) -> None:
-        steps, times, grid, span, breaks = layout
+    def _check_grid(self, grid_spec: GridSpec) -> None:
+        """Raise if the caller asks for other nodes than the plan's."""
+        steps, times, grid, span, breaks = grid_spec
         if breaks.times:
             raise ValueError("a plan has its own grid; pass breaks= to fs.make_plan instead")
         if steps is not None and steps != self.steps:
@@ -170,69 +281,39 @@ class Plan(PlannedSolver):
         if grid is not None or (times is not None and finite_numbers("times", times) != self.times):
             raise ValueError("a plan has its own grid; leave grid= and times= out")
 
-    def to_dict(self) -> dict[str, Any]:
-        """The plan as plain JSON values."""
-        return plan_format.encode(self)
-
-    @staticmethod
-    def from_dict(document: Mapping[str, Any]) -> "Plan":
-        return plan_format.decode(document, Plan)
-
-    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Write the plan as JSON. An existing file is kept unless `overwrite` is set."""
-        plan_format.save(self.to_dict(), path, overwrite)
-
-    @staticmethod
-    def load(path: str | os.PathLike[str]) -> "Plan":
-        return plan_format.load(path, Plan.from_dict)
-
     def __repr__(self) -> str:
         return f"<Plan of {self.calls} calls over {self.span} on {self.schedule}>"
 
 
-def check_schedule(noun: str, name: str, fingerprint: Sequence[float], ode: ODE) -> None:
-    if not all(
-        math.isclose(ours, theirs, rel_tol=1e-3, abs_tol=1e-7)
-        for ours, theirs in zip(fingerprint, ode.schedule.fingerprint, strict=True)
-    ):
-        raise ValueError(
-            f"this {noun} was made for the schedule {name!r}, and the model's "
-            f"({ode.schedule.name!r}) differs; make or calibrate a {noun} for this model"
-        )
+def plan_from(solver: Solver, ode: ODE, grid_spec: GridSpec) -> Plan:
+    """Return any solver's plan for a grid, or raise `ValueError` if it has none."""
+    return cast(Plan, solver.plan_for(ode, grid_spec))
 
 
-def _in_sequence(ode: ODE, plans: Sequence[Plan], breaks: Breaks) -> Plan:
-    """Rows read the tape by lag, so those of a fresh start may follow any others."""
-    times, queries = [plans[0].times[0]], []
+def _concatenate(ode: ODE, plans: Sequence[Plan], breaks: Breaks) -> Plan:
+    """Join the plans of the segments between breaks.
+
+    Coefficients address the history by lag, so a segment's need no change to follow another's.
+    """
+    times = [plans[0].times[0]]
+    query_times = []
+    coefficients: list[Coefficients] = []
     for plan in plans:
-        low, high = breaks.inside(plan.span)
         times += plan.times[1:]
-        queries += [min(max(t, low), high) for t in plan.query_times]
-    first, rows = plans[0], [row for plan in plans for row in plan.rows]
-    green = first.green and ode.green().pinned(times)
+        coefficients += plan.coefficients
+
+        # The model is never called on a break itself, where it could answer for either side.
+        low, high = breaks.inside(plan.span)
+        query_times += [min(max(t, low), high) for t in plan.query_times]
+
     return replace(
-        first,
+        plans[0],
         times=tuple(times),
-        query_times=tuple(queries),
-        rows=tuple(rows),
-        green=green,
+        query_times=tuple(query_times),
+        coefficients=tuple(coefficients),
+        green=ode.green().pinned(times) if plans[0].green else None,
         breaks=breaks,
     )
 
 
-def run_to_end(stepper: Stepper, ivp: IVP) -> State:
-    """Feed a stepper from the ODE's model, and return its final state."""
-    model = ivp.ode.model_on(ivp.backend)
-    has_callback = ivp.recorder and ivp.recorder.wants_data  # which may change the model
-    prepared = None if has_callback else getattr(model, "prepared", None)
-    if prepared is None:
-        return _feed(stepper, model, ivp)
-    with prepared() as model:
-        return _feed(stepper, model, ivp)
-
-
-def _feed(stepper: Stepper, model: Model, ivp: IVP) -> State:
-    call, advance, kwargs = ivp.backend.call, stepper.advance, ivp.kwargs
-    while not stepper.done:
-        advance(call(model, stepper.state, stepper.t, kwargs))
-    return stepper.state
+check_schedule = _coefficients.check_schedule  # RENAMED

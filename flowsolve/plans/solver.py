@@ -1,53 +1,53 @@
-"""The contract that solvers fulfil, and their registry."""
+"""The interface of all solvers, and their registry."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from flowsolve.arrays.aliases import State
 from flowsolve.equations.base import ODE
-from flowsolve.equations.records import record_of
+from flowsolve.equations.metadata import metadata_of
 from flowsolve.plans import cache
-from flowsolve.plans.grids import Grid, uniform
+from flowsolve.plans.compiled import CompiledPlan
+from flowsolve.plans.grids import Grid, GridSpec, uniform
 from flowsolve.plans.ivp import IVP
-from flowsolve.plans.layout import Layout
-from flowsolve.plans.program import Program
 from flowsolve.registry import Registry
-
-if TYPE_CHECKING:
-    from flowsolve.plans.plan import Plan
 
 Eta = float | Callable[[float], float]
 """How much noise the steps draw: 0 for the ODE, 1 for the reverse-time SDE. It may depend on t."""
 
 
 class Solver(ABC):
-    """Frozen settings. A solver keeps no state, so one object serves any number of solves.
+    """A method with fixed settings. It keeps no state, so one object serves any number of solves.
 
-    A new kind implements `run`, or subclasses `PlannedSolver` and implements `plan`.
+    A method whose steps are weighted sums on a known grid subclasses `PlannedSolver`. Any other
+    subclasses this class, and implements `run`.
+
+    Attributes:
+        convergence_order: The least order that these settings deliver on a smooth problem that is
+            not stiff, away from the singular ends of a schedule.
+        is_adaptive: Whether it chooses its steps as it goes.
+        prefers_own_grid: Whether its grid should replace one that a pipeline passes by default.
+        options: The further keyword arguments of `solve` that it reads from `IVP.options`.
     """
 
     convergence_order: int
-    """What this configuration delivers at least: smooth, not stiff, away from singular ends."""
     is_adaptive: ClassVar[bool] = False
-    """Whether it chooses its steps as it goes."""
     prefers_own_grid: ClassVar[bool] = False
-    """Whether its grid should replace one that a pipeline passes without anybody's choosing."""
     options: ClassVar[tuple[str, ...]] = ()
-    """The further arguments of `solve` that it reads from `IVP.options`."""
 
     @abstractmethod
     def run(self, ivp: IVP) -> tuple[State, Sequence[float]]:
-        """The final state in the working dtype, and the nodes."""
+        """Solve the problem, and return the final state in the working dtype and the nodes."""
 
     @property
     def fixed_steps(self) -> int | None:
-        """Its number of steps, if it is bound to one grid."""
+        """The number of steps, if the solver is bound to one grid."""
         return None
 
     @property
     def is_fitted(self) -> bool:
-        """Whether it has measured one model, and so asks which it is given."""
+        """Whether the solver was calibrated on one model, and so checks which it is given."""
         return False
 
     @property
@@ -56,24 +56,36 @@ class Solver(ABC):
         return not self.is_adaptive and self.fixed_steps is None
 
     def default_grid(self, ode: ODE) -> Grid:
+        """Return the grid to use if the caller names none."""
         return uniform
 
     def with_noise(self, eta: Eta) -> "Solver":
-        """The same method with noise in its steps."""
+        """Return the stochastic form of this method, or raise `ValueError` if it has none."""
         raise ValueError(
             f'{self} cannot add noise to its steps; leave eta= out, or use "default", "euler", '
             '"ddim", "dpmpp" or "unipc"'
         )
 
-    def plan_for(self, ode: ODE, layout: Layout) -> "Plan":
+    def plan_for(self, ode: ODE, grid_spec: GridSpec) -> "Solver":
+        """Return this method bound to one grid, as a `Plan`, or raise `ValueError` if it has none.
+
+        `plan_from` in plans/plan.py gives the same result with the type `Plan`.
+        """
         raise ValueError(
             f"{self} integrates by itself and has no plan; choose a Runge-Kutta or multistep "
             'solver, such as "default", "unipc" or "heun"'
         )
 
-    def program_for(self, ode: ODE, layout: Layout) -> Program:
-        """The plan, bound to the ODE."""
-        return Program(self.plan_for(ode, layout), ode)
+    def compile(self, ode: ODE, grid_spec: GridSpec) -> CompiledPlan:
+        """Return the plan for this grid, ready for a stepper, or raise `ValueError` if none."""
+        return self.plan_for(ode, grid_spec).compile(ode, GridSpec())
+
+    def program_for(self, ode: ODE, layout: GridSpec) -> CompiledPlan:  # RENAMED
+        return self.compile(ode, layout)  # RENAMED
+
+    def __init_subclass__(cls) -> None:  # RENAMED
+        if "program_for" in vars(cls):  # RENAMED
+            cls.compile = cls.program_for  # type: ignore  # RENAMED
 
 
 SOLVERS: Registry[Solver] = Registry(
@@ -84,18 +96,29 @@ SOLVERS: Registry[Solver] = Registry(
 
 
 def choose_solver(ode: ODE, solver: str | Solver | None, eta: Eta = 0.0) -> Solver:
-    """The solver asked for; else the plan that a distilled model carries; else the default."""
+    """Return the solver for the arguments `solver=` and `eta=`.
+
+    A model that `ft.distill` made is right only under the Euler steps that it was trained on, so it
+    gets those.
+    """
     if eta:
         return choose_solver(ode, solver).with_noise(eta)
-    record = record_of(ode.model)
-    ode.check_record(record)
-    if (steps := record.get("sample_steps")) is None:
+
+    metadata = metadata_of(ode.model)
+    ode.check_record(metadata)
+    distilled_steps = metadata.get("sample_steps")
+    if distilled_steps is None:
         return SOLVERS.resolve("default" if solver is None else solver)
-    euler, key = SOLVERS.resolve("euler"), ("student", steps)
-    carried: Plan | None = cache.find(None, key)
-    if carried is None:
-        carried = euler.plan_for(ODE(lambda x, t: x), Layout(steps))
-        cache.keep(None, key, carried)
-    if solver not in (None, "default", "euler", euler, carried):
-        raise ValueError(f"this model was distilled for {steps} Euler steps; leave solver= out")
-    return carried
+
+    euler = SOLVERS.resolve("euler")
+    key = ("distilled", distilled_steps)
+    plan: Solver | None = cache.find(key)
+    if plan is None:
+        plan = euler.plan_for(ODE(lambda x, t: x), GridSpec(distilled_steps))
+        cache.store(key, plan)
+
+    if solver not in (None, "default", "euler", euler, plan):
+        raise ValueError(
+            f"this model was distilled for {distilled_steps} Euler steps; leave solver= out"
+        )
+    return plan

@@ -1,9 +1,9 @@
-"""The stepper: it applies a program to arrays, and is the only code that touches the tape."""
+"""The stepper, which applies a compiled plan to arrays. No other code touches the history."""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from flowsolve.arrays.aliases import Model, State, Time, Times
 from flowsolve.arrays.backends import Terms
@@ -11,51 +11,98 @@ from flowsolve.arrays.dispatch import backend_for
 from flowsolve.arrays.noise import Noise, Rng
 from flowsolve.equations.base import ODE, as_ode, takes_float_time
 from flowsolve.equations.breaks import Breaks
-from flowsolve.plans.grids import Grid
+from flowsolve.errors import SolveError
+from flowsolve.plans.compiled import NOISE_INDEX, OUTPUT_INDEX, STATE_INDEX, CompiledPlan
+from flowsolve.plans.grids import Grid, GridSpec
 from flowsolve.plans.ivp import IVP
-from flowsolve.plans.layout import Layout
-from flowsolve.plans.program import DRAW, Program
 from flowsolve.plans.recording import Callback, Recorder, SaveAt, recorder_for
 from flowsolve.plans.solver import SOLVERS, Eta, Solver, choose_solver
-from flowsolve.plans.tape import OUTPUT
-from flowsolve.results import Solution, SolveError
+from flowsolve.solution import Solution
+
+# A save time counts as a node if it misses one by this relative round-off. A noisy path has no
+# states between its nodes, so there a node may also be named in float32.
+_FLOAT64_ROUNDOFF = 5e-16
+_FLOAT32_ROUNDOFF = 2e-7
+
+
+class _ExtraStep(NamedTuple):
+    """A step from a node to a save time, which is taken after the solve has reached its end.
+
+    A `LinearODE` needs these, because no polynomial through the nodes follows a stiff A.
+    """
+
+    slot: int
+    """The index in `Recorder.states` that holds the node's state, and receives the result."""
+    start: float
+    end: float
 
 
 class Stepper:
-    """A solve in which the caller makes each model call. It takes the arguments of `solve`.
+    """A solve in which the caller makes each model call.
 
-        stepper = Stepper(ode, x, steps=10)
-        while not stepper.done:
-            stepper.advance(model(stepper.x, stepper.t))
-        stepper.solution
+    Call the model at `x` and `t`, pass its output to `advance`, and repeat until `done`. The output
+    is what the ODE's model would return: a flow's prediction, or the b of a `LinearODE`. The
+    stepper never calls that model itself. `copy.deepcopy` gives an independent fork.
 
-    The solver must have a plan. The output is what the ODE's model would give: a flow's
-    prediction, or a `LinearODE`'s b. That model is never called.
+    Args:
+        ode: A velocity `f(x, t, **kwargs)`, a `FlowODE` or a `LinearODE`.
+        x: The initial state. It is not changed.
+        solver: A registered name, a solver or a `Plan`. It must be a Runge-Kutta or multistep
+            method.
+        steps: The number of steps.
+        times: The nodes of the grid, in place of `steps`, `grid` and `span`.
+        grid: How the steps are spaced: a name or a function. The default is the solver's own.
+        span: The times (start, end), by default (0, 1).
+        breaks: The times at which the ODE jumps. Each becomes a node, where the solver restarts.
+        eta: How much noise a flow's steps add: 0 solves the ODE, and 1 the reverse-time SDE.
+        rng: The source of that noise, as in `solve`.
+        kwargs: Keyword arguments for the model. They are only kept, as the attribute `kwargs`.
+        save_at: The times, or "nodes", at which to keep the state in `Solution.trajectory`.
+        callback: A function that receives a `Step` after each step.
+        progress: Whether to show a progress bar.
+
+    Attributes:
+        x: A copy of the state for the next model call. Assign to it to go on from another state.
+        t: The time for the next model call, as `solve` would pass it.
+        done: Whether the last output has been given.
+        kwargs: As given, for the caller to pass to the model.
+        nodes: The grid's nodes.
+        state: `x` in the working dtype, and not a copy. It must not be written to.
+
+    Raises:
+        ValueError: If the solver has no plan, as an adaptive one has not, or if an argument is out
+            of range or contradicts another.
+
+    Example:
+        >>> import flowsolve as fs
+        >>> def model(x, t):
+        ...     return x
+        >>> stepper = fs.Stepper(model, 1.0, solver="euler", steps=2)
+        >>> while not stepper.done:
+        ...     stepper.advance(model(stepper.x, stepper.t))
+        >>> stepper.solution.x
+        2.25
     """
 
-    done: bool
-    """Whether the last output is in."""
     t: Time
-    """The time for the next call, as `solve` would pass it."""
+    done: bool
     kwargs: Mapping[str, Any]
-    """As given, for the caller to pass on."""
     nodes: Sequence[float]
-    """The grid's."""
     state: State
-    """`x` in the working dtype, and not a copy. It must not be written to."""
 
-    _lent: State
+    _history: list[State]
+    """The place for a noise draw, and then x_0, N_0, x_1, N_1, ... A freed entry is None."""
     _call: int
-    _count: int
-    _basis: Sequence[Terms] | None
-    """The maps into and back from A's eigenbasis, if the weights act there."""
+    """The index of the next model call."""
+    _state_copy: State
+    """What `x` last returned, or None if the state has changed since."""
     _recorder: Recorder | None
-    """None on a step aside."""
-    _detours: list[tuple[int, float, float]]
-    """The saved states still to be stepped to, last first: (slot, from, to)."""
-    _slot: int | None = None
-    """On a step aside, the saved state that it leads to; `_end` then holds the result."""
-    _end: State = None
+    """The solve's recorder. It is None during extra steps, which reach no node."""
+    _extra_steps: list[_ExtraStep]
+    """Those that are still to be taken, last first."""
+    _current_extra_step: _ExtraStep | None = None
+    _final_state: State = None
+    """The result of the solve, which is put aside during an extra step."""
 
     def __init__(
         self,
@@ -76,43 +123,131 @@ class Stepper:
         progress: bool = False,
     ) -> None:
         backend = backend_for(x)
-        layout = Layout(steps, times, grid, span, Breaks.read(breaks, backend.is_double))
+        grid_spec = GridSpec(steps, times, grid, span, Breaks.read(breaks, backend.is_double))
         ode = as_ode(ode).for_shape(backend.shape)
         with backend.planning():
-            program = choose_solver(ode, solver, eta).program_for(ode, layout)
+            compiled = choose_solver(ode, solver, eta).compile(ode, grid_spec)
+
         recorder = recorder_for(backend, save_at, callback, progress)
-        self._begin(IVP(ode, backend, layout, kwargs or {}, recorder, rng=rng), program)
+        self._begin(IVP(ode, backend, grid_spec, kwargs or {}, recorder, rng=rng), compiled)
 
     @classmethod
-    def over(cls, ivp: IVP, program: Program) -> Self:
-        """A stepper for a program that is at hand."""
+    def over(cls, ivp: IVP, compiled: CompiledPlan) -> Self:
+        """Return a stepper for a plan that is already compiled."""
         stepper = object.__new__(cls)
-        stepper._begin(ivp, program)
+        stepper._begin(ivp, compiled)
         return stepper
+
+    def advance(self, output: State, noise: State = None) -> None:
+        """Take the model's output at (x, t), and move on to the next model call.
+
+        Args:
+            output: The model's output. It is not changed, and may be overwritten afterwards.
+            noise: A standard normal draw to use in place of the stepper's own, if this step makes
+                one.
+
+        Raises:
+            ValueError: If the solve is done, or the output's shape is not the state's.
+
+        Example:
+            >>> import flowsolve as fs
+            >>> stepper = fs.Stepper(lambda x, t: x, 1.0, solver="euler", steps=2)
+            >>> stepper.advance(4.0)
+            >>> stepper.x, stepper.t
+            (3.0, 0.5)
+        """
+        if self.done:
+            raise _already_done()
+        call = self._call
+        history = self._history
+        stored_output, next_state, node_states, release, draws = self._instructions[call]
+
+        # Check the output, and complete it with what the ODE adds to its model.
+        output = self._accept(output)
+        if self._linear_term:
+            output = self._linear_term(self.state, self.query_time) + output
+        if self._project:
+            output = self._project(self.state, self.query_time, output)
+        if draws:
+            noise = self._noise.draw() if noise is None else self._accept(noise, "noise")
+            history[NOISE_INDEX] = noise
+
+        # The step itself: extend the history, and take one weighted sum over it.
+        if self._eigenbasis:
+            state = self._step_in_eigenbasis(output, next_state)
+        else:
+            history.append(self.state)
+            history.append(output)
+            if stored_output:
+                history[OUTPUT_INDEX] = self._combine(stored_output, history)
+            state = self._combine(next_state, history)
+
+        if node_states:
+            self._record(node_states, output, state)
+        for index in release:
+            history[index] = None
+
+        self.state = state
+        self._state_copy = None
+        self._call = call + 1
+        if self._call < self._call_count:
+            self.t = self._times[self._call]
+        else:
+            self._finish_plan()
+
+    def advance_keeping(
+        self, output: State, weights: tuple[float, float], noise: State = None
+    ) -> Callable[[], State]:
+        """Call `advance`, and return a function that gives c x + d output for the x before it.
+
+        A scheduler uses this to offer the predicted data, which most callers never read.
+
+        Args:
+            output: The model's output. The ODE must have no `project`.
+            weights: The pair (c, d).
+            noise: As in `advance`.
+        """
+        x = self.state
+        history = self._history
+        stored_output = self._instructions[self._call].stored_output
+
+        # The model may reuse its buffer, so the sum can wait only if the history holds the output.
+        if stored_output and stored_output[-1][0] == OUTPUT_INDEX:
+            self.advance(output, noise)
+            stored = history[OUTPUT_INDEX]
+            return partial(_sum_from_stored, self._combine, weights, stored_output, x, stored)
+
+        output = self._accept(output)
+        self.advance(output, noise)
+        total = self._combine(tuple(enumerate(weights)), (x, output))
+        return lambda: total
 
     @property
     def x(self) -> State:
-        """A copy of the state for the next call. Assign to it to go on from another."""
-        if self._lent is None:
-            self._lent = self._backend.lend(self.state)
-        return self._lent
+        """A copy of the state for the next model call. Assign to it to go on from another state."""
+        if self._state_copy is None:
+            self._state_copy = self._backend.lend(self.state)
+        return self._state_copy
 
     @x.setter
     def x(self, edited: State) -> None:
         if self.done:
-            raise _finished()
-        self.state, self._lent = self._backend.replaced(self.state, edited), None
-        if self._basis:
-            self._amplitudes = self._combine(self._basis[0], [self.state])
+            raise _already_done()
+        self._set_state(self._backend.replaced(self.state, edited))
 
     @property
     def query_time(self) -> float:
         """`t` as a Python float, in full precision."""
-        return self._program.query_times[self._call]
+        return self._compiled.query_times[self._call]
 
     @property
     def solution(self) -> Solution:
-        """What `solve` would return. It raises a `SolveError` if that is not finite."""
+        """What `solve` would return.
+
+        Raises:
+            ValueError: If the solve is not done.
+            SolveError: If the result is not finite.
+        """
         if not self.done:
             raise ValueError("the solve is not finished; call advance until stepper.done")
         solution = self._ivp.solution(self.state, self.nodes)
@@ -121,161 +256,178 @@ class Stepper:
             raise SolveError(cause, self.nodes[-1], len(self.nodes) - 1, solution.calls)
         return solution
 
-    def advance(self, output: State, noise: State = None) -> None:
-        """Take the model's output at (x, t), and move on to the next call.
+    def _begin(self, ivp: IVP, compiled: CompiledPlan) -> None:
+        """Check the problem against the plan, and get ready for the first model call."""
+        backend = ivp.backend
+        if compiled.report:
+            compiled.report.check_shape(backend.shape)
+            compiled.report.check_dtypes(leaf.dtype for leaf in backend.leaves)
+        if compiled.breaks.times:  # a `Plan` brings its own
+            ivp.grid_spec = ivp.grid_spec._replace(breaks=compiled.breaks)
 
-        `noise` replaces the standard normal draw, if this step makes one.
-        """
-        if self.done:
-            raise _finished()
-        call, tape, combine = self._call, self._tape, self._combine
-        keep, terms, reached, release, draws = self._instructions[call]
-        output = self._accept(output)
-        if self._linear_term:
-            output = self._linear_term(self.state, self._program.query_times[call]) + output
-        if self._project:
-            output = self._project(self.state, self._program.query_times[call], output)
-        if draws:
-            tape[DRAW] = self._noise.draw() if noise is None else self._accept(noise, "noise")
-        if basis := self._basis:  # two matrix products a call, however long the row
-            tape += self._amplitudes, combine(basis[0], [output])
-            self._amplitudes = combine(terms, tape)
-            state = combine(basis[1], [self._amplitudes])
+        self.kwargs = ivp.kwargs
+        self.nodes = compiled.nodes
+        self._ivp = ivp
+        self._backend = backend
+        self._begin_recording(compiled)
+
+        self._accept = backend.accept
+        self._combine = compiled.combine_on(backend)
+        self._linear_term = None if compiled.holds_linear_part else ivp.ode.linear_term(backend)
+        self._project = ivp.ode.projector(backend)
+        if compiled.is_noisy:
+            self._noise = Noise(backend, ivp.rng)
+
+        # The backend lets go of the initial state, so that the history can free it.
+        x = backend.start
+        backend.start = None
+        self._start_plan(compiled, x)
+
+    def _begin_recording(self, compiled: CompiledPlan) -> None:
+        """Begin the problem, and decide how each save time between two nodes is served."""
+        recorder = self._ivp.recorder
+        self._recorder = recorder
+        self._extra_steps = []
+        if recorder is None:
+            self._ivp.begin(self.nodes, compiled.order)
+            return
+
+        recorder.snap_to(self.nodes, _FLOAT32_ROUNDOFF if compiled.is_noisy else _FLOAT64_ROUNDOFF)
+        if compiled.holds_linear_part:
+            previous_nodes = self._ivp.begin(self.nodes, order=0)
+            for slot, (node, t) in enumerate(zip(previous_nodes, recorder.save_times, strict=True)):
+                if self.nodes[node] != t:
+                    self._extra_steps.append(_ExtraStep(slot, self.nodes[node], t))
+            self._extra_steps.reverse()
         else:
-            tape += self.state, output
-            if keep:
-                tape[-1] = combine(keep, tape)
-            state = combine(terms, tape)
-        if reached:
-            self._record(reached, output, state)
-        for index in release:
-            tape[index] = None
-        self.state = state
-        self._lent = None
-        self._call = call = call + 1
-        if call < self._count:
-            self.t = self._times[call]
-        else:
-            self._finish()
+            self._ivp.begin(self.nodes, compiled.order)
 
-    def advance_keeping(
-        self, output: State, weights: tuple[float, float], noise: State = None
-    ) -> Callable[[], State]:
-        """`advance`, and return a function that gives c x + d output whenever it is wanted.
+        if compiled.is_noisy and set(recorder.save_times).difference(self.nodes):
+            raise ValueError(
+                'a noisy path has no states between its nodes; use save_at="nodes", or make '
+                "these times nodes with times="
+            )
 
-        The ODE must have no `project`.
-        """
-        x, tape, keep = self.state, self._tape, self._instructions[self._call].keep
-        # The model may reuse its buffer, so the sum can wait only if the tape has a copy.
-        if keep and keep[-1][0] == ~OUTPUT:
-            self.advance(output, noise)
-            return partial(_from_kept, self._combine, weights, keep, x, tape[-1])
-        output = self._accept(output)
-        self.advance(output, noise)
-        total = self._combine(tuple(enumerate(weights)), (x, output))
-        return lambda: total
-
-    def _begin(self, ivp: IVP, program: Program) -> None:
-        if program.report:
-            program.report.check_shape(ivp.backend.shape)
-            program.report.check_dtypes(leaf.dtype for leaf in ivp.backend.leaves)
-        if program.breaks.times:  # a plan brings its own
-            ivp.layout = ivp.layout._replace(breaks=program.breaks)
-        if ivp.recorder:  # a noisy path has only its nodes, which may be named in float32
-            ivp.recorder.snap_to(program.nodes, 2e-7 if program.is_noisy else 5e-16)
-        # No polynomial in t follows a stiff A, so its saved states are stepped to from a node.
-        before = ivp.begin(program.nodes, 0 if program.wants_forcing else program.order)
-        self._ivp, self._backend = ivp, ivp.backend
-        self._combine, self._accept = program.combine_on(ivp.backend), ivp.backend.accept
-        self._linear_term = None if program.wants_forcing else ivp.ode.linear_term(ivp.backend)
-        self._project = ivp.ode.projector(ivp.backend)
-        self.kwargs, self.nodes, self._detours = ivp.kwargs, program.nodes, []
-        self._recorder = recorder = ivp.recorder
-        if program.is_noisy:
-            self._noise = Noise(ivp.backend, ivp.rng)
-            if recorder and not {*recorder.save_times} <= {*program.nodes}:
-                raise ValueError(
-                    'a noisy path has no states between its nodes; use save_at="nodes", or make '
-                    "these times nodes with times="
-                )
-        if recorder and program.wants_forcing:
-            ends = zip([self.nodes[node] for node in before], recorder.save_times, strict=True)
-            self._detours = [(slot, s, t) for slot, (s, t) in enumerate(ends) if s != t][::-1]
-        x, ivp.backend.start = ivp.backend.start, None  # the tape frees it when it can
-        self._load(program, x)
-
-    def _load(self, program: Program, x: State) -> None:
+    def _start_plan(self, compiled: CompiledPlan, x: State) -> None:
+        """Start on the solve's plan, or on that of an extra step, from the state x."""
         backend = self._backend
-        self._program = program
-        self._instructions = program.instructions_on(backend, is_recorded=bool(self._recorder))
-        self._times = program.times_on(backend, as_floats=takes_float_time(self._ivp.ode.model))
-        self._call, self._count = 0, len(program.query_times)
-        self._tape: list[State] = [None]
-        self._basis = basis = program.basis_on(backend)
-        self._amplitudes = basis and backend.combine(basis[0], [x])
-        self.state, self.done = x, False
-        self._lent = None
-        if self._count:
+        self._compiled = compiled
+        self._instructions = compiled.instructions_on(backend, is_recorded=bool(self._recorder))
+        self._times = compiled.times_on(backend, as_floats=takes_float_time(self._ivp.ode.model))
+        self._eigenbasis = compiled.eigenbasis_on(backend)
+        self._history = [None]
+        self._call = 0
+        self._call_count = len(compiled.query_times)
+
+        self.done = False
+        self._set_state(x)
+        if self._call_count:
             self.t = self._times[0]
         else:
-            self._finish()
+            self._finish_plan()
 
-    def _record(self, reached: Sequence[Terms | None], output: State, following: State) -> None:
-        recorder, combine, data = self._recorder, self._combine, None
+    def _set_state(self, x: State) -> None:
+        self.state = x
+        self._state_copy = None
+        if self._eigenbasis:
+            self._state_in_eigenbasis = self._combine(self._eigenbasis.into, [x])
+
+    def _step_in_eigenbasis(self, output: State, next_state: Terms) -> State:
+        """Take a step of a `LinearODE` whose history is kept in the eigenbasis of its matrix A.
+
+        The weights are diagonal there. So a step takes two matrix products, however long its sum.
+        """
+        assert self._eigenbasis is not None
+        self._history.append(self._state_in_eigenbasis)
+        self._history.append(self._combine(self._eigenbasis.into, [output]))
+        self._state_in_eigenbasis = self._combine(next_state, self._history)
+        return self._combine(self._eigenbasis.back, [self._state_in_eigenbasis])
+
+    def _record(
+        self, node_states: Sequence[Terms | None], output: State, next_state: State
+    ) -> None:
+        """Show the recorder each node that the current model call completes."""
+        recorder = self._recorder
         assert recorder is not None
-        t = self._program.query_times[self._call]
-        if recorder.wants_data and (weights := self._ivp.ode.data_weights(t)):
-            data = combine(tuple(enumerate(weights)), (self.state, output))
-        for terms in reached:
-            x = following if terms is None else combine(terms, self._tape)
-            if terms and self._basis:
-                x = combine(self._basis[1], [x])
+
+        data = None
+        if recorder.wants_data:
+            weights = self._ivp.ode.data_weights(self.query_time)
+            if weights:
+                data = self._combine(tuple(enumerate(weights)), (self.state, output))
+
+        for terms in node_states:
+            if terms is None:
+                x = next_state
+            else:
+                x = self._combine(terms, self._history)
+                if self._eigenbasis:
+                    x = self._combine(self._eigenbasis.back, [x])
             recorder.reach(self.nodes[recorder.index + 1], x, data)
 
-    def _finish(self) -> None:
-        """End a program, and load the next detour if there is one."""
-        ivp, recorder = self._ivp, self._ivp.recorder
-        ivp.calls += self._count
+    def _finish_plan(self) -> None:
+        """Close the current plan. Start the next extra step if there is one, or else be done."""
+        recorder = self._ivp.recorder
+        self._ivp.calls += len(self._compiled.query_times)
         if self._recorder:
             self._recorder.close()
-        if recorder and self._slot is not None:
-            recorder.states[self._slot], self.state = self.state, self._end
-        if recorder and self._detours:
-            self._slot, start, end = self._detours.pop()
-            self._end, self._recorder = self.state, None
-            layout = Layout(times=(start, end), breaks=ivp.layout.breaks)
-            plan = SOLVERS.resolve("etdrk4").plan_for(ivp.ode, layout)
-            # Not `program_for`, which would push the main run's program out of the cache.
-            self._load(Program(plan, ivp.ode), recorder.states[self._slot])
+
+        if recorder and self._current_extra_step:
+            recorder.states[self._current_extra_step.slot] = self.state
+            self.state = self._final_state
+
+        if recorder and self._extra_steps:
+            self._start_extra_step(self._extra_steps.pop(), recorder)
         else:
-            self.done, self._tape = True, []
+            self.done = True
+            self._history = []
+
+    def _start_extra_step(self, step: _ExtraStep, recorder: Recorder) -> None:
+        self._current_extra_step = step
+        self._final_state = self.state
+        self._recorder = None
+
+        # The solver's own `compile` would push the main plan out of the cache, so the plan's is
+        # used.
+        ode = self._ivp.ode
+        grid_spec = GridSpec(times=(step.start, step.end), breaks=self._ivp.grid_spec.breaks)
+        plan = SOLVERS.resolve("etdrk4").plan_for(ode, grid_spec)
+        self._start_plan(plan.compile(ode, GridSpec()), recorder.states[step.slot])
 
     def __deepcopy__(self, memo: object) -> Self:
-        """A fork, which goes its own way from here."""
-        twin = copy.copy(self)
-        twin._tape, twin._detours = list(self._tape), list(self._detours)  # entries never change
-        twin._ivp, twin._lent = copy.copy(self._ivp), None
-        twin.state = 1.0 * self.state
-        if self._program.is_noisy:
-            twin._noise = copy.deepcopy(self._noise)
-        if recorder := self._ivp.recorder:
-            twin._ivp.recorder = recorder = copy.copy(recorder)
+        """Return an independent fork. The history's entries never change, so they are shared."""
+        fork = copy.copy(self)
+        fork.state = 1.0 * self.state
+        fork._state_copy = None
+        fork._history = list(self._history)
+        fork._extra_steps = list(self._extra_steps)
+        fork._ivp = copy.copy(self._ivp)
+        if self._compiled.is_noisy:
+            fork._noise = copy.deepcopy(self._noise)
+
+        if self._ivp.recorder:
+            recorder = copy.copy(self._ivp.recorder)
             recorder.states = list(recorder.states)
-            twin._recorder = self._recorder and recorder
-        return twin
+            fork._ivp.recorder = recorder
+            if self._recorder:
+                fork._recorder = recorder
+        return fork
 
 
-def _from_kept(
+def _sum_from_stored(
     combine: Callable[[Terms, Sequence[State]], State],
     weights: tuple[float, float],
-    keep: Terms,
+    stored_output: Terms,
     x: State,
-    kept: State,
+    stored: State,
 ) -> State:
-    """c x + d output, where `kept` is the output alone, or x plus a multiple of it."""
-    c, d = weights[0], weights[1] / keep[-1][1]
-    return combine(((0, c - d if len(keep) == 2 else c), (1, d)), (x, kept))
+    """Return c x + d output, given the entry `stored` = p x + q output that the history made."""
+    c, d = weights
+    stored_weights = dict(stored_output)
+    p = stored_weights.get(STATE_INDEX, 0.0)
+    q = stored_weights[OUTPUT_INDEX]
+    return combine(((0, c - p * (d / q)), (1, d / q)), (x, stored))
 
 
-def _finished() -> ValueError:
+def _already_done() -> ValueError:
     return ValueError("the solve is done; read stepper.solution, or make another Stepper")

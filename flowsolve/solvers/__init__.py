@@ -1,4 +1,4 @@
-"""The built-in solvers."""
+"""The built-in solvers. Importing this package registers their names."""
 
 from flowsolve.plans.solver import SOLVERS
 from flowsolve.solvers.adaptive.adams import Adams
@@ -10,7 +10,7 @@ from flowsolve.solvers.unipc import DDIM, DPMPP, IPNDM, UniPC
 
 __all__ = ["SOLVERS"]
 
-# Entered directly: `register` would search the installed packages on every import.
+# These bypass `register`, which would search the installed packages on every import.
 SOLVERS.entries.update(
     default=Default(),
     euler=RungeKutta(a=[], b=[1], c=[0], order=1),

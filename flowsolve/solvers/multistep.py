@@ -1,54 +1,86 @@
-"""Multistep methods: an author gives the weights of one step, and the builder makes the rows."""
+"""Linear multistep methods, from a function that gives the weights of one step.
+
+The ODE is written with a Green's function G and an integrand N, which the model gives:
+
+    x(t) = G(t, s) x(s) + integral from s to t of K N du
+
+`equations/frames.py` defines the coordinate u, the kernel K and N for each kind of ODE. For a flow
+in the "data" form, u is the log-SNR, G = sigma_t / sigma_s, K = sigma_t exp(u), and N is the
+predicted data. A multistep method replaces the integral by a weighted sum of past outputs N_j.
+"""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from operator import sub
 from typing import NamedTuple
 
+from flowsolve.arrays.backends import Terms
 from flowsolve.arrays.operators import Weight
 from flowsolve.checks import one_of, whole_number
 from flowsolve.equations.base import ODE
 from flowsolve.equations.frames import FORMS, Frame, is_uniform
 from flowsolve.equations.propagators import Integrals
+from flowsolve.plans.cache import pure
+from flowsolve.plans.coefficients import (
+    Coefficients,
+    WeightedSum,
+    by_lag,
+    output_position,
+    state_position,
+)
 from flowsolve.plans.plan import Plan, PlannedSolver
 from flowsolve.plans.solver import Eta, Solver
-from flowsolve.plans.tape import Row, Sum, by_lag, output_of, state_of
 from flowsolve.solvers.stochastic import Stochastic
+
+_MAX_HISTORY = 12
+_FAR_PAST = -1e20
+"""Stands for a node at an infinite log-SNR. The weights then take their limiting values."""
 
 
 class Window(NamedTuple):
-    """One step, x <- G x + sum_j w_j N_j, as a function that gives the weights w sees it."""
+    """What a weight function is told about one step, x <- G x + sum_j w_j N_j.
+
+    Within the step, s measures the coordinate u so that the step runs from s = 0 to s = 1.
+
+    Attributes:
+        nodes: The s of each output N_j, newest first. A predictor sees 0 and negative numbers. A
+            corrector sees 1 before them.
+        h: The step's length in u.
+        moments: `moments[k]` is the exact integral over the step for N = s^k. For x' = N, it is
+            h / (k + 1).
+        kernel: `kernel(j)` is the factor K of N_j under the integral. `kernel(None)` is K at the
+            step's end.
+        in_log_snr: Whether u is a flow's log-SNR.
+    """
 
     nodes: tuple[float, ...]
-    """Where the outputs N_j lie, newest first. The step starts at 0 and ends at 1."""
     h: float
-    """The step's length: in t, or for a flow in the coordinate of the solver's form."""
     moments: Sequence[Weight]
-    """The exact step for N = 1, s, s^2, ... With A = 0 they are h, h / 2, h / 3, ..."""
     kernel: Callable[[int | None], Weight]
-    """The factor of N_j under the integral, G(end, node j); None for the step's end."""
     in_log_snr: bool
 
 
-Weights = Callable[[Window], Sequence[Weight]]
+WeightFunction = Callable[[Window], Sequence[Weight]]
+"""Returns one weight for each of the window's nodes."""
 
 
-def newton_weights(nodes: Sequence[float], moments: Sequence[Weight]) -> list[Weight]:
-    """The exact step for N = 1, (s - nodes_0), (s - nodes_0) (s - nodes_1), ...: one a moment."""
-    weights = list(moments)
-    last = len(weights) - 1
-    for k in range(last):
-        if node := nodes[k]:
-            for i in range(last, k, -1):
-                weights[i] = weights[i] - node * weights[i - 1]
-    return weights
+@pure
+def exact_weights(window: Window) -> list[Weight]:
+    """Return the weights that integrate the polynomial through the window's outputs exactly."""
+    return polynomial_weights(window.nodes, window.moments)
 
 
 def polynomial_weights(nodes: Sequence[float], moments: Sequence[Weight]) -> list[Weight]:
-    """The w with sum_j w_j nodes_j^k = moments_k, by Bjorck and Pereyra's algorithm."""
+    """Return the w with sum_j w_j nodes_j^k = moments_k, for each k below the number of nodes.
+
+    This is the algorithm of Bjorck and Pereyra (1970), "Solution of Vandermonde Systems of
+    Equations", Mathematics of Computation 24. It only subtracts weights and scales them by numbers,
+    so they may be matrices.
+    """
     count = len(nodes)
     weights = newton_weights(nodes, moments[:count])
+
+    # Turn the weights of the divided differences into weights of the values.
     for k in range(count - 2, -1, -1):
         for i in range(k + 1, count):
             weights[i] = weights[i] / (nodes[i] - nodes[i - k - 1])
@@ -57,41 +89,87 @@ def polynomial_weights(nodes: Sequence[float], moments: Sequence[Weight]) -> lis
     return weights
 
 
-def exact_weights(window: Window) -> list[Weight]:
-    """Integrate the polynomial through the outputs exactly."""
-    return polynomial_weights(window.nodes, window.moments)
+def newton_weights(nodes: Sequence[float], moments: Sequence[Weight]) -> list[Weight]:
+    """Return the integrals of Newton's basis polynomials, given those of the powers of s.
+
+    The basis is 1, (s - nodes_0), (s - nodes_0) (s - nodes_1), and so on, with one polynomial for
+    each moment. The k-th integral is the weight of the k-th divided difference in a step.
+    """
+    weights = list(moments)
+    last = len(weights) - 1
+    for k in range(last):
+        node = nodes[k]
+        if node:
+            # In each later polynomial, replace one factor s by (s - node).
+            for i in range(last, k, -1):
+                weights[i] = weights[i] - node * weights[i - 1]
+    return weights
 
 
+@pure
 @dataclass(frozen=True)
 class Multistep(PlannedSolver):
-    """A linear multistep method from its weights, at one model call a step.
+    """A linear multistep method, from its weights. It makes one model call a step.
 
-    `predictor(window)` gives a weight for each of up to `history` past outputs. The optional
-    `corrector(window)` redoes the step with the output at its end as well, which the next step
-    needs anyway. `form` is what a flow's outputs are turned into: "data", "noise" or "straight".
+    The step from node n predicts
+
+        x_(n+1) = G x_n + sum_j w_j N_(n-j)
+
+    where G is the Green's function over the step, and N_k is the model's output at node k. The
+    model is then called at the predicted state. A corrector redoes the step with that output too.
+    It costs no call, because the next step needs the same output.
+
+    Args:
+        predictor: A function from a `Window` to the weights w, one for each of `window.nodes`.
+        history: The most past outputs that the predictor weighs, from 1 to 12.
+        order: The method's convergence order. `save_at` interpolates to this order.
+        corrector: A function like `predictor`, whose window begins with the step's end.
+        form: What N is for a flow. "data" and "noise" are those predictions, as functions of the
+            log-SNR. "straight" is the velocity of the equivalent rectified flow.
+        start: "ramp" begins with one output, and uses one more at each step. That limits the order
+            to 2, or 3 with a corrector. "full" spends extra calls to begin at full order.
+        lower_order_final: Whether to use fewer outputs over the last steps, down to one.
+        final: A function that replaces `predictor` in the last step, which no corrector follows.
+
+    Raises:
+        TypeError: If `predictor` is no function.
+        ValueError: If an argument is out of range, or, when it plans, if a function returns the
+            wrong number of weights.
+
+    Example:
+        The two-step Adams-Bashforth method integrates the line through the last two outputs:
+
+        >>> import flowsolve as fs
+        >>> def adams_bashforth(window):
+        ...     if len(window.nodes) == 1:
+        ...         return [window.moments[0]]
+        ...     older = window.moments[1] / window.nodes[1]
+        ...     return [window.moments[0] - older, older]
+        >>> solver = fs.Multistep(adams_bashforth, history=2, order=2)
+        >>> round(fs.solve(lambda x, t: x, 1.0, solver=solver, steps=100).x, 3)
+        2.718
     """
 
-    predictor: Weights
+    predictor: WeightFunction
     history: int
     order: int
-    corrector: Weights | None = None
+    corrector: WeightFunction | None = None
     form: str = "straight"
     start: str = "ramp"
-    """"ramp" begins with one output. "full" spends extra calls to begin at full order."""
     lower_order_final: bool = False
-    final: Weights | None = None
-    """Replaces the predictor in the last step, which no corrector follows."""
+    final: WeightFunction | None = None
 
     def __post_init__(self) -> None:
         if not callable(self.predictor):
             raise TypeError("predictor must be a function from a Window to a list of weights")
-        whole_number("history", self.history, 1, 12)
+        whole_number("history", self.history, 1, _MAX_HISTORY)
         one_of("form", self.form, FORMS)
         one_of("start", self.start, ("ramp", "full"))
-        self.__dict__["convergence_order"] = whole_number("order", self.order)
+        object.__setattr__(self, "convergence_order", whole_number("order", self.order))
 
     def with_noise(self, eta: Eta) -> Solver:
-        if (self.form, self.start) != ("data", "ramp"):
+        """Return the same method with DDIM's noise in its steps."""
+        if self.form != "data" or self.start != "ramp":
             raise ValueError(
                 'eta= needs a multistep solver with form="data" and start="ramp", such as '
                 '"dpmpp" or "unipc"'
@@ -99,143 +177,207 @@ class Multistep(PlannedSolver):
         return Stochastic(self, eta)
 
     def plan(self, ode: ODE, times: Sequence[float]) -> Plan:
-        frame = ode.frame(self.form, times)
-        return self._assemble(ode, times, *Builder(self, frame, times).build())
+        """Return the plan for these nodes."""
+        query_times, coefficients = _Planner(self, ode.frame(self.form, times), times).all_calls()
+        return self.build_plan(ode, times, query_times, coefficients)
 
 
-class Builder:
-    """Lays out a multistep method on one grid.
+class _Planner:
+    """Works out the coefficients of a multistep method on one grid.
 
-    The corrector is folded into the next predictor's row: the corrected state is the predicted
-    one plus (corrector - predictor) weights, so a step is one sum, with no inverse of G.
+    Step n leads from node n to node n + 1. The model is called once at each node but the last, and
+    `_after_call_at` gives the sum that follows. Only `start="full"` makes further calls.
     """
 
     def __init__(self, method: Multistep, frame: Frame, times: Sequence[float]) -> None:
-        self.method, self.frame, self.times = method, frame, times
-        self.steps = len(times) - 1
-        self.repeats = frame.autonomous and is_uniform(times)
-        self.u = times if frame.autonomous else [frame.coordinate(t) for t in times]
-        # A first output in another form cannot be mixed with the rest.
-        self.oldest = 0 if frame.form_at(times[0]) == frame.form else 1
-        full = method.start == "full" and math.isfinite(self.u[0])
-        self.opening = min(method.history, self.steps) - 1 if full else 0
-        self.extra_calls = self.opening * (self.opening - 1) // 2
-        self._integrals: dict[int, Integrals] = {}
-        self._weights: dict[tuple[object, ...], Sequence[Weight]] = {}
+        self._method = method
+        self._frame = frame
+        self._times = times
+        self._steps = len(times) - 1
+        self._u = times if frame.autonomous else [frame.coordinate(t) for t in times]
+        self._has_equal_steps = frame.autonomous and is_uniform(times)
 
-    def build(self) -> tuple[list[float], list[Row]]:
-        queries, rows = self._open() if self.opening else ([], [])
-        first = len(rows) - self.extra_calls
-        steady = range(self.opening + self.method.history + 1, self.steps - self.method.history)
-        if self.repeats and steady:
-            rows += map(self._row, range(first, steady.start))
-            rows += [self._row(steady.start)] * len(steady)
-            rows += map(self._row, range(steady.stop, self.steps))
-        else:
-            rows += map(self._row, range(first, self.steps))
-        return [*queries, *self.times[first:-1]], rows
+        # At a singular end the first output has another form, so no polynomial passes through it.
+        self._oldest_usable_node = 0 if frame.form_at(times[0]) == frame.form else 1
 
-    def _row(self, node: int) -> Row:
-        """After the call at a node: correct the step that led here, and predict the next."""
-        state: Sum = {state_of(self._call(node)): 1.0}
-        if not self.method.corrector:
-            return self._emit(node, state, [], reaches_next=True)
-        if node > self.oldest:
-            past = self._past(node - 1)
-            known = range(node, past.stop, -1)
-            corrected = self._weigh(self.method.corrector, node - 1, known)
-            predicted = self._weigh(self.method.predictor, node - 1, past)
-            changes = corrected[0], *map(sub, corrected[1:], predicted)
-            state.update(zip(map(self._position, known), changes, strict=True))
-        return self._emit(node, state, [state] if node else [], node == self.steps - 1)
+        self._start_steps = 0
+        if method.start == "full" and math.isfinite(self._u[0]):
+            self._start_steps = min(method.history, self._steps) - 1
+        self._extra_calls = self._start_steps * (self._start_steps - 1) // 2
 
-    def _emit(self, node: int, state: Sum, reached: list[Sum], reaches_next: bool) -> Row:
-        past = self._past(node)
-        rule = (node == self.steps - 1 and self.method.final) or self.method.predictor
-        weights = self._weigh(rule, node, past)
-        predicted = self._advance(state, node, map(self._position, past), weights)
-        call = self._call(node)
-        nodes = [by_lag(each, call) for each in reached] + [None] * reaches_next
-        return Row(self.frame.form_at(self.times[node]), by_lag(predicted, call), tuple(nodes))
+        self._known_integrals: dict[int, Integrals] = {}
+        self._known_weights: dict[tuple[int, ...], Sequence[Weight]] = {}
 
-    def _open(self) -> tuple[list[float], list[Row]]:
-        """start="full": sweep the first nodes again and again, one node and one order further."""
-        queries, positions = [self.times[0]], [output_of(0)]
-        rows: list[Row] = []
+    def all_calls(self) -> tuple[list[float], list[Coefficients]]:
+        """Return the time of each model call, and the coefficients that follow it."""
+        query_times: list[float] = []
+        coefficients: list[Coefficients] = []
+        first_node = 0
+        if self._start_steps:
+            query_times, coefficients = self._full_start()
+            first_node = self._start_steps + 1
 
-        def sweep(reach: int) -> list[Sum]:
-            states: list[Sum] = [{state_of(0): 1.0}]
-            known = range(len(positions))
-            for step in range(reach):
-                weights = self._weigh(exact_weights, step, known)
-                states.append(self._advance(states[-1], step, positions, weights))
-            return states[1:]
+        # Away from both ends, equal steps share one set of coefficients.
+        history = self._method.history
+        interior = range(self._start_steps + history + 1, self._steps - history)
+        for node in range(first_node, self._steps):
+            if self._has_equal_steps and interior.start < node < interior.stop:
+                coefficients.append(coefficients[-1])
+            else:
+                coefficients.append(self._after_call_at(node))
+        query_times += self._times[first_node:-1]
+        return query_times, coefficients
 
-        for reach in range(1, self.opening + 1):
-            states, positions = sweep(reach), [output_of(0)]
-            for node, state in enumerate(states, 1):
-                rows.append(Row(self.frame.form, by_lag(state, len(rows)), ()))
-                queries.append(self.times[node])
-                positions.append(output_of(len(rows)))
-        states = sweep(self.opening)
-        reaches_next = not self.method.corrector or self.opening == self.steps - 1
-        return queries, [*rows, self._emit(self.opening, states[-1], states, reaches_next)]
+    def _after_call_at(self, node: int) -> Coefficients:
+        """Return the sum that corrects the step to this node, and predicts the step from it."""
+        state: WeightedSum = {state_position(self._call_at(node)): 1.0}
+        node_states = []
+        if self._method.corrector:
+            if node > self._oldest_usable_node:
+                state.update(self._correction(self._method.corrector, node))
+            if node > 0:
+                node_states.append(state)
+        return self._predict_from(node, state, node_states)
 
-    def _call(self, node: int) -> int:
-        """The call that is made at a node."""
-        return node + self.extra_calls if node else 0
+    def _correction(self, corrector: WeightFunction, node: int) -> WeightedSum:
+        """Return the corrected state at a node, less the predicted state that the model was given.
 
-    def _position(self, node: int) -> int:
-        return output_of(self._call(node))
+        Both are G x plus a sum of outputs, with the same G x. So their difference is a sum of the
+        outputs alone, with the corrector's weights less the predictor's. That is why the state of
+        the step before need not be kept.
+        """
+        step = node - 1
+        past_nodes = self._predictor_nodes(step)
+        all_nodes = range(node, past_nodes.stop, -1)
+        newest_weight, *past_weights = self._weights(corrector, step, all_nodes)
+        predictor_weights = self._weights(self._method.predictor, step, past_nodes)
 
-    def _past(self, step: int) -> range:
-        """The nodes whose outputs predict a step, newest first."""
-        count = min(self.method.history, step + 1 - self.oldest)
-        if self.method.lower_order_final:
-            count = min(count, self.steps - step)
-        if math.isinf(self.u[step + 1] - self.u[step]):
-            count = 1
-        return range(step, step - count, -1)
+        correction = {self._output_at(node): newest_weight}
+        for past, new, old in zip(past_nodes, past_weights, predictor_weights, strict=True):
+            correction[self._output_at(past)] = new - old
+        return correction
 
-    def _step_integrals(self, step: int) -> Integrals:
-        step = 0 if self.repeats else step
-        if step not in self._integrals:
-            s, t = self.times[step], self.times[step + 1]
-            self._integrals[step] = self.frame.integrals(s, t, self.method.history + 1)
-        return self._integrals[step]
+    def _predict_from(
+        self, node: int, state: WeightedSum, node_states: Sequence[WeightedSum]
+    ) -> Coefficients:
+        """Return the coefficients that predict the next node from the state at this one.
 
-    def _advance(
-        self, state: Sum, step: int, positions: Iterable[int], weights: Sequence[Weight]
-    ) -> Sum:
-        G = self._step_integrals(step)[0]
-        # Sharing G where the weight is 1 spares an array for every step.
-        result = {at: G if type(w) is float and w == 1 else G * w for at, w in state.items()}
+        `node_states` are the final states of the nodes that this node's model call completes.
+        """
+        method = self._method
+        is_last_step = node == self._steps - 1
+        predictor = method.final if is_last_step and method.final else method.predictor
+        past_nodes = self._predictor_nodes(node)
+        weights = self._weights(predictor, node, past_nodes)
+        positions = [self._output_at(past) for past in past_nodes]
+        predicted = self._take_step(node, state, positions, weights)
+
+        call = self._call_at(node)
+        completed: list[Terms | None] = [by_lag(each, call) for each in node_states]
+        if is_last_step or not method.corrector:
+            completed.append(None)  # nothing corrects this prediction, so it is final
+        form = self._frame.form_at(self._times[node])
+        return Coefficients(form, by_lag(predicted, call), tuple(completed))
+
+    def _take_step(
+        self, step: int, state: WeightedSum, positions: Sequence[int], weights: Sequence[Weight]
+    ) -> WeightedSum:
+        """Return G times the state, plus the weighted outputs at these positions."""
+        G, _ = self._integrals(step)
+        result = {}
+        for position, weight in state.items():
+            # G may be a large array, so it is shared where the product would only copy it.
+            is_one = type(weight) is float and weight == 1
+            result[position] = G if is_one else G * weight
         for position, weight in zip(positions, weights, strict=True):
             result[position] = result[position] + weight if position in result else weight
         return result
 
-    def _weigh(self, rule: Weights, step: int, nodes: range) -> Sequence[Weight]:
-        """`nodes` are those whose outputs the rule weighs."""
-        key = id(rule), 0 if self.repeats else step, nodes.start - step, nodes.stop - step
-        if key in self._weights:
-            return self._weights[key]
-        u, start, end = self.u, self.u[step], self.times[step + 1]
-        h, moments = u[step + 1] - start, self._step_integrals(step)[1]
-        if math.isinf(h):  # DDIM, or as a corrector the trapezoid rule in exp(u)
+    def _predictor_nodes(self, step: int) -> range:
+        """Return the nodes whose outputs predict a step, newest first."""
+        count = min(self._method.history, step + 1 - self._oldest_usable_node)
+        if self._method.lower_order_final:
+            count = min(count, self._steps - step)
+        if math.isinf(self._u[step + 1] - self._u[step]):
+            count = 1  # over an infinite step in the log-SNR, only a constant has a limit
+        return range(step, step - count, -1)
+
+    def _weights(self, function: WeightFunction, step: int, nodes: range) -> Sequence[Weight]:
+        """Return the weights that a function gives to the outputs at these nodes, in this step."""
+        representative = 0 if self._has_equal_steps else step
+        key = (id(function), representative, nodes.start - step, nodes.stop - step)
+        if key in self._known_weights:
+            return self._known_weights[key]
+
+        u = self._u
+        h = u[step + 1] - u[step]
+        _, moments = self._integrals(step)
+        if math.isinf(h):
+            # As a predictor this is DDIM, and as a corrector the trapezoid rule in exp(u).
             return [moments[0] / len(nodes)] * len(nodes)
-        window = Window(
-            # An output at an infinite end is merely very far, which gives its limit.
-            tuple([max((u[node] - start) / h, -1e20) for node in nodes]),
-            h,
-            moments,
-            lambda j: self.frame.kernel(end, end if j is None else self.times[nodes[j]]),
-            self.frame.in_log_snr,
-        )
-        weights = [float(w) if isinstance(w, (int, float)) else w for w in rule(window)]
+
+        def kernel(j: int | None) -> Weight:
+            end = self._times[step + 1]
+            return self._frame.kernel(end, end if j is None else self._times[nodes[j]])
+
+        fractions = tuple([max((u[node] - u[step]) / h, _FAR_PAST) for node in nodes])
+        window = Window(fractions, h, moments, kernel, self._frame.in_log_snr)
+        weights = [float(w) if isinstance(w, (int, float)) else w for w in function(window)]
         if len(weights) != len(nodes):
             raise ValueError(
-                f"{rule} gave {len(weights)} weights for {len(nodes)} outputs; give one for "
+                f"{function} gave {len(weights)} weights for {len(nodes)} outputs; give one for "
                 "each of window.nodes, which are fewer during the first steps"
             )
-        self._weights[key] = weights
+        self._known_weights[key] = weights
         return weights
+
+    def _integrals(self, step: int) -> Integrals:
+        """Return a step's G and its moments."""
+        if self._has_equal_steps:
+            step = 0
+        if step not in self._known_integrals:
+            start, end = self._times[step : step + 2]
+            count = self._method.history + 1
+            self._known_integrals[step] = self._frame.integrals(start, end, count)
+        return self._known_integrals[step]
+
+    def _full_start(self) -> tuple[list[float], list[Coefficients]]:
+        """Return the query times and coefficients of the first steps, for `start="full"`.
+
+        Round k integrates from node 0 to the nodes 1 to k, along the polynomial through the outputs
+        of the round before. It then calls the model at each of them. Each round gains one node and
+        one order, and the outputs of the last round fill the history.
+        """
+        query_times = [self._times[0]]
+        coefficients: list[Coefficients] = []
+        positions = [output_position(0)]
+        for last_node in range(1, self._start_steps + 1):
+            states = self._integrate_polynomial(positions, last_node)
+            positions = [output_position(0)]
+            for node, state in enumerate(states, 1):
+                call = len(coefficients)
+                coefficients.append(Coefficients(self._frame.form, by_lag(state, call), ()))
+                query_times.append(self._times[node])
+                positions.append(output_position(call + 1))
+
+        states = self._integrate_polynomial(positions, self._start_steps)
+        coefficients.append(self._predict_from(self._start_steps, states[-1], states))
+        return query_times, coefficients
+
+    def _integrate_polynomial(self, positions: Sequence[int], steps: int) -> list[WeightedSum]:
+        """Return the state after each of the first steps, given the outputs at the first nodes."""
+        state: WeightedSum = {state_position(0): 1.0}
+        states = []
+        for step in range(steps):
+            weights = self._weights(exact_weights, step, range(len(positions)))
+            state = self._take_step(step, state, positions, weights)
+            states.append(state)
+        return states
+
+    def _call_at(self, node: int) -> int:
+        """Return the index of the last model call that is made at a node."""
+        return node + self._extra_calls if node else 0
+
+    def _output_at(self, node: int) -> int:
+        """Return the position in the history of the output at a node."""
+        return output_position(self._call_at(node))

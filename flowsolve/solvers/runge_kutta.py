@@ -1,29 +1,55 @@
-"""One-step methods with stages."""
+"""Explicit Runge-Kutta methods, classical and exponential."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 from flowsolve.arrays.operators import Weight
 from flowsolve.checks import finite_numbers, whole_number
 from flowsolve.equations.base import ODE
 from flowsolve.equations.frames import Form, is_uniform
+from flowsolve.plans.cache import pure
+from flowsolve.plans.coefficients import Coefficients, by_lag, output_position, state_position
 from flowsolve.plans.plan import Plan, PlannedSolver
 from flowsolve.plans.solver import Eta, Solver
-from flowsolve.plans.tape import Row, by_lag, output_of, state_of
 from flowsolve.solvers.unipc import DDIM
 
-Stages = Sequence[tuple[Weight, Sequence[Weight]]]
-"""For each later stage, then for the step's end: the weights of the node's state and outputs."""
+
+class _Stage(NamedTuple):
+    """The state at a stage or at the step's end: a sum of the step's first state and outputs."""
+
+    state_weight: Weight
+    output_weights: Sequence[Weight]
 
 
+@pure
 @dataclass(frozen=True, init=False)
 class RungeKutta(PlannedSolver):
-    """An explicit method from its Butcher tableau, applied to the whole velocity.
+    """An explicit Runge-Kutta method, from its Butcher tableau. It integrates the whole velocity f.
 
-        k_i = f(x + h sum_j a_ij k_j, t + c_i h),    x <- x + h sum_i b_i k_i
+    A step of length h from (x, t) is
 
-    `a` holds the rows below the diagonal, [[a21], [a31, a32], ...], or the square matrix.
+        k_i = f(x + h sum_j a_ij k_j, t + c_i h)
+        x <- x + h sum_i b_i k_i
+
+    See Hairer, Norsett and Wanner, "Solving Ordinary Differential Equations I: Nonstiff Problems".
+
+    Args:
+        a: The rows below the diagonal, [[a21], [a31, a32], ...], or the whole square matrix.
+        b: The weight of each stage in the result.
+        c: The time of each stage, as a fraction of the step.
+        order: The method's convergence order. `save_at` interpolates to this order.
+
+    Raises:
+        ValueError: If the sizes of a, b and c do not match, or the method is not explicit.
+
+    Example:
+        >>> import flowsolve as fs
+        >>> ralston = fs.RungeKutta(a=[[2 / 3]], b=[1 / 4, 3 / 4], c=[0, 2 / 3], order=2)
+        >>> solution = fs.solve(lambda x, t: x, 1.0, solver=ralston, steps=10)
+        >>> round(solution.x, 3), solution.calls
+        (2.714, 20)
     """
 
     a: tuple[tuple[float, ...], ...]
@@ -35,8 +61,11 @@ class RungeKutta(PlannedSolver):
         self, a: Sequence[Sequence[float]], b: Sequence[float], c: Sequence[float], order: int
     ) -> None:
         rows = [finite_numbers("each row of a", row) for row in a]
-        b, c = finite_numbers("b", b), finite_numbers("c", c)
-        rows = [(), *rows] if len(rows) == len(b) - 1 else rows
+        b = finite_numbers("b", b)
+        c = finite_numbers("c", c)
+        if len(rows) == len(b) - 1:
+            rows.insert(0, ())  # the first stage depends on no other
+
         if not len(rows) == len(b) == len(c) or any(len(row) < i for i, row in enumerate(rows)):
             raise ValueError(
                 f"b has {len(b)} stages, so c needs {len(b)} entries and a needs "
@@ -46,72 +75,107 @@ class RungeKutta(PlannedSolver):
             raise ValueError(
                 "the method must be explicit: a must be zero on and above its diagonal"
             )
-        below = tuple(row[:i] for i, row in enumerate(rows))[1:]
-        self.__dict__.update(a=below, b=b, c=c, convergence_order=whole_number("order", order))
+
+        below_diagonal = tuple(rows[i][:i] for i in range(1, len(rows)))
+        object.__setattr__(self, "a", below_diagonal)
+        object.__setattr__(self, "b", b)
+        object.__setattr__(self, "c", c)
+        object.__setattr__(self, "convergence_order", whole_number("order", order))
 
     def with_noise(self, eta: Eta) -> Solver:
-        """Euler ancestral is DDIM's noisy step."""
-        return DDIM.with_noise(eta) if (self.b, self.c) == ((1,), (0,)) else super().with_noise(eta)
+        """Return Euler ancestral, which is DDIM's noisy step. No other tableau takes noise."""
+        is_euler = self.b == (1,) and self.c == (0,)
+        return DDIM.with_noise(eta) if is_euler else super().with_noise(eta)
 
     def plan(self, ode: ODE, times: Sequence[float]) -> Plan:
-        def stages(s: float, t: float) -> Stages:
-            return [(1.0, [(t - s) * weight for weight in row]) for row in (*self.a, self.b)]
+        """Return the plan for these nodes."""
 
-        queries = [t if c == 1 else s + c * (t - s) for s, t in pairwise(times) for c in self.c]
-        return self._assemble(ode, times, queries, _rows(times, stages, "velocity", True))
+        def stages(s: float, t: float) -> list[_Stage]:
+            h = t - s
+            return [_Stage(1.0, [h * weight for weight in row]) for row in (*self.a, self.b)]
+
+        # s + (t - s) may round to another number than t.
+        query_times = [t if c == 1 else s + c * (t - s) for s, t in pairwise(times) for c in self.c]
+        coefficients = _stage_coefficients(times, stages, "velocity", is_autonomous=True)
+        return self.build_plan(ode, times, query_times, coefficients)
 
 
+@pure
 @dataclass(frozen=True)
 class ETDRK4(PlannedSolver):
-    """Fourth-order exponential time differencing, with Krogstad's stages.
+    """Fourth-order exponential time differencing for x' = A x + N.
 
-    With E_k and M_k the integrals of G against s^k over the half and the whole step:
+    Let G be the Green's function over the step, and M_k the integral of its kernel times s^k, where
+    s runs from 0 to 1 over the step. Let G_half and E_k be the same for the step's first half. With
+    N_i the model's output at x_i, the stages are
 
-        x2 = G(half) x + E0 N1
-        x3 = G(half) x + E0 N1 + 2 E1 (N2 - N1)
-        x4 = G x + M0 N1 + 2 M1 (N3 - N1)
+        x_1 = x                                          at the start
+        x_2 = G_half x + E_0 N_1                         at the middle
+        x_3 = G_half x + E_0 N_1 + 2 E_1 (N_2 - N_1)     at the middle
+        x_4 = G x + M_0 N_1 + 2 M_1 (N_3 - N_1)          at the end
 
-    and the step integrates the parabola through N1, (N2 + N3) / 2 and N4.
+    and the step integrates the parabola through N_1, (N_2 + N_3) / 2 and N_4.
+
+    The stages are from Krogstad (2005), "Generalized integrating factor methods for stiff PDEs",
+    Journal of Computational Physics 203.
     """
 
     convergence_order = 4
 
     def plan(self, ode: ODE, times: Sequence[float]) -> Plan:
+        """Return the plan for these nodes."""
         frame = ode.frame("straight", times)
         middles = {s: frame.midpoint(s, t) for s, t in pairwise(times)}
 
-        def stages(s: float, t: float) -> Stages:
-            half, (e0, e1) = frame.integrals(s, middles[s], 2)
-            G, (m0, m1, m2) = frame.integrals(s, t, 3)
-            middle = 2 * (m1 - m2)
+        def stages(s: float, t: float) -> list[_Stage]:
+            G_half, (E0, E1) = frame.integrals(s, middles[s], 2)
+            G, (M0, M1, M2) = frame.integrals(s, t, 3)
+            middle = 2 * (M1 - M2)
             return [
-                (half, [e0]),
-                (half, [e0 - 2 * e1, 2 * e1]),
-                (G, [m0 - 2 * m1, 0.0, 2 * m1]),
-                (G, [m0 - 3 * m1 + 2 * m2, middle, middle, 2 * m2 - m1]),
+                _Stage(G_half, [E0]),
+                _Stage(G_half, [E0 - 2 * E1, 2 * E1]),
+                _Stage(G, [M0 - 2 * M1, 0.0, 2 * M1]),
+                _Stage(G, [M0 - 3 * M1 + 2 * M2, middle, middle, 2 * M2 - M1]),
             ]
 
-        queries = [at for s, t in pairwise(times) for at in (s, middles[s], middles[s], t)]
-        return self._assemble(
-            ode, times, queries, _rows(times, stages, frame.form, frame.autonomous)
-        )
+        query_times = [at for s, t in pairwise(times) for at in (s, middles[s], middles[s], t)]
+        coefficients = _stage_coefficients(times, stages, frame.form, frame.autonomous)
+        return self.build_plan(ode, times, query_times, coefficients)
 
 
-def _rows(
-    times: Sequence[float], stages: Callable[[float, float], Stages], form: Form, autonomous: bool
-) -> list[Row]:
-    def step(s: float, t: float) -> list[Row]:
-        rows, table = [], stages(s, t)
-        for i, (G, weights) in enumerate(table):
-            used = {
-                output_of(j): w for j, w in enumerate(weights) if type(w) is not float or w != 0
-            }
-            reached = (None,) if i == len(table) - 1 else ()
-            rows.append(Row(form, by_lag({state_of(0): G, **used}, i), reached))
-        return rows
+def _stage_coefficients(
+    times: Sequence[float],
+    stages: Callable[[float, float], Sequence[_Stage]],
+    form: Form,
+    is_autonomous: bool,
+) -> list[Coefficients]:
+    """Return the coefficients for every model call of a Runge-Kutta method.
 
-    if autonomous and is_uniform(times):
-        return step(times[0], times[0] + (times[-1] - times[0]) / (len(times) - 1)) * (
-            len(times) - 1
-        )
-    return [row for s, t in pairwise(times) for row in step(s, t)]
+    Args:
+        times: The nodes.
+        stages: For a step from s to t, returns each stage after the first, and then the end.
+        form: The parameterisation of the outputs.
+        is_autonomous: Whether steps of equal length have equal weights.
+    """
+
+    def one_step(s: float, t: float) -> list[Coefficients]:
+        all_stages = stages(s, t)
+        coefficients = []
+        for call, stage in enumerate(all_stages):
+            # Positions count from the start of this step. Lags do not depend on where that is.
+            weights = {state_position(0): stage.state_weight}
+            for earlier_call, weight in enumerate(stage.output_weights):
+                is_zero = type(weight) is float and weight == 0
+                if not is_zero:
+                    weights[output_position(earlier_call)] = weight
+
+            ends_step = call == len(all_stages) - 1
+            node_states = (None,) if ends_step else ()
+            coefficients.append(Coefficients(form, by_lag(weights, call), node_states))
+        return coefficients
+
+    if is_autonomous and is_uniform(times):
+        steps = len(times) - 1
+        h = (times[-1] - times[0]) / steps
+        return one_step(times[0], times[0] + h) * steps
+    return [each for s, t in pairwise(times) for each in one_step(s, t)]

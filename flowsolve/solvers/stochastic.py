@@ -1,15 +1,21 @@
-"""Noise in the steps: a flow's reverse-time SDE, and all that lies between it and the ODE.
+"""Noise in the steps of a multistep method, from a flow's ODE to its reverse-time SDE.
 
-A step of h in log-SNR keeps the share rho of the state's noise, and draws the rest anew:
+A step from s to t, of length h in the log-SNR, keeps the fraction rho of the state's noise, and
+replaces the rest by a standard normal draw z:
 
     x <- rho (sigma_t / sigma_s) x + alpha_t (1 - rho exp(-h)) data + sigma_t sqrt(1 - rho^2) z
+    rho^2 = 1 - eta^2 (1 - exp(-2 h))
 
-With rho^2 = 1 - eta^2 (1 - exp(-2 h)) and the newest predicted data, that is DDIM. A multistep
-method scales its weights to the same sum. The SDE's own kernel would lean further on the
-extrapolated end of the step, which gains no order and is unstable under much noise.
+With the newest predicted data, this is the stochastic step of Song et al. (2020), "Denoising
+Diffusion Implicit Models", arXiv:2010.02502. A multistep method has several predictions in place
+of one, and their weights are scaled to add up to the same total.
+
+The SDE's exact kernel is not used. It would put more weight on the end of the step, where the data
+is extrapolated furthest. That gains no order, and is unstable under much noise.
 """
 
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -20,14 +26,16 @@ from flowsolve.equations.flow import FlowODE
 from flowsolve.equations.frames import DATA, Frame, LogSNRFrame
 from flowsolve.equations.propagators import Integrals
 from flowsolve.equations.schedules import Schedule
+from flowsolve.plans.cache import pure
 from flowsolve.plans.grids import Grid
 from flowsolve.plans.plan import Plan, PlannedSolver
 from flowsolve.plans.solver import Eta
 
 
+@pure
 @dataclass(frozen=True)
 class Stochastic(PlannedSolver):
-    """`method`, which interpolates the predicted data, with noise in its steps."""
+    """A method that interpolates the predicted data at one call a step, with noise in its steps."""
 
     method: PlannedSolver
     eta: Eta
@@ -38,63 +46,76 @@ class Stochastic(PlannedSolver):
         return self.method.default_grid(ode)
 
     def plan(self, ode: ODE, times: Sequence[float]) -> Plan:
-        kept = kept_shares(ode, times, self.eta)
-        frame = _ForgetfulFrame(ode.schedule, times, kept)
-        plan = self.method.plan(_InFrame(ode, frame), times)
-        rows = [
-            replace(row, noise=fresh_noise(ode.schedule, t, rho))
-            for row, t, rho in zip(plan.rows, times[1:], kept, strict=True)
+        """Plan the method for the mean of each step, and then add the noise."""
+        rhos = kept_noise_fractions(ode, times, self.eta)
+        plan = self.method.plan(_MeanODE(ode, times, rhos), times)
+        coefficients = [
+            replace(each, noise=fresh_noise_std(ode.schedule, t, rho))
+            for each, t, rho in zip(plan.coefficients, times[1:], rhos, strict=True)
         ]
-        return replace(plan, rows=tuple(rows), convergence_order=self.convergence_order)
+        return self.build_plan(ode, times, plan.query_times, coefficients)
 
 
-def kept_shares(ode: ODE, times: Sequence[float], eta: Eta) -> list[float]:
-    """Each step's rho. A function eta is read at the middle of the step."""
+def kept_noise_fractions(ode: ODE, times: Sequence[float], eta: Eta) -> list[float]:
+    """Return each step's rho. If eta is a function, it is read at the middle of the step."""
     if ode.kind == "linear" or not 0 <= times[0] < times[-1] <= 1:
         raise ValueError(
             "eta= needs a flow that is solved from noise towards data, inside [0, 1]; leave it out"
         )
-    shares = []
+
+    rhos = []
     for s, t in pairwise(times):
-        strength = _checked(eta((s + t) / 2) if callable(eta) else eta)
-        renewed = -math.expm1(2 * (ode.schedule.log_snr(s) - ode.schedule.log_snr(t)))
-        shares.append(math.sqrt(max(0.0, 1 - strength**2 * renewed)))
-    return shares
+        step_eta = _checked_eta(eta((s + t) / 2) if callable(eta) else eta)
+        h = ode.schedule.log_snr(t) - ode.schedule.log_snr(s)
+        replaced_variance = step_eta**2 * -math.expm1(-2 * h)
+        rhos.append(math.sqrt(max(0.0, 1 - replaced_variance)))
+    return rhos
 
 
-def fresh_noise(schedule: Schedule, t: float, rho: float) -> float:
-    return schedule.scales(t)[1] * math.sqrt(1 - rho**2)
+def fresh_noise_std(schedule: Schedule, t: float, rho: float) -> float:
+    """Return the standard deviation of the noise that is drawn in a step to the time t."""
+    _, sigma = schedule.scales(t)
+    return sigma * math.sqrt(1 - rho**2)
 
 
-def _checked(eta: object) -> float:
+def _checked_eta(eta: object) -> float:
     if not isinstance(eta, Real) or not float(eta) >= 0:
         raise ValueError(f"eta must be a number from 0 up, or a function of t that is, not {eta!r}")
     return float(eta)
 
 
-class _ForgetfulFrame(LogSNRFrame):
-    """The data form, in which each step's G is smaller by its rho, and its kernel larger."""
+class _MeanODE(FlowODE):
+    """A flow for which a multistep method plans the means of the noisy steps on one grid."""
 
-    def __init__(self, schedule: Schedule, times: Sequence[float], kept: Sequence[float]) -> None:
+    def __init__(self, ode: ODE, times: Sequence[float], rhos: Sequence[float]) -> None:
+        super().__init__(ode.model, ode.schedule)
+        self._times = times
+        self._rhos = rhos
+
+    def frame(self, form: str, times: Sequence[float]) -> Frame:
+        return _MeanFrame(self.schedule, self._times, self._rhos)
+
+
+class _MeanFrame(LogSNRFrame):
+    """The data form, with each step's G multiplied by rho and its kernel raised to match."""
+
+    def __init__(self, schedule: Schedule, times: Sequence[float], rhos: Sequence[float]) -> None:
         super().__init__(schedule, DATA)
-        self._factors: dict[float, tuple[float, float]] = {}
-        """Of G and of the kernel, by the step's end."""
-        for (s, t), rho in zip(pairwise(times), kept, strict=True):
-            decay = math.exp(self.coordinate(s) - self.coordinate(t))
-            self._factors[t] = rho, (1 - rho * decay) / (1 - decay)
+        self._times = times
+        self._rhos = rhos
 
     def integrals(self, s: float, t: float, count: int) -> Integrals:
-        (G, moments), (rho, gain) = super().integrals(s, t, count), self._factors[t]
+        G, moments = super().integrals(s, t, count)
+        rho, gain = self._factors(t)
         return rho * G, [gain * moment for moment in moments]
 
     def kernel(self, t: float, s: float) -> float:
-        return self._factors[t][1] * super().kernel(t, s)
+        _, gain = self._factors(t)
+        return gain * super().kernel(t, s)
 
-
-class _InFrame(FlowODE):
-    def __init__(self, ode: ODE, frame: Frame) -> None:
-        super().__init__(ode.model, ode.schedule)
-        self._frame = frame
-
-    def frame(self, form: str, times: Sequence[float]) -> Frame:
-        return self._frame
+    def _factors(self, t: float) -> tuple[float, float]:
+        """Return the factors of G and of the kernel, for the step that ends at the node t."""
+        step = bisect_left(self._times, t) - 1
+        rho = self._rhos[step]
+        decay = math.exp(self.coordinate(self._times[step]) - self.coordinate(t))
+        return rho, (1 - rho * decay) / (1 - decay)

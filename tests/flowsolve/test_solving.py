@@ -78,7 +78,7 @@ def test_the_model_is_told_the_users_nodes(solver):
         ({"steps": 2, "solver": fs.UniPC}, TypeError, "a solver must be"),
     ],
 )
-def test_bad_arguments_are_refused_before_any_call(arguments, error, message):
+def test_bad_arguments_raise_before_any_call(arguments, error, message):
     with pytest.raises(error, match=message):
         fs.solve(fs.FlowODE(never, prediction="noise"), 1.0, **arguments)
 
@@ -181,7 +181,7 @@ def test_save_at_between_nodes_changes_nothing_else(name, solver, steps, error, 
     np.testing.assert_allclose(saved.trajectory, truth, rtol=error)
 
 
-def test_a_carried_plan_is_used_and_other_step_counts_are_refused():
+def test_a_carried_plan_is_used_and_other_step_counts_raise():
     student = Spy(growth)
     student.flowsolve_record = np.frombuffer(b'{"sample_steps": 4}', np.uint8)
     assert fs.solve(student, 1.0).x == fs.solve(fs.FlowODE(student), 1.0, steps=4).x == 2.44140625

@@ -1,11 +1,16 @@
-"""An Adams predictor-corrector that trusts each divided difference only so far.
+"""An Adams predictor-corrector with a damping factor on each divided difference.
 
-In Newton's form, a step of y' = N(u), with s from 0 to 1 over its length h, is
+Take y' = N(u), and let s run from 0 to 1 over a step of length h. In Newton's form, the step is
 
-    y <- y + h (N(s_0) + sum_k trust_k N[s_0, ..., s_k] ∫ (s - s_0) ... (s - s_(k-1)) ds)
+    y <- y + h (N(s_0) + sum_k damping_k N[s_0, ..., s_k] I_k)
+    I_k = integral from 0 to 1 of (s - s_0) ... (s - s_(k-1)) ds
 
-The predictor's nodes are 0 and those before it, and the corrector's begin with 1. With every trust
-at 1 they are Adams-Bashforth and Adams-Moulton. All steps of a grid are weighed at once.
+where N[s_0, ..., s_k] is the k-th divided difference. The predictor's nodes s_0, s_1, ... are the
+step's start and the nodes before it. The corrector's begin with the step's end. With every damping
+factor at 1, these are the methods of Adams-Bashforth and Adams-Moulton; see Hairer, Norsett and
+Wanner, "Solving Ordinary Differential Equations I: Nonstiff Problems". A factor of 0 drops a term.
+
+NumPy computes the weights of many steps at once, which keeps a first solve quick.
 """
 
 import math
@@ -19,101 +24,162 @@ import numpy as np
 from flowsolve.arrays.aliases import Array
 from flowsolve.arrays.backends import Terms
 from flowsolve.equations.frames import Form
-from flowsolve.plans.tape import STATE, Row, output_lags
+from flowsolve.plans.coefficients import STATE_LAG, Coefficients, output_lags
 
-# Gauss-Legendre on [0, 1], which is exact up to degree 9.
-_GAUSS_POINTS = np.array([0.04691007703066800, 0.23076534494715845, 0.5])
-_GAUSS_POINTS = np.concatenate([_GAUSS_POINTS, 1 - _GAUSS_POINTS[1::-1]])
-_GAUSS_WEIGHTS = np.array([0.11846344252809454, 0.23931433524968324, 64 / 225])[[0, 1, 2, 1, 0]]
-_LARGEST_GAIN = 4
-"""Over a difference's gain on equal steps, which for the k-th is less than 2^k."""
-_JUMP = 1.5
-"""No built-in grid is this rough."""
+# The five-point Gauss-Legendre rule on [0, 1], which is exact up to degree 9.
+_GAUSS_POINTS = np.array(
+    [0.046910077030668, 0.23076534494715845, 0.5, 1 - 0.23076534494715845, 1 - 0.046910077030668]
+)
+_GAUSS_WEIGHTS = np.array(
+    [0.11846344252809454, 0.23931433524968324, 64 / 225, 0.23931433524968324, 0.11846344252809454]
+)
+
+_MAX_RELATIVE_GAIN = 4
+"""A term may magnify errors in the outputs by this many times as much as on equal steps."""
+_ROUGH_STEP_RATIO = 1.5
+"""The jump in step length from which a grid counts as rough. No built-in grid reaches it."""
+
+_PREDICTOR = 0
+_CORRECTOR = 1
 
 
-class Trust(NamedTuple):
-    """Arrays of the shape (steps, differences). The corrector has at most one difference more."""
+class Damping(NamedTuple):
+    """The damping factors of every step.
+
+    Attributes:
+        predictor: The factor of each divided difference, of shape (steps, differences).
+        corrector: The same for the corrector, which has at most one difference more.
+        correction: The factor with which each step takes over the correction of the step before.
+            It is a number, or has the shape (steps, 1).
+    """
 
     predictor: Array
     corrector: Array
-    carried: Array | float = 1.0
-    """Of the shape (steps, 1): the share of the last step's correction that outlasts this one."""
+    correction: Array | float = 1.0
 
 
-def adams_rows(u: Array, scales: Array, form: Form, trust: Trust) -> list[Row]:
-    """The rows for y = x / scale on the nodes u.
+def adams_coefficients(u: Array, scales: Array, form: Form, damping: Damping) -> list[Coefficients]:
+    """Return the coefficients that integrate y = x / scale over the nodes u.
 
-    A step's correction is folded into the next row: the corrected state is the predicted one plus
-    (corrector - predictor) weights.
+    The model call at a node gives the output with which the step to that node is corrected. The
+    corrected state is the predicted one, plus the outputs times the corrector's weights less the
+    predictor's. That correction and the next prediction are folded into one sum.
+
+    Args:
+        u: The coordinate of each node.
+        scales: The scale at each node.
+        form: The parameterisation in which the outputs are dy/du.
+        damping: The damping factors.
     """
-    h, index = (u[1:] - u[:-1])[:, None], np.arange(1, len(u))[:, None]
-    index = index - np.arange(trust.predictor.shape[1] + 3)
+    predictor, corrector = _step_weights(u, damping)
+
+    # A step's correction is applied after the next call, when each output is one place older.
+    corrections = np.zeros(corrector.shape)
+    corrections[1:] = corrector[:-1]
+    corrections[1:, 1:] -= predictor[:-1, :-1]
+    increments = damping.correction * corrections + predictor
+
+    next_states = _sums(scales[1:] / scales[:-1], scales[1:, None] * increments)
+    corrected_states = _sums(np.ones(len(corrections)), scales[:-1, None] * corrections)
+
+    node_states: list[tuple[Terms | None, ...]] = [(state,) for state in corrected_states]
+    node_states[0] = ()  # the first node is the initial state
+    node_states[-1] += (None,)  # nothing corrects the last prediction, so it is final
+    return [
+        Coefficients(form, next_state, completed)
+        for next_state, completed in zip(next_states, node_states, strict=True)
+    ]
+
+
+def _step_weights(u: Array, damping: Damping) -> Array:
+    """Return the predictor's and the corrector's weights, of shape (2, steps, outputs).
+
+    Outputs are newest first. So the predictor's begin at the step's start, and the corrector's at
+    its end.
+    """
+    steps = len(u) - 1
+    differences = damping.predictor.shape[1] + 1
+    h = (u[1:] - u[:-1])[:, None]
+
+    # The s of each step's end, its start, and the nodes before. Before the first node there are
+    # none. Their terms are dropped below, so they only need values that differ from each other.
+    index = np.arange(1, steps + 1)[:, None] - np.arange(differences + 2)
     exists = index >= 0
-    nodes = (u[index * exists] - u[:-1, None]) / h + index * ~exists  # the others only keep apart
-    both = np.zeros((2, len(h), index.shape[1] - 2))
-    both[0, :, :-1] = trust.predictor * exists[:, 2:-1]
-    both[1, :, : trust.corrector.shape[1]] = trust.corrector
-    both[1] *= exists[:, 1:-1]
-    constant, terms = _newton(np.array([nodes[:, 1:], nodes[:, :-1]]))
-    limits = _largest_gains(u, h, both.shape[-1])
-    both *= np.logical_and.accumulate(abs(terms).sum(-2) < limits, -1)
-    predicted, corrected = h * (constant + (terms @ both[..., None])[..., 0])
-    corrections = np.zeros(corrected.shape)
-    corrections[1:] = corrected[:-1]
-    corrections[1:, 1:] -= predicted[:-1, :-1]
-    advances = trust.carried * corrections + predicted
+    s = (u[np.maximum(index, 0)] - u[:-1, None]) / h + np.minimum(index, 0)
+    constant, terms = _newton_terms(np.array([s[:, 1:], s[:, :-1]]))
 
-    following = _terms(scales[1:] / scales[:-1], scales[1:, None] * advances)
-    at_nodes = _terms(np.ones(len(h)), scales[:-1, None] * corrections)
-    reached: list[tuple[Terms | None, ...]] = [(), *zip(at_nodes[1:], strict=True)]
-    reached[-1] += (None,)
-    return [Row(form, *sums) for sums in zip(following, reached, strict=True)]
+    factors = np.zeros((2, steps, differences))
+    factors[_PREDICTOR, :, :-1] = damping.predictor
+    factors[_CORRECTOR, :, : damping.corrector.shape[1]] = damping.corrector
+
+    # Drop a term that lacks a node. Also drop one that magnifies errors too much, and all above it.
+    has_nodes = np.array([exists[:, 2:], exists[:, 1:-1]])
+    gains = abs(terms).sum(axis=-2)
+    is_safe = np.logical_and.accumulate(gains < _gain_limits(u, h, differences), axis=-1)
+    factors = np.where(has_nodes & is_safe, factors, 0.0)
+
+    return h * (constant + (terms @ factors[..., None])[..., 0])
 
 
-def is_rough(nodes: Sequence[float], jump: float) -> bool:
-    """Whether steps shrink and then jump up, by this factor. The first and last are exempt."""
-    longest, dip = 0.0, math.inf
-    for s, t in pairwise(nodes[1:-1]):
-        step = abs(t - s)
-        if step > dip:
-            return True
-        if step > longest:
-            longest = step
-        dip = jump * step if jump * step < longest else math.inf
-    return False
+def _newton_terms(s: Array) -> tuple[Array, Array]:
+    """Return the weights that the terms of Newton's form give to the outputs at the nodes s.
 
-
-def _largest_gains(u: Array, h: Array, count: int) -> Array:
-    """By how much each difference may magnify errors in the outputs. Beyond that it is left out.
-
-    Across a short step between long ones, outputs differ by the last correction more than by their
-    slope, and extrapolating that is unstable. On a smooth grid the danger is only round-off, which
-    a short step does not feel.
+    Returns:
+        The weights in N(s_0), of shape (..., outputs), and those in each N[s_0, ..., s_k] I_k, of
+        shape (..., outputs, differences).
     """
-    if is_rough(u.tolist(), _JUMP):
-        _, on_equal_steps = _newton(np.array([[[0.0]], [[1.0]]]) - np.arange(count + 1))
-        return _LARGEST_GAIN * abs(on_equal_steps).sum(-2)
-    return np.maximum(_tables(count + 1)[2], 10 * (u[-1] - u[0]) / h)
+    integrals = (_GAUSS_POINTS - s[..., :-1, None]).cumprod(axis=-2) @ _GAUSS_WEIGHTS
 
-
-def _newton(nodes: Array) -> tuple[Array, Array]:
-    """Each step's weights on its outputs, newest first: in N(s_0), and in each further term."""
-    diagonal, upper, _ = _tables(nodes.shape[-1])
-    integrals = (_GAUSS_POINTS - nodes[..., :-1, None]).cumprod(-2) @ _GAUSS_WEIGHTS
-    gaps = nodes[..., None] - nodes[..., None, :] + diagonal
-    differences = upper / gaps.cumprod(-1)  # [step, output, k] in N[s_0, ..., s_k]
+    # Output j enters N[s_0, ..., s_k] if j <= k, divided by the product of s_j - s_i over i != j.
+    identity, upper_triangle = _identity_and_upper_triangle(s.shape[-1])
+    gaps = s[..., None] - s[..., None, :] + identity
+    differences = upper_triangle / gaps.cumprod(axis=-1)
     return differences[..., 0], differences[..., 1:] * integrals[..., None, :]
 
 
 @cache
-def _tables(size: int) -> tuple[Array, Array, Array]:
-    """A diagonal and an upper triangle of ones, and each difference's largest gain."""
-    return np.eye(size), np.tri(size).T.copy(), _LARGEST_GAIN * 2.0 ** np.arange(1, size)
+def _identity_and_upper_triangle(size: int) -> tuple[Array, Array]:
+    return np.eye(size), np.triu(np.ones((size, size)))
 
 
-def _terms(states: Array, outputs: Array) -> list[Terms]:
-    lags = output_lags(outputs.shape[1])
-    return [
-        ((STATE, state), *compress(zip(lags, weights, strict=True), weights))
-        for state, weights in zip(states.tolist(), outputs.tolist(), strict=True)
-    ]
+def _gain_limits(u: Array, h: Array, differences: int) -> Array:
+    """Return by how much each term may magnify errors in the outputs."""
+    if is_rough(u.tolist(), _ROUGH_STEP_RATIO):
+        # Across a short step between long ones, the outputs differ more by the last correction
+        # than by their slope. To extrapolate that is unstable.
+        newest_nodes = np.array([0.0, 1.0])[:, None, None]  # of the predictor and the corrector
+        _, terms = _newton_terms(newest_nodes - np.arange(differences + 1))
+        return _MAX_RELATIVE_GAIN * abs(terms).sum(axis=-2)
+
+    # On a smooth grid the only danger is round-off, and a step that is a small part of the span
+    # can bear more of it. On equal steps, the gain of the k-th term is less than 2^k.
+    on_equal_steps = 2.0 ** np.arange(1, differences + 1)
+    return np.maximum(_MAX_RELATIVE_GAIN * on_equal_steps, 10 * (u[-1] - u[0]) / h)
+
+
+def is_rough(nodes: Sequence[float], ratio: float) -> bool:
+    """Return whether the steps shrink by this ratio, and then grow by it from one to the next.
+
+    The first step and the last do not count.
+    """
+    longest = 0.0
+    limit = math.inf
+    for s, t in pairwise(nodes[1:-1]):
+        step = abs(t - s)
+        if step > limit:
+            return True
+        if step > longest:
+            longest = step
+        has_shrunk = ratio * step < longest
+        limit = ratio * step if has_shrunk else math.inf
+    return False
+
+
+def _sums(state_weights: Array, output_weights: Array) -> list[Terms]:
+    """Return each step's sum of its state and its latest outputs, without the zero weights."""
+    lags = output_lags(output_weights.shape[1])
+    sums = []
+    for state_weight, weights in zip(state_weights.tolist(), output_weights.tolist(), strict=True):
+        nonzero_terms = compress(zip(lags, weights, strict=True), weights)
+        sums.append(((STATE_LAG, state_weight), *nonzero_terms))
+    return sums

@@ -1,8 +1,21 @@
-"""The default for a flow: one rule from r = sigma / alpha, the step count and the data's scale.
+"""The default solver for a flow: damped Adams steps on a grid that follows the data's detail.
 
-The flow is solved in coordinates where it is a rectified flow (`StraightFrame`), so a straight path
-is exact on any grid. Higher differences lose trust as a step settles more of the data, since
-extrapolating over a long step is what fails under guidance. See docs/derivations.md.
+Let r = sigma / (alpha scale), where `scale` is the data's scale. The method has three parts.
+
+1. A change of variables (`StraightFrame`) turns the flow into a rectified flow. A path along which
+   the prediction is constant becomes a straight line, and is solved exactly on any grid.
+2. The nodes lie at equal steps in a parameter s from 0 to 1, where roughly
+
+       r = (1 - s)^data_power / s^noise_power
+
+3. Each step is an Adams predictor-corrector (adams.py). Extrapolating over a long step is what
+   fails under guidance, so each divided difference is damped by
+
+       1 / (1 + (length / cutoff)^3)
+
+   A step's length is the fraction of the data's detail that emerges from the noise during it.
+
+The method is this library's own, and its constants are fitted. See docs/derivations.md.
 """
 
 import math
@@ -17,192 +30,264 @@ from flowsolve.arrays.aliases import Array, Span
 from flowsolve.equations.base import ODE
 from flowsolve.equations.frames import StraightFrame
 from flowsolve.equations.schedules import Schedule
-from flowsolve.plans.grids import Grid
+from flowsolve.plans.cache import pure
+from flowsolve.plans.grids import Grid, nodes_at_ratios, noise_ratio
 from flowsolve.plans.plan import Plan, PlannedSolver
-from flowsolve.solvers.default.adams import Trust, adams_rows
+from flowsolve.solvers.default.adams import Damping, adams_coefficients
 
 
 class Tuning(NamedTuple):
-    """All that is fitted, by `python -m tests.benchmarks.fit_default`. Each r is over the scale."""
+    """The fitted constants. `python -m tests.benchmarks.fit_default` finds them."""
 
+    # The grid.
     noise_power: float
-    """Near the noise, r falls as this power of the share of the steps taken."""
+    """Near the noise, r is s to minus this power. More moves the first nodes towards the noise."""
     data_power: float
-    """Near the data, r falls as this power of the share of the steps left."""
-    crowding: float
-    """How far the nodes draw together in the middle."""
-    coarse_power: float
-    """What the coarsest grid adds to `noise_power`."""
-    coarse_lift: float
-    """What the coarsest grid adds to log r."""
-    frame: float
-    """The r at which the straight frame's coordinate is 1/2."""
-    finest: float
-    """The data's detail lies evenly in log r from here to 1. A step's length is its share of it."""
-    reach: float
-    """The step length at which the predictor trusts a slope by half."""
-    corrector_reach: float
-    """The same for the corrector's curvature."""
-    reach_ratio: float
-    """By how much each further difference shortens a reach."""
-    third: float
-    """The predictor's trust in its third difference, on a fine grid."""
-    fourth: float
+    """Near the data, r is (1 - s) to this power. More moves the last nodes towards the data."""
+    middle_density: float
+    """log r gains this times (s - 1/2). More draws the nodes together in the middle."""
+    few_steps_power: float
+    """What `noise_power` gains at 4 steps or fewer. The gain fades as 4 / steps."""
+    few_steps_offset: float
+    """What log r gains at 4 steps or fewer, and fades likewise. It moves nodes to the noise."""
+
+    # The change of variables.
+    midpoint_ratio: float
+    """The r at which the equivalent rectified flow is halfway from noise to data."""
+
+    # The length of a step.
+    finest_detail: float
+    """The data's detail is taken to lie evenly in log r, from this r up to 1."""
+    second_step_factor: float
+    """The predictor counts the second step this much longer, as its slope starts at pure noise."""
+    last_step_factor: float
+    """The predictor counts the last step this much longer, as no corrector follows it."""
+
+    # The damping.
+    predictor_cutoff: float
+    """The step length at which the predictor's first difference, the slope, is halved."""
+    corrector_cutoff: float
+    """The step length at which the corrector's second difference, the curvature, is halved."""
+    cutoff_ratio: float
+    """Each further difference has this times the cutoff of the one before."""
+    third_difference: float
+    """The damping factor of the predictor's third difference, on a very short step."""
+    fourth_difference: float
     """The same for the fourth. It is negative, which keeps fine grids stable under guidance."""
-    boost: float
-    """The corrector's extra curvature for each unit of length, for what the predictor left out."""
-    second_stretch: float
-    """How much longer the second step counts, as its slope rests on the call at pure noise."""
-    last_stretch: float
-    """The same for the last step, which no corrector follows."""
-    first_bonus: float
-    """The share that an output at pure noise gains on its weight in the trapezoid rule."""
-    first_discount: float
-    """What it loses where a table ends short of pure noise, as a noise model is worst there."""
+    curvature_boost: float
+    """The corrector's curvature is multiplied by 1 + this times the step's length. That makes up
+    for what the damping took from the predictor."""
+
+    # The first step's corrector, which is the trapezoid rule.
+    first_output_bonus: float
+    """If the solve starts at pure noise, the first output's weight rises by this fraction."""
+    first_output_penalty: float
+    """If it starts just short of pure noise, as a table of betas does, that weight falls in
+    proportion to this. A model that predicts noise is least accurate there."""
 
 
 SMALL = Tuning(
     noise_power=1.13,
     data_power=1.82,
-    crowding=1.08,
-    coarse_power=0.22,
-    coarse_lift=0.1,
-    frame=0.7,
-    finest=0.1,
-    reach=0.134,
-    corrector_reach=0.59,
-    reach_ratio=0.55,
-    third=0.74,
-    fourth=-0.6,
-    boost=2.3,
-    second_stretch=1.0,
-    last_stretch=1.14,
-    first_bonus=0.0,
-    first_discount=0.0,
+    middle_density=1.08,
+    few_steps_power=0.22,
+    few_steps_offset=0.1,
+    midpoint_ratio=0.7,
+    finest_detail=0.1,
+    second_step_factor=1.0,
+    last_step_factor=1.14,
+    predictor_cutoff=0.134,
+    corrector_cutoff=0.59,
+    cutoff_ratio=0.55,
+    third_difference=0.74,
+    fourth_difference=-0.6,
+    curvature_boost=2.3,
+    first_output_bonus=0.0,
+    first_output_penalty=0.0,
 )
-"""For data of the scale 1 or less."""
+"""The constants for data of scale 1 or less. They were fitted on small networks."""
 
+IMAGE_SCALE = 3
 IMAGES = SMALL._replace(
     noise_power=1.14,
     data_power=2.86,
-    crowding=0.617,
-    coarse_lift=1.4,
-    frame=2.85,
-    finest=0.0302,
-    second_stretch=2.01,
-    last_stretch=3.72,
-    first_bonus=0.336,
-    first_discount=1.49,
+    middle_density=0.617,
+    few_steps_offset=1.4,
+    midpoint_ratio=2.85,
+    finest_detail=0.0302,
+    second_step_factor=2.01,
+    last_step_factor=3.72,
+    first_output_bonus=0.336,
+    first_output_penalty=1.49,
 )
-"""For the scale 3 or more. An image's detail spans more octaves."""
+"""The constants for data of `IMAGE_SCALE` or more. An image's detail spans more octaves."""
 
-_COARSEST = 4
-_FLOOR = 0.002
-"""Below this r the steps stop shrinking, so that the last times stay apart in float32."""
-_MOST_SAMPLING_STEPS = 100
-"""Up to here no call lies past a table's first index, where its network is not trained. Finer grids
-go on, so that they converge."""
-_NEGLIGIBLE = 0.02
-"""A difference with less trust is left out, which saves a pass over the state."""
+_FEW_STEPS = 4
+_R_OFFSET = 0.002
+"""The grid is spaced in r plus this, so that its last nodes stay apart in float32."""
+_MAX_STEPS_INSIDE_TABLE = 100
+"""Up to this many steps, no call has less noise than a table of betas was trained on. Finer grids
+go further, so that they converge."""
+_NEWTON_ITERATIONS = 7
+_NEGLIGIBLE_FACTOR = 0.02
+"""A smaller damping factor is set to 0, which saves a pass over the state."""
 
 
+@pure
 @dataclass(frozen=True)
-class FlowRule(PlannedSolver):
+class FlowDefault(PlannedSolver):
+    """The default method for a `FlowODE`. The fields exist so that the constants can be fitted."""
+
     small: Tuning = SMALL
     images: Tuning = IMAGES
 
     convergence_order = 2
 
     def tuning(self, scale: float) -> Tuning:
-        share = min(max(math.log(scale, 3), 0), 1)
-        return Tuning(*(a + share * (b - a) for a, b in zip(self.small, self.images, strict=True)))
+        """Return the constants for data of this scale, interpolated in its logarithm."""
+        fraction = min(max(math.log(scale, IMAGE_SCALE), 0), 1)
+        pairs = zip(self.small, self.images, strict=True)
+        return Tuning._make(small + fraction * (image - small) for small, image in pairs)
 
     def default_grid(self, ode: ODE) -> Grid:
         return partial(_nodes, self.tuning(ode.scale), ode.scale)
 
     def plan(self, ode: ODE, times: Sequence[float]) -> Plan:
-        # An inversion begins in the fine detail, and has no call at pure noise to distrust.
-        tuning = self.tuning(ode.scale) if times[0] < times[-1] else self.small
+        """Return the plan for these nodes."""
+        # An inversion begins in the fine detail, and makes no call at pure noise. So it has no use
+        # for the constants for images.
+        is_sampling = times[0] < times[-1]
+        tuning = self.tuning(ode.scale) if is_sampling else self.small
+
+        # In the variables y = x / scales and u, the flow is a rectified flow.
         alpha, sigma = np.array([ode.schedule.scales(t) for t in times]).T
         signal = ode.scale * alpha
-        scales = sigma + tuning.frame * signal
-        u = tuning.frame * signal / scales
-        settled = np.log((sigma + tuning.finest * signal) / (sigma + signal))
-        trust = _trust(tuning, abs(np.diff(settled) / math.log(tuning.finest)))
-        begun = min(u[0] / u[1], 1) if u[1] else 1  # 0 from pure noise, and 1 for a short step
-        trust.corrector[0, 0] += (1 - begun) ** 2 * (
-            tuning.first_bonus - tuning.first_discount * begun**0.5
-        )
-        if len(times) <= _COARSEST and ode.prediction in ("noise", "score"):
-            # The last correction would bring the first call's magnified error into the sample.
-            lost = min(tuning.first_discount, 1) * (sigma[1:, None] == 0)
-            trust = trust._replace(carried=1 - lost)
-        form = StraightFrame(ode.schedule, tuning.frame * ode.scale).form
-        rows = adams_rows(u, scales, form, trust)
-        return self._assemble(ode, times, query_times(ode, times), rows)
+        scales = sigma + tuning.midpoint_ratio * signal
+        u = tuning.midpoint_ratio * signal / scales
+        form = StraightFrame(ode.schedule, tuning.midpoint_ratio * ode.scale).form
+
+        damping = _damping(tuning, _step_lengths(tuning, signal, sigma))
+        damping.corrector[0, 0] += _first_output_adjustment(tuning, u)
+        if len(times) - 1 < _FEW_STEPS and ode.prediction in ("noise", "score"):
+            # The first call's error is magnified by r. With so few steps, the last correction
+            # would carry that error into the sample.
+            ends_at_data = sigma[1:, None] == 0
+            kept = 1 - min(tuning.first_output_penalty, 1)
+            damping = damping._replace(correction=np.where(ends_at_data, kept, 1.0))
+
+        coefficients = adams_coefficients(u, scales, form, damping)
+        return self.build_plan(ode, times, query_times(ode, times), coefficients)
+
+
+def _nodes(tuning: Tuning, scale: float, steps: int, span: Span, schedule: Schedule) -> list[float]:
+    """Return the default grid: equal steps in s, where `log_r` gives r as a function of s."""
+    coarseness = _FEW_STEPS / max(steps, _FEW_STEPS)
+    noise_power = tuning.noise_power + coarseness * tuning.few_steps_power
+
+    def log_r(s: float) -> float:
+        powers = tuning.data_power * math.log1p(-s) - noise_power * math.log(s)
+        return powers + tuning.middle_density * (s - 0.5) + coarseness * tuning.few_steps_offset
+
+    def s_at(t: float) -> float:
+        """Invert `log_r` by Newton's method in log(s / (1 - s)), in which it is nearly linear."""
+        target = math.log(noise_ratio(schedule, t) / scale + _R_OFFSET)
+        if target == math.inf:
+            return 0.0
+        s = 0.5
+        logit = 0.0
+        for _ in range(_NEWTON_ITERATIONS):
+            descent = tuning.data_power * s + (noise_power - tuning.middle_density * s) * (1 - s)
+            logit += (log_r(s) - target) / descent
+            s = 1 / (1 + math.exp(-logit))
+        return s
+
+    start = s_at(span[0])
+    end = s_at(span[1])
+    if span[0] < schedule.last_time < span[1] and 1 < steps <= _MAX_STEPS_INSIDE_TABLE:
+        # The last call, one step before the end, comes at the table's last time or earlier.
+        end = min(end, start + (s_at(schedule.last_time) - start) * steps / (steps - 1))
+
+    inner = np.linspace(start, end, steps + 1)[1:-1].tolist()
+    ratios = (scale * (math.exp(log_r(s)) - _R_OFFSET) for s in inner)
+    return nodes_at_ratios(schedule, span, ratios)
+
+
+def _step_lengths(tuning: Tuning, signal: Array, sigma: Array) -> Array:
+    """Return the fraction of the data's detail that emerges in each step, of shape (steps, 1)."""
+    # This is log((r + finest_detail) / (r + 1)). It falls from 0 to log(finest_detail).
+    emerged = np.log((sigma + tuning.finest_detail * signal) / (sigma + signal))
+    lengths = abs(np.diff(emerged) / math.log(tuning.finest_detail))
+
+    # A short step among long ones extrapolates from the long ones. So each length is drawn a
+    # quarter of the way to the mean, in the logarithm.
+    return (lengths**3 * lengths.mean())[:, None] ** 0.25
+
+
+def _damping(tuning: Tuning, lengths: Array) -> Damping:
+    """Return the damping factors for steps of these lengths."""
+    cutoff_ratios = tuning.cutoff_ratio ** np.arange(4)
+
+    predictor_lengths = lengths.copy()
+    predictor_lengths[1:2] *= tuning.second_step_factor
+    predictor_lengths[-1] *= tuning.last_step_factor
+    cutoffs = tuning.predictor_cutoff * cutoff_ratios[:3]
+    slope, curvature, higher = (1 / (1 + (predictor_lengths / cutoffs) ** 3)).T
+    third = tuning.third_difference * curvature * higher
+    fourth = tuning.fourth_difference * higher
+    predictor = np.array([slope, slope * curvature, third, fourth]).T
+
+    # The corrector's slope is not damped, so the corrector is at least the trapezoid rule.
+    corrector = np.ones((len(lengths), 5))
+    corrector[:, 1:] /= 1 + (lengths / (tuning.corrector_cutoff * cutoff_ratios)) ** 3
+    corrector[:, 1:2] *= 1 + tuning.curvature_boost * lengths
+
+    predictor[abs(predictor) < _NEGLIGIBLE_FACTOR] = 0
+    corrector[abs(corrector) < _NEGLIGIBLE_FACTOR] = 0
+    return Damping(predictor, corrector)
+
+
+def _first_output_adjustment(tuning: Tuning, u: Array) -> float:
+    """Return the fraction by which the first output's weight rises in the first corrector."""
+    # This is 0 for a start at pure noise, and near 1 for a short step that starts far from it.
+    head_start = min(u[0] / u[1], 1) if u[1] else 1
+    change = tuning.first_output_bonus - tuning.first_output_penalty * head_start**0.5
+    return float((1 - head_start) ** 2 * change)
 
 
 def query_times(ode: ODE, times: Sequence[float]) -> list[float]:
+    """Return the time of each model call. It is the step's start, except perhaps for the first.
+
+    At pure noise, a predicted noise says next to nothing about the data. The step would multiply
+    the model's error by r at the call over r at the step's end. So such a call is made a third of
+    the way into the step.
+    """
     queries = list(times[:-1])
     if times[0] < times[1] and ode.magnifies_errors(times[0]):
-        # The step multiplies the model's error by r at the query over r at the step's end.
         queries[0] += (times[1] - times[0]) / 3
     return queries
 
 
-def allowing_for_a_late_call(plan: Plan, schedule: Schedule) -> Plan:
-    """A late first call's noise belongs to its own time. The first node's follows from the data.
+def correct_for_late_first_call(plan: Plan, schedule: Schedule) -> Plan:
+    """Return the plan, changed to use only the predicted data of a first call that is made late.
 
-    So a straight path stays exact. Calibration fits the rule's plans without this, in one form.
+    The noise that such a call predicts belongs to its own time. The noise at the first node follows
+    from the state and the predicted data, and with that a straight path stays exact.
+
+    This is not a part of `FlowDefault.plan`, because calibration needs all calls in one form.
     """
-    first, start, late = plan.rows[0], plan.times[0], plan.query_times[0]
+    first = plan.coefficients[0]
+    start = plan.times[0]
+    late = plan.query_times[0]
     if late == start or isinstance(first.form, str):
         return plan
-    (p, q), (alpha, sigma) = first.form, schedule.scales(start)
+
+    # The plan wants p data + q noise, where x = alpha data + sigma noise. The call predicts a
+    # late_noise with x = late_alpha data + late_sigma late_noise. Substitute for the noise.
+    p, q = first.form
+    alpha, sigma = schedule.scales(start)
     late_alpha, late_sigma = schedule.scales(late)
-    form = p + q * (late_alpha - alpha) / sigma, q * late_sigma / sigma
-    return replace(plan, rows=(replace(first, form=form), *plan.rows[1:]))
+    form = (p + q * (late_alpha - alpha) / sigma, q * late_sigma / sigma)
+    return replace(plan, coefficients=(replace(first, form=form), *plan.coefficients[1:]))
 
 
-def _nodes(tuning: Tuning, scale: float, steps: int, span: Span, schedule: Schedule) -> list[float]:
-    """Equal steps in s, where r goes as (1 - s)^data_power / s^noise_power."""
-    coarse = _COARSEST / max(steps, _COARSEST)
-    noise_power = tuning.noise_power + coarse * tuning.coarse_power
-
-    def log_r(s: float) -> float:
-        powers = tuning.data_power * math.log1p(-s) - noise_power * math.log(s)
-        return powers + tuning.crowding * (s - 0.5) + coarse * tuning.coarse_lift
-
-    def position(t: float) -> float:
-        """By Newton's method in log(s / (1 - s)), where log r is all but a straight line."""
-        wanted, s, logit = math.log(math.exp(-schedule.log_snr(t)) / scale + _FLOOR), 0.5, 0.0
-        if wanted == math.inf:
-            return 0.0
-        for _ in range(7):
-            fall = tuning.data_power * s + (noise_power - tuning.crowding * s) * (1 - s)
-            logit += (log_r(s) - wanted) / fall
-            s = 1 / (1 + math.exp(-logit))
-        return s
-
-    start, end = map(position, span)
-    if span[0] < schedule.last_time < span[1] and 1 < steps <= _MOST_SAMPLING_STEPS:
-        end = min(end, start + (position(schedule.last_time) - start) * steps / (steps - 1))
-    inner = np.linspace(start, end, steps + 1)[1:-1].tolist()
-    ratios = (scale * (math.exp(log_r(s)) - _FLOOR) for s in inner)
-    return [span[0], *(schedule.time_at(-math.log(r)) for r in ratios), span[1]]
-
-
-def _trust(tuning: Tuning, lengths: Array) -> Trust:
-    lengths = (lengths**3 * lengths.mean())[:, None] ** 0.25  # a short step among long ones
-    ahead = lengths.copy()
-    ahead[1:2] *= tuning.second_stretch
-    ahead[-1] *= tuning.last_stretch
-    reaches = tuning.reach_ratio ** np.arange(4)
-
-    slope, curvature, higher = (1 / (1 + (ahead / (tuning.reach * reaches[:3])) ** 3)).T
-    third, fourth = tuning.third * curvature * higher, tuning.fourth * higher
-    predictor = np.array([slope, slope * curvature, third, fourth]).T
-    corrector = np.ones((len(lengths), 5))
-    corrector[:, 1:] /= 1 + (lengths / (tuning.corrector_reach * reaches)) ** 3
-    corrector[:, 1:2] *= 1 + tuning.boost * lengths
-    return Trust(*(np.where(abs(each) < _NEGLIGIBLE, 0, each) for each in (predictor, corrector)))
+FlowRule = FlowDefault  # RENAMED

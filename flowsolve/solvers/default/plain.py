@@ -1,12 +1,13 @@
-"""The default for a bare callable, which may be any ODE: stabilised Adams on a near-uniform grid.
+"""The default solver for a bare callable, which may be any ODE: stabilised Adams steps.
 
-Adams weights with more history than their order needs spend the rest on stability. Each rung
-below is stable while the mean step times the ODE's rate is above -1, as Euler's method is.
+A high-order Adams method is stable only for short steps. The formulas here use more past outputs
+than their order needs, and spend the extra damping factors (see adams.py) on stability. On
+x' = rate x with a negative rate, each is stable while the mean step is at most 1 / |rate|.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from operator import sub
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -14,85 +15,124 @@ import numpy as np
 from flowsolve.arrays.aliases import Array, Span
 from flowsolve.equations.base import ODE
 from flowsolve.equations.schedules import Schedule
+from flowsolve.plans.coefficients import Coefficients, run_on_host
 from flowsolve.plans.grids import Grid
 from flowsolve.plans.plan import Plan, PlannedSolver
-from flowsolve.plans.tape import Row, run_on_host
-from flowsolve.solvers.default.adams import Trust, adams_rows, is_rough
+from flowsolve.solvers.default.adams import Damping, adams_coefficients, is_rough
 
 
-class Rung(NamedTuple):
+class Formula(NamedTuple):
+    """A stabilised Adams predictor-corrector.
+
+    Attributes:
+        order: Its convergence order.
+        min_steps: The fewest steps for which it is used. With fewer, its history would span too
+            much of the solve.
+        predictor: The predictor's damping factor for each divided difference. These give the least
+            error constant that is stable. `python -m tests.benchmarks.derive_stable` finds them.
+    """
+
     order: int
-    least_steps: int
-    """With fewer, its history would span too much of the solve."""
+    min_steps: int
     predictor: tuple[float, ...]
-    """The trust in each difference, from `python -m tests.benchmarks.derive_stable`."""
 
     @property
-    def corrected(self) -> int:
-        """How many differences its corrector takes."""
+    def corrector_differences(self) -> int:
+        """The number of divided differences in the corrector, which is not damped."""
         return max(2, self.order - 1)
 
+    corrected = property(lambda self: self.corrector_differences)  # RENAMED
 
-RUNGS = (
-    Rung(2, 1, (-0.074,)),
-    Rung(2, 5, (0.367, -0.235)),
-    Rung(3, 9, (1, -0.911, 0.167)),
-    Rung(4, 20, (1, 1, -2.152, 0.934, -0.119)),
-    Rung(5, 100, (1, 1, 1, -5.522, 4.905, -1.732, 0.224)),
+
+FORMULAS = (
+    Formula(order=2, min_steps=1, predictor=(-0.074,)),
+    Formula(order=2, min_steps=5, predictor=(0.367, -0.235)),
+    Formula(order=3, min_steps=9, predictor=(1, -0.911, 0.167)),
+    Formula(order=4, min_steps=20, predictor=(1, 1, -2.152, 0.934, -0.119)),
+    Formula(order=5, min_steps=100, predictor=(1, 1, 1, -5.522, 4.905, -1.732, 0.224)),
 )
-_TRAPEZOID = Rung(2, 1, (0.0,))
+_EULER_PREDICTOR = Formula(order=2, min_steps=1, predictor=(0.0,))
 """The last resort on a rough grid."""
-_RAMP, _TAPER = 1 / 30, 1 / 8
+
+_WARM_UP_DIVISOR = 7
+"""A formula takes over after its `min_steps` over this, when the start's errors have decayed."""
+_UNEVEN_STEP_RATIO = 1.02
+"""The formulas are derived for equal steps. On a grid that is this rough, they are tested."""
+
+# The fractions of the default grid over which its steps grow at the start, and shrink at the end.
+_RAMP = 1 / 30
+_TAPER = 1 / 8
 LONGEST_STEP = 1 / (1 - _RAMP - _TAPER)
-"""Of the own grid, over the mean step."""
+"""The default grid's longest step, over its mean step."""
 
 
 @dataclass(frozen=True)
-class PlainRule(PlannedSolver):
+class PlainDefault(PlannedSolver):
+    """The default method for a bare callable: the highest formula that the grid allows."""
+
     convergence_order = 2
 
     def default_grid(self, ode: ODE) -> Grid:
         return tapered
 
     def plan(self, ode: ODE, times: Sequence[float]) -> Plan:
-        t, steps = np.array(times), len(times) - 1
-        longest = max(map(abs, map(sub, times[1:], times)))
-        # Many short steps beside a few long ones make no fine grid.
-        count = min(steps, LONGEST_STEP * abs(times[-1] - times[0]) / longest)
-        rungs = [_TRAPEZOID, *(rung for rung in RUNGS if rung.least_steps <= count)]
-        while True:
-            rows = adams_rows(t, np.ones(len(t)), "velocity", _trust(steps, rungs))
-            if len(rungs) == 1 or not is_rough(times, 1.02) or _is_stable(rows, t):
-                return self._assemble(ode, times, times[:-1], rows)
-            rungs.pop()
+        """Return the plan for these nodes."""
+        nodes = np.array(times)
+        steps = len(times) - 1
+
+        # Many short steps beside a few long ones make no fine grid, so the longest step counts.
+        longest = max(abs(t - s) for s, t in pairwise(times))
+        effective_steps = min(steps, LONGEST_STEP * abs(times[-1] - times[0]) / longest)
+        formulas = [_EULER_PREDICTOR]
+        formulas += [formula for formula in FORMULAS if formula.min_steps <= effective_steps]
+
+        coefficients = _coefficients(nodes, formulas)
+        if is_rough(times, _UNEVEN_STEP_RATIO):
+            while len(formulas) > 1 and not _is_stable(coefficients, nodes):
+                formulas = formulas[:-1]
+                coefficients = _coefficients(nodes, formulas)
+        return self.build_plan(ode, times, times[:-1], coefficients)
 
 
 def tapered(steps: int, span: Span, schedule: Schedule) -> Array:
-    """Equal steps that shrink at both ends.
+    """Return nodes at equal steps, which shrink at both ends.
 
-    The ramp keeps the low-order start from capping the order. The taper serves a callable that is
-    a rectified flow, whose velocity sharpens towards the data.
+    At the start, that keeps the first low-order steps from limiting the order. At the end, it
+    serves a callable that is a rectified flow, whose velocity changes fastest near the data.
     """
     s = np.linspace(0, 1, steps + 1)
-    shares = s - _RAMP * (1 - (1 - s) ** (1 / _RAMP)) - _TAPER * s ** (1 / _TAPER)
-    return span[0] + (span[1] - span[0]) * shares / shares[-1]
+    progress = s - _RAMP * (1 - (1 - s) ** (1 / _RAMP)) - _TAPER * s ** (1 / _TAPER)
+    return span[0] + (span[1] - span[0]) * progress / progress[-1]
 
 
-def _is_stable(rows: Sequence[Row], t: Array) -> bool:
-    """Whether the rows stay bounded on x' = r (cos(r t) - x), for any r that Euler bears."""
-    rates = np.array([0.25, 0.5, 0.75, 1]) / max(np.diff(t), key=abs)
-    forcing = np.cos((t[:-1, None] - t[0]) * rates)
-    states = run_on_host(rows, np.zeros(len(rates)), lambda call, x: rates * (forcing[call] - x))
-    return not any(abs(x).max() > 1.5 for x in states)  # the solution stays within 1
+def _coefficients(nodes: Array, formulas: Sequence[Formula]) -> Sequence[Coefficients]:
+    """Return the coefficients of steps that begin with the first formula and rise to the last."""
+    steps = len(nodes) - 1
+    predictor = np.zeros((steps, len(formulas[-1].predictor)))
+    corrector = np.ones((steps, formulas[-1].corrector_differences))
+    for formula in formulas:
+        differences = len(formula.predictor)
+        first_step = max(differences, formula.min_steps // _WARM_UP_DIVISOR)
+        predictor[first_step:, :differences] = formula.predictor
+        corrector[first_step:, : formula.corrector_differences] = 1
+        corrector[first_step:, formula.corrector_differences :] = 0
+    return adams_coefficients(nodes, np.ones(len(nodes)), "velocity", Damping(predictor, corrector))
 
 
-def _trust(steps: int, rungs: Sequence[Rung]) -> Trust:
-    """The steps climb the rungs. A long history waits until the start's errors have decayed."""
-    predictor = np.zeros((steps, len(rungs[-1].predictor)))
-    corrector = np.ones((steps, rungs[-1].corrected))
-    for rung in rungs:
-        history = len(rung.predictor)
-        first = max(history, rung.least_steps // 7)
-        predictor[first:, :history] = rung.predictor
-        corrector[first:] = np.arange(corrector.shape[1]) < rung.corrected
-    return Trust(predictor, corrector)
+def _is_stable(coefficients: Sequence[Coefficients], nodes: Array) -> bool:
+    """Return whether the steps stay bounded on the test equation x' = rate (cos(rate t) - x).
+
+    It is tried at four rates up to 1 over the longest step, where Euler's method is monotone.
+    """
+    longest_step = max(np.diff(nodes), key=abs)
+    rates = np.array([0.25, 0.5, 0.75, 1]) / longest_step
+
+    def velocity(call: int, x: Array) -> Array:
+        return rates * (np.cos((nodes[call] - nodes[0]) * rates) - x)
+
+    bound = 1.5  # the exact solution stays within 1
+    states = run_on_host(coefficients, np.zeros(len(rates)), velocity)
+    return not any(abs(x).max() > bound for x in states)
+
+
+RUNGS = FORMULAS  # RENAMED

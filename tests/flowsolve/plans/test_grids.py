@@ -49,6 +49,6 @@ def test_logsnr_is_uniform_down_to_a_tables_first_index():
         (lambda steps, span, schedule: [0, 0.6, 0.4, 1], "index 2"),
     ],
 )
-def test_a_broken_grid_is_refused(grid, message):
+def test_a_broken_grid_raises(grid, message):
     with pytest.raises(ValueError, match=message):
         nodes(steps=3, grid=grid)

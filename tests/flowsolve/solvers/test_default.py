@@ -95,7 +95,7 @@ def test_a_hint_serves_data_of_any_scale(scale):
 
 
 @pytest.mark.parametrize("shift", [0, -1, math.nan, "3"])
-def test_a_bad_hint_is_refused(shift):
+def test_a_bad_hint_raises(shift):
     with pytest.raises((ValueError, TypeError), match="shift must be"):
         fs.FlowODE(velocity, shift=shift)
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import flowsolve as fs
-from flowsolve.solvers.default.plain import LONGEST_STEP, RUNGS
+from flowsolve.solvers.default.plain import FORMULAS, LONGEST_STEP
 from flowsolve.testing.problems import GaussianMixture
 from tests.benchmarks import derive_stable, peers, plain
 from tests.gaussian import velocity
@@ -37,9 +37,9 @@ def test_it_is_stable_while_the_mean_step_times_the_rate_is_above_minus_one(span
         assert abs(solution.x - np.exp(exponents)).max() < (0.5 if steps < 15 else 0.1)
 
 
-@pytest.mark.parametrize("rung", RUNGS)
-def test_each_rung_damps_on_the_longest_step(rung):
-    differences = derive_stable.differences(rung.predictor, rung.corrected)
+@pytest.mark.parametrize("formula", FORMULAS)
+def test_each_formula_damps_on_the_longest_step(formula):
+    differences = derive_stable.differences(formula.predictor, formula.corrector_differences)
     assert derive_stable.radii(differences, -np.linspace(0.3, LONGEST_STEP, 99)).max() < 0.96
 
 

@@ -52,6 +52,6 @@ def test_a_numpy_model_may_write_to_its_input(solver, kind):
     assert fs.solve(ode, np.ones(2), solver=solver, steps=50).x == pytest.approx(0.3679, abs=4e-3)
 
 
-def test_save_at_outside_a_late_span_is_refused():
+def test_save_at_outside_a_late_span_raises():
     with pytest.raises(ValueError, match="outside"):
         fs.solve(lambda x, t: x, 1.0, steps=2, span=(1.7e9, 1.7e9 + 10), save_at=[1.7e9 + 20])

@@ -48,7 +48,7 @@ def test_a_plan_saved_by_an_editor_is_the_same(encoding, tmp_path):
         (lambda text: text.replace("[[1, ", "[[1, 1e-9], [1, ", 1), "checksum"),
     ],
 )
-def test_damage_is_refused_with_the_reason(damage, message, tmp_path):
+def test_damage_raises_with_the_reason(damage, message, tmp_path):
     (tmp_path / "plan.json").write_text(damage(VERSION_1.read_text()))
     with pytest.raises(ValueError, match=message):
         fs.Plan.load(tmp_path / "plan.json")
@@ -89,7 +89,7 @@ def test_saving_overwrites_only_when_asked(tmp_path):
     assert list(tmp_path.iterdir()) == [path]
 
 
-def test_a_plan_beyond_a_flows_times_is_refused():
+def test_a_plan_beyond_a_flows_times_raises():
     plan = fs.make_plan(lambda x, t: x, steps=4, span=(0, 10))
     with pytest.raises(ValueError, match=r"must lie in \[0, 1\]"):
         fs.solve(fs.FlowODE(lambda x, t: x, prediction="data"), 1.0, solver=plan)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import flowsolve as fs
-from flowsolve.plans.layout import Layout
+from flowsolve.plans.grids import GridSpec
 from tests.gaussian import exact, flow
 
 
@@ -50,7 +50,7 @@ def test_a_changed_schedule():
         fs.solve(ode, 1.0, solver=plan)
 
 
-def test_a_plan_is_refused_once_its_varying_A_has_changed():
+def test_a_plan_raises_once_its_varying_A_has_changed():
     rate = [1]
     ode = fs.LinearODE(lambda t: -2 * rate[0] * t)
     plan = fs.make_plan(ode, steps=2)
@@ -75,16 +75,16 @@ def test_saving_between_nodes_keeps_a_linear_odes_plan(monkeypatch):
     assert (fs.solve(ode, np.ones(2), **options).x == first).all()
 
 
-def test_programs_go_with_their_owners():
+def test_compiled_plans_go_with_their_owners():
     ode, plan = fs.LinearODE(-np.ones(2)), fs.make_plan(flow(), steps=2)
-    programs = [
-        weakref.ref(fs.get_solver("default").program_for(ode, Layout(2))),
-        weakref.ref(plan.program_for(flow(), Layout())),
+    references = [
+        weakref.ref(fs.get_solver("default").compile(ode, GridSpec(2))),
+        weakref.ref(plan.compile(flow(), GridSpec())),
     ]
-    assert all(program() for program in programs)
+    assert all(reference() for reference in references)
     del ode, plan
     gc.collect()
-    assert not any(program() for program in programs)
+    assert not any(reference() for reference in references)
 
 
 def test_an_ode_learns_the_shape_before_it_is_planned_for():

@@ -1,0 +1,177 @@
+"""The coefficients that a solver computes, and the history buffer that they refer to.
+
+While it solves, a stepper keeps the history buffer
+
+    x_0, N_0, x_1, N_1, ..., x_k, N_k
+
+where x_k is the state that model call k received, and N_k is the output of that call. After each
+call, the next state is a weighted sum of these entries.
+
+An entry has two addresses. Its position counts from the start: x_k is at 2 k, and N_k at 2 k + 1.
+Its lag counts back from the end: N_k has the lag 0, x_k the lag 1, N_(k-1) the lag 2, and so on.
+A solver thinks in positions, and converts them with `by_lag`. A plan stores lags, so that equal
+steps can share their coefficients.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import InitVar, dataclass
+from typing import Any
+
+from flowsolve.arrays.aliases import Array, Span
+from flowsolve.arrays.backends import Terms
+from flowsolve.arrays.operators import Weight
+from flowsolve.equations.base import ODE
+from flowsolve.equations.breaks import NO_BREAKS, Breaks
+from flowsolve.equations.frames import Form
+from flowsolve.equations.propagators import Green
+from flowsolve.plans.report import Report
+
+ENTRIES_PER_CALL = 2
+"""Each model call adds its state and its output to the history."""
+OUTPUT_LAG = 0
+"""The lag of the newest output."""
+STATE_LAG = 1
+"""The lag of the state that gave the newest output."""
+
+WeightedSum = dict[int, Weight]
+"""A sum over the history, as the weight of each position."""
+
+
+@dataclass(frozen=True)
+class Coefficients:
+    """The weighted sums that follow one model call. Each is a tuple of pairs (lag, weight).
+
+    For example, Euler's step x + h N is `Coefficients("velocity", ((1, 1.0), (0, h)))`.
+
+    Attributes:
+        form: The parameterisation in which this call's output enters the history.
+        next_state: The state for the next model call. After the last call, it is the result.
+        node_states: The solution at each node that this call completes, for `save_at` and the
+            callback. None stands for `next_state`. An inner Runge-Kutta stage completes no node.
+            With a corrector, a call completes the node at which it was made.
+        noise: The weight of a fresh standard normal draw that is added to `next_state`.
+    """
+
+    form: Form
+    next_state: Terms
+    node_states: tuple[Terms | None, ...] = (None,)
+    noise: float = 0.0
+
+    def lags_read(self) -> set[int]:
+        """Return the lags of all the entries that these sums read."""
+        lags = {lag for lag, _ in self.next_state}
+        for terms in self.node_states:
+            if terms:
+                lags.update([lag for lag, _ in terms])
+        return lags
+
+    next = property(lambda self: self.next_state)  # RENAMED
+    reached = property(lambda self: self.node_states)  # RENAMED
+    lags = property(lambda self: sum(2**lag for lag in self.lags_read()))  # RENAMED
+
+
+class _Rows(tuple[Coefficients, ...]): ...  # RENAMED
+
+
+@dataclass(frozen=True, repr=False)
+class PlanData:
+    """The content of a `Plan`, without its role as a solver. `Plan` describes the fields."""
+
+    times: tuple[float, ...]
+    query_times: tuple[float, ...]
+    coefficients: tuple[Coefficients, ...]
+    convergence_order: int
+    schedule: str = "rf"
+    fingerprint: tuple[float, ...] = ODE.schedule.fingerprint
+    report: Report | None = None
+    green: Green | None = None
+    breaks: Breaks = NO_BREAKS
+    rows: InitVar[Any] = None  # RENAMED
+
+    def __post_init__(self, rows: Any) -> None:  # RENAMED
+        if rows is not None and type(rows) is not _Rows:  # RENAMED
+            object.__setattr__(self, "coefficients", rows)  # RENAMED
+
+    @property
+    def steps(self) -> int:
+        """The number of steps."""
+        return len(self.times) - 1
+
+    @property
+    def calls(self) -> int:
+        """The number of model calls (NFE)."""
+        return len(self.coefficients)
+
+    @property
+    def span(self) -> Span:
+        """The first and the last node."""
+        return self.times[0], self.times[-1]
+
+    def check_ode(self, ode: ODE) -> None:
+        """Raise `ValueError` for an ODE that the coefficients were not made for."""
+        if self.green is not None and self.green != ode.green():
+            raise ValueError(
+                "this plan's weights hold another A, or another LinearODE's A(t); make a plan for "
+                "this ODE"
+            )
+        if self.coefficients:
+            ode.check_form(self.coefficients[0].form)
+        ode.choose_span(self.span)
+        check_schedule("plan", self.schedule, self.fingerprint, ode)
+
+
+PlanData.rows = property(lambda self: _Rows(self.coefficients))  # type: ignore  # RENAMED
+
+
+def check_schedule(noun: str, name: str, fingerprint: Sequence[float], ode: ODE) -> None:
+    """Raise `ValueError` unless the ODE's schedule has this fingerprint.
+
+    Args:
+        noun: What was made for the schedule: "plan" or "profile".
+        name: The name of that schedule, for the message.
+        fingerprint: Its `Schedule.fingerprint`.
+        ode: The ODE to check.
+    """
+    pairs = zip(fingerprint, ode.schedule.fingerprint, strict=True)
+    if not all(math.isclose(stored, found, rel_tol=1e-3, abs_tol=1e-7) for stored, found in pairs):
+        raise ValueError(
+            f"this {noun} was made for the schedule {name!r}, and the model's "
+            f"({ode.schedule.name!r}) differs; make or calibrate a {noun} for this model"
+        )
+
+
+def state_position(call: int) -> int:
+    """Return the position in the history of the state that this model call received."""
+    return ENTRIES_PER_CALL * call
+
+
+def output_position(call: int) -> int:
+    """Return the position in the history of this model call's output."""
+    return ENTRIES_PER_CALL * call + 1
+
+
+def output_lags(count: int) -> range:
+    """Return the lags of the latest `count` outputs, newest first."""
+    return range(OUTPUT_LAG, ENTRIES_PER_CALL * count, ENTRIES_PER_CALL)
+
+
+def by_lag(weights: WeightedSum, call: int) -> Terms:
+    """Return a sum as pairs (lag, weight), for use just after the given model call."""
+    newest = output_position(call)
+    return tuple([(newest - position, weight) for position, weight in weights.items()])
+
+
+def run_on_host(
+    coefficients: Sequence[Coefficients], x: Array, output: Callable[[int, Array], Array]
+) -> Iterator[Array]:
+    """Apply coefficients to a test equation in NumPy, and yield the state after each call.
+
+    `output(call, x)` stands for the model. It must return the form that the coefficients ask for.
+    """
+    history: list[Array] = []
+    for call, current in enumerate(coefficients):
+        history.append(x)
+        history.append(output(call, x))
+        x = sum(weight * history[-1 - lag] for lag, weight in current.next_state)
+        yield x

@@ -1,0 +1,245 @@
+"""The default solver with noise: DDIM's noisy step, corrected to give the right variance.
+
+DDIM's noisy step (see stochastic.py) has the right mean. But it treats the predicted data D as
+certain, so its samples have too little variance. A polynomial through past predictions restores
+that only as the steps shrink. On long steps it overshoots, because predictions along a noisy path
+are rough. So this method takes the step
+
+    x <- G x + w D_n + sum_j a_j (D_(n-j) - D_(n-j-1)) + (1 + b) noise z
+
+where G, w and `noise` are DDIM's. The adjustments a_j and b bring the state's variance nearest to
+the true one, for Gaussian data of many standard deviations at once. For such data the variance has
+a closed form, so planning needs only the schedule. The last step draws no noise, and there the a_j
+restore the variance of the finest detail.
+
+The method is this library's own. Its constants were chosen on three Gaussian mixtures that are not
+in the benchmark, on power-law spectra, and on four samples of the CIFAR-10 network.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from flowsolve.arrays.aliases import Array, Span
+from flowsolve.equations.base import ODE
+from flowsolve.equations.frames import DATA, StraightFrame
+from flowsolve.equations.schedules import Schedule
+from flowsolve.plans.cache import pure
+from flowsolve.plans.coefficients import STATE_LAG, Coefficients, output_lags
+from flowsolve.plans.grids import Grid, noise_ratio
+from flowsolve.plans.plan import Plan, PlannedSolver
+from flowsolve.plans.solver import Eta
+from flowsolve.solvers.default.flows import IMAGE_SCALE, query_times
+from flowsolve.solvers.stochastic import fresh_noise_std, kept_noise_fractions
+
+_DATA_REGULARISATION = 0.03
+"""The penalty on the variance that an a_j adds. Real data is not Gaussian, and suffers from it."""
+_NOISE_REGULARISATION = 0.25
+"""The same for b. It is larger, because a network takes surplus noise for texture."""
+_GAUSS_NEWTON_ITERATIONS = 6
+
+_GAUSSIAN_COUNT = 24
+"""How many standard deviations are matched, at equal steps in their logarithm."""
+_LARGEST_STD = 3.0
+"""The largest of them, over the data's scale."""
+_MAX_RESOLVED_RATIO = 6.0
+"""A step that divides sigma / alpha by more skips standard deviations. To match those would spoil
+the others, so the smallest is the lowest sigma / alpha that a shorter step reaches."""
+
+_STEPS_FOR_THIRD_DIFFERENCE = 15
+"""With fewer steps than this there are two a_j, and otherwise three."""
+_GRID_POWERS = (1.5, 2.25)
+"""How much the nodes crowd towards data of scale 1, and of `IMAGE_SCALE`."""
+
+_MAX_FIRST_CALL_GAIN = 3.0
+"""How much the first call's error may be magnified in the predicted data. It is relative to
+sigma / alpha at the first step's end, or to the data's scale if that is larger."""
+_MIN_FIRST_CALL_SIGMA = 0.9
+"""The first call may be moved to a time whose sigma is this fraction of the start's, or more."""
+
+
+class _Step(NamedTuple):
+    """The step x <- G x + sum_j data_weights_j D_(n-j) + noise z."""
+
+    G: float
+    data_weights: list[float]
+    noise: float
+
+
+@pure
+@dataclass(frozen=True)
+class VarianceMatched(PlannedSolver):
+    """The default method for a solve with `eta`."""
+
+    eta: Eta
+
+    convergence_order = 1
+    prefers_own_grid = True
+
+    def default_grid(self, ode: ODE) -> Grid:
+        return partial(_nodes, ode.scale)
+
+    def plan(self, ode: ODE, times: Sequence[float]) -> Plan:
+        """Return the plan for these nodes."""
+        schedule = ode.schedule
+        rhos = kept_noise_fractions(ode, times, self.eta)
+        queries = _query_times(ode, times)
+        gaussians = _GaussianRun(
+            stds=_matched_stds(ode, times),
+            start=schedule.scales(times[0]),
+            first_call=schedule.scales(queries[0]),
+            differences=2 if len(rhos) < _STEPS_FOR_THIRD_DIFFERENCE else 3,
+        )
+
+        coefficients = []
+        for (s, t), rho in zip(pairwise(times), rhos, strict=True):
+            alpha_s, sigma_s = schedule.scales(s)
+            alpha_t, sigma_t = schedule.scales(t)
+            G = rho * sigma_t / sigma_s
+            step = _Step(G, [alpha_t - G * alpha_s], fresh_noise_std(schedule, t, rho))
+
+            # A single step to the data has neither noise nor past predictions to adjust.
+            if sigma_t or s != times[0]:
+                step = gaussians.adjust_and_take(step, alpha_t, sigma_t)
+
+            lags = output_lags(len(step.data_weights))
+            next_state = ((STATE_LAG, G), *zip(lags, step.data_weights, strict=True))
+            coefficients.append(Coefficients(DATA, next_state, noise=step.noise))
+        return self.build_plan(ode, times, queries, coefficients)
+
+
+def _nodes(scale: float, steps: int, span: Span, schedule: Schedule) -> list[float]:
+    """Return nodes at equal steps in a root of sigma / (sigma + scale alpha)."""
+    frame = StraightFrame(schedule, scale)
+    power = np.interp(np.log(scale), (0, np.log(IMAGE_SCALE)), _GRID_POWERS)
+    first, last = ((1 - frame.coordinate(t)) ** (1 / power) for t in span)
+    inner = 1 - np.linspace(first, last, steps + 1)[1:-1] ** power
+    return [span[0], *map(frame.time_at, inner.tolist()), span[1]]
+
+
+def _query_times(ode: ODE, times: Sequence[float]) -> list[float]:
+    """Return the time of each model call, with a later first call for a model that predicts noise.
+
+    Such a model's error enters the predicted data times sigma / alpha, and the next steps
+    extrapolate it. A somewhat later call is harmless, as the state is still nearly all noise.
+    """
+    schedule = ode.schedule
+    queries = query_times(ode, times)
+
+    _, gain = ode.data_weights(queries[0]) or (0, 0)
+    max_gain = _MAX_FIRST_CALL_GAIN * max(noise_ratio(schedule, times[1]), ode.scale)
+    late = schedule.time_at(-math.log(max_gain))
+    _, late_sigma = schedule.scales(late)
+    _, first_sigma = schedule.scales(times[0])
+    if abs(gain) > max_gain and late_sigma > _MIN_FIRST_CALL_SIGMA * first_sigma:
+        queries[0] = max(queries[0], late)
+    return queries
+
+
+def _matched_stds(ode: ODE, times: Sequence[float]) -> Array:
+    """Return the standard deviations of the Gaussian data whose variance is matched."""
+    ratios = [sigma / alpha for alpha, sigma in map(ode.schedule.scales, times) if alpha and sigma]
+    resolved = [low for high, low in pairwise(ratios) if high < _MAX_RESOLVED_RATIO * low]
+    smallest = min(min(resolved or ratios, default=ode.scale), ode.scale)
+    return np.geomspace(smallest, _LARGEST_STD * ode.scale, _GAUSSIAN_COUNT)
+
+
+class _GaussianRun:
+    """Follows the covariance of a solve's latest states, for data ~ N(0, std^2) of many stds.
+
+    For such data, the predicted data is a gain times the state. So each new state is a linear
+    combination of the latest states and the draw z, which together are called the basis below.
+    The first axis of every array runs over the stds.
+
+    Args:
+        stds: The standard deviations of the data.
+        start: (alpha, sigma) at the first node.
+        first_call: (alpha, sigma) at the first model call.
+        differences: The most differences of past predictions that a step uses.
+    """
+
+    def __init__(
+        self,
+        stds: Array,
+        start: tuple[float, float],
+        first_call: tuple[float, float],
+        differences: int,
+    ) -> None:
+        self._data_variances = stds**2
+        self._differences = differences
+        self._covariance = self._true_variance(*start)[:, None, None]
+        """The covariance of the latest states, newest first."""
+        self._gains = self._gain(*first_call)
+        """The predicted data over the state, for each of the latest states."""
+
+    def adjust_and_take(self, ddim: _Step, alpha: float, sigma: float) -> _Step:
+        """Return DDIM's step to (alpha, sigma) with the best adjustments, and follow that step."""
+        count, known = self._gains.shape
+        basis_covariance = np.zeros((count, known + 1, known + 1))
+        basis_covariance[:, :-1, :-1] = self._covariance
+        basis_covariance[:, -1, -1] = 1.0
+
+        # DDIM's next state, in the basis.
+        unadjusted = np.zeros((count, known + 1))
+        unadjusted[:, 0] = ddim.G + ddim.data_weights[0] * self._gains[:, 0]
+        unadjusted[:, -1] = ddim.noise
+
+        # What each a_j adds to it, and in the last column what b adds.
+        differences = (np.eye(known) - np.eye(known, k=-1))[:, :-1]
+        directions = np.zeros((count, known + 1, known))
+        directions[:, :-1, :-1] = self._gains[..., None] * differences
+        directions[:, -1, -1] = ddim.noise
+
+        relative_covariance = basis_covariance / self._true_variance(alpha, sigma)[:, None, None]
+        adjustments = _best_adjustments(relative_covariance, unadjusted, directions)
+        self._append(unadjusted + directions @ adjustments, basis_covariance, alpha, sigma)
+
+        data_weights = differences @ adjustments[:-1]
+        data_weights[0] += ddim.data_weights[0]
+        return _Step(ddim.G, data_weights.tolist(), float(ddim.noise * (1 + adjustments[-1])))
+
+    def _append(self, state: Array, basis_covariance: Array, alpha: float, sigma: float) -> None:
+        """Make this combination of the basis the newest state, and forget the oldest."""
+        with_basis = (basis_covariance @ state[..., None])[..., 0]
+        covariance = np.empty_like(basis_covariance)
+        covariance[:, 0, 0] = (with_basis * state).sum(axis=1)
+        covariance[:, 0, 1:] = with_basis[:, :-1]
+        covariance[:, 1:, 0] = with_basis[:, :-1]
+        covariance[:, 1:, 1:] = self._covariance
+
+        kept = self._differences + 1
+        self._covariance = covariance[:, :kept, :kept]
+        self._gains = np.hstack([self._gain(alpha, sigma), self._gains[:, : kept - 1]])
+
+    def _true_variance(self, alpha: float, sigma: float) -> Array:
+        return alpha**2 * self._data_variances + sigma**2
+
+    def _gain(self, alpha: float, sigma: float) -> Array:
+        return (alpha * self._data_variances / self._true_variance(alpha, sigma))[:, None]
+
+
+def _best_adjustments(covariance: Array, unadjusted: Array, directions: Array) -> Array:
+    """Return the adjustments for which unadjusted + directions adjustments has a std nearest to 1.
+
+    The Gauss-Newton method minimises the sum of (std - 1)^2 over the Gaussians, plus a penalty on
+    the variance that each adjustment adds by itself.
+    """
+    weighted_directions = covariance @ directions
+    regularisation = np.full(directions.shape[-1], _DATA_REGULARISATION)
+    regularisation[-1] = _NOISE_REGULARISATION
+    added_variances = (weighted_directions * directions).sum(axis=(0, 1))
+    penalty = regularisation * added_variances + 1e-30  # not 0 even if a step draws no noise
+
+    adjustments = np.zeros(directions.shape[-1])
+    for _ in range(_GAUSS_NEWTON_ITERATIONS):
+        state = unadjusted + directions @ adjustments
+        stds = np.sqrt(np.einsum("si,sij,sj->s", state, covariance, state))
+        jacobian = np.einsum("si,sik->sk", state, weighted_directions) / stds[:, None]
+        gradient = jacobian.T @ (stds - 1) + penalty * adjustments
+        adjustments -= np.linalg.solve(jacobian.T @ jacobian + np.diag(penalty), gradient)
+    return adjustments
