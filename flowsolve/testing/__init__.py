@@ -1,8 +1,11 @@
-"""Check solvers and schedules in your own test suite. Hypothesis users: see `strategies`."""
+"""Checks of solvers and schedules, for use in your own test suite.
 
-from flowsolve.testing.cases import Problem, Uneven
+`problems` has models whose exact solution is known, and `strategies` draws cases for Hypothesis.
+"""
+
 from flowsolve.testing.contracts import check_schedule, check_solver
-from flowsolve.testing.convergence import assert_order, observed_order
+from flowsolve.testing.convergence import Uneven, assert_order, observed_order
+from flowsolve.testing.problems import Problem
 from flowsolve.testing.report import OrderReport
 
 __all__ = [

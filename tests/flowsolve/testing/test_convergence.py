@@ -105,7 +105,7 @@ def test_leaving_instability_is_no_order():
         assert_order("euler", 8, problem=problem)
 
 
-def test_a_slack_that_lets_all_pass_is_refused():
+def test_a_slack_that_lets_all_pass_raises():
     with pytest.raises(ValueError, match="less slack"):
         assert_order("euler", 2, slack=2)
 
