@@ -1,4 +1,4 @@
-"""The whole pipeline from samples to a one-step sampler, as the command line runs it."""
+"""The pipeline behind `flowsolve rectify`: train a flow, reflow it, and distil it to one step."""
 
 import math
 import shutil
@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import psutil
@@ -15,58 +14,93 @@ import torch
 from torch import Tensor, nn
 
 from flowsolve.checks import whole_number
-from flowsolve_torch.networks import MLP
-from flowsolve_torch.training import models, storage
-from flowsolve_torch.training.datasets import BUILT_IN, Units, read_samples
+from flowsolve_torch.models.mlp import MLP
+from flowsolve_torch.models.unet import UNet
+from flowsolve_torch.training.datasets import BUILT_IN, Units, check_outliers, read_samples
 from flowsolve_torch.training.fingerprints import digest
 from flowsolve_torch.training.images import read_images
+from flowsolve_torch.training.models import is_finished, load
 from flowsolve_torch.training.pairs import MAX_PAIRS, SOLVER_STEPS, PairMaker, make_pairs
 from flowsolve_torch.training.processes import processes
 from flowsolve_torch.training.randomness import derive, seeded
 from flowsolve_torch.training.recipe import MAX_STEPS
-from flowsolve_torch.training.reports import Report, describe_cost, estimate_seconds, follow
+from flowsolve_torch.training.reports import Report, describe_cost, estimate_seconds, generate
 from flowsolve_torch.training.runs import Identity, claimed, read_settings
 from flowsolve_torch.training.stages import MAX_ROUNDS, distill, reflow, train
-from flowsolve_torch.training.storage import SETTINGS
-from flowsolve_torch.unet import UNet
+from flowsolve_torch.training.storage import SETTINGS, load_tensors, save_tensors
 
-_UNITS, _STUDENT = "units.safetensors", "distilled"
+_UNITS_FILE = "units.safetensors"
+_STUDENT = "distilled"
+_MAX_SMALL_DIM = 8
+_BYTES_PER_SAMPLED_VALUE = 24  # the noise and the sample in float32, and two copies in float64
 
 
 @dataclass(frozen=True)
-class _Setup:
-    """What suits a kind of data."""
+class _Config:
+    """The network and the sizes of a run.
 
-    build: Callable[[tuple[int, ...]], nn.Module]
-    """The network for a sample's shape."""
+    Attributes:
+        build_network: Returns a new network for the shape of one sample.
+        rounds: The number of reflows.
+        seed: The seed from which each stage's own is derived.
+        steps: The training steps of the first flow.
+        reflow_ratio: The steps of each reflow, as a multiple of `steps`.
+        distill_ratio: The steps of distillation, as a multiple of `steps`.
+        batch_size: The batch size of all stages.
+        pairs: The number of pairs that a teacher makes.
+        solver_steps: The solver steps for each pair.
+        reuses_pairs: Whether the student trains on the same pairs as the last reflow. It then
+            does not learn that reflow's errors.
+        report_samples: The number of samples behind the table and the plots.
+        report_steps: Their solver steps.
+    """
+
+    build_network: Callable[[tuple[int, ...]], nn.Module]
+    rounds: int = 1
+    seed: int = 0
     steps: int = 6000
-    shares: tuple[float, float] = (2 / 3, 1 / 3)
-    """The steps of a reflow and of distillation, over those of the first flow."""
+    reflow_ratio: float = 2 / 3
+    distill_ratio: float = 1 / 3
     batch_size: int = 256
     pairs: int = 100_000
     solver_steps: int = SOLVER_STEPS
     reuses_pairs: bool = True
-    """Whether the student learns the last reflow's pairs, and so not that reflow's errors."""
-    measured: tuple[int, int] = (4000, 50)
-    """The samples and steps behind the table."""
+    report_samples: int = 4000
+    report_steps: int = 50
+
+    @property
+    def reflow_steps(self) -> int:
+        return math.ceil(self.steps * self.reflow_ratio)
+
+    @property
+    def distill_steps(self) -> int:
+        return math.ceil(self.steps * self.distill_ratio)
 
 
-def _mlp(shape: tuple[int, ...], small: tuple[int, int] = (64, 8)) -> nn.Module:
-    """Few dimensions need little width, but depth to part clusters sharply."""
+def _build_mlp(shape: tuple[int, ...], small_width: int, small_depth: int) -> nn.Module:
+    """Return the default MLP, or one of the given size for samples of few dimensions."""
     dim = math.prod(shape)
-    return MLP(dim, *small) if dim <= 8 else MLP(dim)
+    if dim <= _MAX_SMALL_DIM:
+        return MLP(dim, width=small_width, depth=small_depth)
+    return MLP(dim)
 
 
-_ARRAYS = _Setup(_mlp)
-_IMAGES = _Setup(
-    lambda shape: UNet(shape[0]),
-    shares=(1 / 2, 10),
+# Few dimensions need little width, but depth to separate clusters sharply.
+_ARRAYS = _Config(partial(_build_mlp, small_width=64, small_depth=8))
+_IMAGES = _Config(
+    lambda shape: UNet(channels=shape[0]),
+    reflow_ratio=1 / 2,
+    distill_ratio=10,
     batch_size=32,
     pairs=160_000,
     solver_steps=14,
-    measured=(200, 20),
+    report_samples=200,
+    report_steps=20,
 )
-_VERSION_1 = _Setup(partial(_mlp, small=(128, 3)), pairs=50_000, reuses_pairs=False)
+# A folder of format version 1 is finished as it was begun, so that its checkpoints and pairs fit.
+_VERSION_1 = _Config(
+    partial(_build_mlp, small_width=128, small_depth=3), pairs=50_000, reuses_pairs=False
+)
 
 
 def rectify(
@@ -76,116 +110,175 @@ def rectify(
     rounds: int = 1,
     steps: int | None = None,
     pairs: int | None = None,
-    size: int | None = None,
     seed: int = 0,
+    size: int | None = None,
 ) -> None:
-    """Train for `steps`, reflow for `rounds`, and distil.
+    """Train a flow on the data, reflow it, and distil it to one step.
 
-    The networks, a table and pictures go to `out`. Repeating the call resumes.
+    Args:
+        data: The name of a table, a .npy file, a folder of images or a built-in set.
+        out: The folder for the networks, a table and plots. Repeating the call resumes in it.
+        rounds: The number of reflows.
+        steps: The training steps of the first flow. Those of the later stages are proportional.
+        pairs: The number of pairs to make for each round.
+        seed: Fixes all random numbers.
+        size: The side of the squares that images become.
     """
     is_images = data not in BUILT_IN and Path(data).is_dir()
-    setup = _IMAGES if is_images else _ARRAYS
-    if is_rectified(out) and read_settings(out, "rectify")["version"] == 1:
-        setup = _VERSION_1  # so that its checkpoints and pairs still serve
-    rounds, seed = whole_number("rounds", rounds, 0, MAX_ROUNDS), whole_number("seed", seed, 0)
-    steps = whole_number("steps", setup.steps if steps is None else steps, 1, MAX_STEPS)
-    pairs = whole_number("pairs", setup.pairs if pairs is None else pairs, 1, MAX_PAIRS)
-    if size is not None and not is_images:
-        raise ValueError("--size is for a folder of images; leave it out")
+    is_resuming = is_rectified(out)
+    config = _IMAGES if is_images else _ARRAYS
+    if is_resuming and read_settings(out, "rectify")["version"] == 1:
+        config = _VERSION_1
+    config = replace(
+        config,
+        rounds=whole_number("rounds", rounds, 0, MAX_ROUNDS),
+        seed=whole_number("seed", seed, 0),
+        steps=whole_number("steps", config.steps if steps is None else steps, 1, MAX_STEPS),
+        pairs=whole_number("pairs", config.pairs if pairs is None else pairs, 1, MAX_PAIRS),
+    )
     import_module("matplotlib")  # if it is missing, say so before the work
-    raw = read_images(Path(data), size, skip=out) if is_images else read_samples(data)
-    units = Units.of_pixels(raw.shape[1:]) if is_images else Units.of(raw)
-    if not is_rectified(out):
-        if not is_images:
-            units.check_resolved(raw, data)
-        PairMaker(lambda x, t: x, pairs=pairs, shape=raw.shape[1:]).check_room(out)
+
+    if is_images:
+        raw = read_images(Path(data), size, skip=out)
+        units = Units.of_pixels(raw.shape[1:])
+    else:
+        if size is not None:
+            raise ValueError("--size is for a folder of images; leave it out")
+        raw = read_samples(data)
+        units = Units.of(raw)
+        if not is_resuming:
+            check_outliers(raw, units, data)
+    if not is_resuming:
+        PairMaker(lambda x, t: x, pairs=config.pairs, shape=raw.shape[1:]).check_room(out)
+
     samples = torch.from_numpy(units.standardise(raw))
-    frame = {"center": torch.from_numpy(units.center), "scale": torch.from_numpy(units.scale)}
-    settings = {"rounds": rounds, "steps": steps, "pairs": pairs, "seed": seed}
-    with claimed(out, "rectify", Identity(settings | {"data": digest([frame, {"x": samples}])})):
+    unit_tensors = {
+        "center": torch.from_numpy(units.center),
+        "scale": torch.from_numpy(units.scale),
+    }
+    settings = {
+        "rounds": config.rounds,
+        "steps": config.steps,
+        "pairs": config.pairs,
+        "seed": config.seed,
+        "data": digest([unit_tensors, {"x": samples}]),
+    }
+    with claimed(out, "rectify", Identity(settings)):
         processes().print(f"{len(samples):,} samples of the shape {tuple(samples.shape[1:])}")
         if processes().is_main:
-            storage.save_tensors(out / _UNITS, "units", frame, is_images=is_images)
-        _run_stages(samples, units, out, replace(setup, steps=steps, pairs=pairs), rounds, seed)
+            save_tensors(out / _UNITS_FILE, "units", unit_tensors, is_images=is_images)
+        _run_stages(samples, units, out, config)
 
 
-def _run_stages(
-    samples: Tensor, units: Units, out: Path, setup: _Setup, rounds: int, seed: int
-) -> None:
+def _run_stages(samples: Tensor, units: Units, out: Path, config: _Config) -> None:
+    """Run or resume each stage in its own folder, and remove pairs once no stage needs them."""
     shape = tuple(samples.shape[1:])
-    with seeded(derive(seed, "weights")):
-        net = setup.build(shape)
-    reflow_steps, distill_steps = (math.ceil(setup.steps * share) for share in setup.shares)
-    if not models.is_finished(out / _STUDENT):
-        steps = setup.steps + rounds * reflow_steps + distill_steps
-        batch = samples[torch.arange(setup.batch_size) % len(samples)]
-        calls = max(1, rounds) * setup.pairs * setup.solver_steps
-        seconds = estimate_seconds(net, batch, steps, calls)
-        processes().print(describe_cost(seconds, steps, 2 * setup.pairs * samples[0].nbytes))
+    with seeded(derive(config.seed, "weights")):
+        net = config.build_network(shape)
+    if not is_finished(out / _STUDENT):
+        _announce_cost(net, samples, config)
+    report = Report(samples, units, out, config.report_samples, config.report_steps)
 
-    report, first = Report(samples, units, out, *setup.measured), _flow_name(0)
-    sizes: dict[str, Any] = {"steps": setup.steps, "batch_size": setup.batch_size}
-    train(net, samples, check_scale=False, seed=seed, out=out / first, **sizes)
-    report.add(first, net)
-    flows = [net]
+    train(
+        net,
+        samples,
+        steps=config.steps,
+        batch_size=config.batch_size,
+        check_scale=False,
+        seed=config.seed,
+        out=out / _flow_name(0),
+    )
+    report.add(_flow_name(0), net)
+    flows = [net]  # flows[k] is the flow after k reflows
 
     def teach(
-        stage: Callable[..., nn.Module], name: str, steps: int, own_seed: int, of: int
-    ) -> None:
-        """Add a student of the last flow, which learns the pairs of flow number `of`."""
-        request: dict[str, Any] = {"shape": shape, "pairs": setup.pairs}
-        request["solver_steps"] = setup.solver_steps
-        if models.is_finished(out / name):
-            flows.append(models.load(out / name))
-        else:
-            if setup.reuses_pairs:
-                stored = out / f"pairs-{of}"
-                request = {"pairs": make_pairs(flows[of], seed=seed + of, out=stored, **request)}
-            options = sizes | request | {"steps": steps, "seed": own_seed}
-            flows.append(stage(flows[-1], out=out / name, **options))
+        stage: Callable[..., nn.Module], name: str, *, steps: int, seed: int, teacher: int
+    ) -> nn.Module:
+        """Return a copy of the latest flow, trained on the pairs of `flows[teacher]`."""
+        if is_finished(out / name):
+            return load(out / name)
+
+        run = partial(stage, steps=steps, batch_size=config.batch_size, seed=seed, out=out / name)
+        if not config.reuses_pairs:
+            return run(flows[-1], shape=shape, pairs=config.pairs, solver_steps=config.solver_steps)
+        pairs = make_pairs(
+            flows[teacher],
+            shape=shape,
+            pairs=config.pairs,
+            solver_steps=config.solver_steps,
+            seed=config.seed + teacher,
+            out=out / f"pairs-{teacher}",
+        )
+        return run(flows[-1], pairs=pairs)
+
+    for number in range(1, config.rounds + 1):
+        name = _flow_name(number)
+        seed = config.seed + number
+        flows.append(teach(reflow, name, steps=config.reflow_steps, seed=seed, teacher=number - 1))
         report.add(name, flows[-1])
+        if number < config.rounds:
+            _remove_pairs(out / f"pairs-{number - 1}")
+        _remove_pairs(out / name / "round-1")
 
-    for number in range(1, rounds + 1):
-        teach(reflow, _flow_name(number), reflow_steps, seed + number, of=number - 1)
-        if number < rounds:
-            _remove(out / f"pairs-{number - 1}")
-        _remove(out / _flow_name(number) / "round-1")
-    teach(distill, _STUDENT, distill_steps, seed, of=(last := max(0, rounds - 1)))
-    _remove(out / f"pairs-{last}", out / _STUDENT / "round-1")
-
-
-def _remove(*pairs: Path) -> None:
-    for folder in pairs:
-        if processes().is_main and folder.exists():
-            shutil.rmtree(folder)
+    last_teacher = max(0, config.rounds - 1)
+    student = teach(
+        distill, _STUDENT, steps=config.distill_steps, seed=config.seed, teacher=last_teacher
+    )
+    report.add(_STUDENT, student)
+    _remove_pairs(out / f"pairs-{last_teacher}")
+    _remove_pairs(out / _STUDENT / "round-1")
 
 
-def _flow_name(rounds: int) -> str:
-    return f"reflow-{rounds}" if rounds else "trained"
+def _announce_cost(net: nn.Module, samples: Tensor, config: _Config) -> None:
+    """Print the time and the disk space that the whole run will take."""
+    steps = config.steps + config.rounds * config.reflow_steps + config.distill_steps
+    calls = max(1, config.rounds) * config.pairs * config.solver_steps
+    batch = samples[torch.arange(config.batch_size) % len(samples)]
+    seconds = estimate_seconds(net, batch, steps, calls)
+
+    pair_bytes = 2 * config.pairs * samples[0].nbytes
+    processes().print(describe_cost(seconds, steps, pair_bytes))
+
+
+def _remove_pairs(folder: Path) -> None:
+    if processes().is_main and folder.exists():
+        shutil.rmtree(folder)
+
+
+def _flow_name(reflows: int) -> str:
+    """Return the name of the folder that holds the flow after this many reflows."""
+    return f"reflow-{reflows}" if reflows else "trained"
 
 
 def is_rectified(folder: Path) -> bool:
-    """Whether `rectify` or one of its stages has worked in this folder, to the end or not."""
-    return (folder / SETTINGS).is_file() and not (folder / "model_index.json").exists()
+    """Return whether `rectify` or one of its stages has worked in this folder, even in part."""
+    is_diffusers_pipeline = (folder / "model_index.json").exists()
+    return (folder / SETTINGS).is_file() and not is_diffusers_pipeline
 
 
 def sample_rectified(folder: Path, count: int, *, steps: int | None, seed: int) -> np.ndarray:
-    """Samples in the data's units: from the student, or for several steps from the last flow."""
+    """Return samples in the data's units, from the networks that `rectify` left in a folder.
+
+    One step, which is the default, uses the distilled student. More steps use the last flow.
+    """
     steps = whole_number("steps", 1 if steps is None else steps)
-    if not (folder / _UNITS).is_file():
+    seed = whole_number("seed", seed, 0)
+    if not (folder / _UNITS_FILE).is_file():
         raise ValueError(
             f"{folder} does not hold the data's units; name the folder that rectify was given "
             "with -o, or read a single network in Python with flowsolve_torch.load"
         )
+
     rounds = read_settings(folder, "rectify")["rounds"]
-    frame, facts = storage.load_tensors(folder / _UNITS, "units")
-    units = Units(frame["center"].numpy(), frame["scale"].numpy())
-    # A value is held as noise and as a sample, and twice more in float64.
-    count = whole_number(
-        "count", count, 1, psutil.virtual_memory().total // 24 // units.center.size
-    )
-    net = models.load(folder / (_STUDENT if steps == 1 else _flow_name(rounds)))
-    with seeded(derive(whole_number("seed", seed, 0), "samples")):
+    tensors, header = load_tensors(folder / _UNITS_FILE, "units")
+    units = Units(center=tensors["center"].numpy(), scale=tensors["scale"].numpy())
+    max_count = psutil.virtual_memory().total // _BYTES_PER_SAMPLED_VALUE // units.center.size
+    count = whole_number("count", count, 1, max_count)
+    net = load(folder / (_STUDENT if steps == 1 else _flow_name(rounds)))
+
+    with seeded(derive(seed, "samples")):
         noise = torch.randn(count, *units.center.shape)
-    samples = units.restore(follow(net, noise, steps))
-    return samples.clip(0, 255).round().astype(np.uint8) if facts.get("is_images") else samples
+    samples = units.restore(generate(net, noise, steps))
+    if header.get("is_images"):
+        return samples.clip(0, 255).round().astype(np.uint8)
+    return samples

@@ -20,7 +20,9 @@ RANDOM = np.random.default_rng(0)
 
 @pytest.fixture(autouse=True)
 def few_measurements(monkeypatch):
-    monkeypatch.setattr(rectifying, "_ARRAYS", replace(rectifying._ARRAYS, measured=(300, 8)))
+    monkeypatch.setattr(
+        rectifying, "_ARRAYS", replace(rectifying._ARRAYS, report_samples=300, report_steps=8)
+    )
 
 
 @pytest.fixture
@@ -34,7 +36,7 @@ def saved(folder, array):
 
 
 def test_samples_come_back_in_the_datas_units(tmp_path, capsys, monkeypatch):
-    shallow = replace(rectifying._ARRAYS, build=lambda _: ft.MLP(3, 32, 2))
+    shallow = replace(rectifying._ARRAYS, build_network=lambda _: ft.MLP(3, 32, 2))
     monkeypatch.setattr(rectifying, "_ARRAYS", shallow)
     z = RANDOM.normal(size=(2, 3000))
     table = np.stack([1e6 + 50 * z[0], 1e-6 * (0.8 * z[0] + 0.6 * z[1]), np.full(3000, 0.1)], 1)
@@ -122,7 +124,7 @@ def test_an_unusable_file_is_named_before_anything_is_written(array, message, tm
     assert not (tmp_path / "out").exists()
 
 
-def test_other_names_and_files_are_refused(tmp_path):
+def test_other_names_and_files_raise(tmp_path):
     with pytest.raises(FileNotFoundError, match="ring, moons"):
         read_samples("rings")
     (tmp_path / "data.json").write_text("[[1, 2], [3, 4], [5, 6]]")
@@ -144,7 +146,7 @@ def test_a_file_of_several_arrays_is_not_read_in_part(tmp_path):
 @pytest.mark.parametrize("missing", [slice(7, 8), slice(7, 300)])
 @pytest.mark.parametrize("code", [-9999, 1e30])
 @pytest.mark.parametrize("is_flag", [False, True])
-def test_an_outlier_that_would_blur_its_column_is_refused(missing, code, is_flag, tmp_path):
+def test_an_outlier_that_would_blur_its_column_raises(missing, code, is_flag, tmp_path):
     table = RANDOM.normal(size=(500, 3))
     table[:, 2] = table[:, 2] > 0 if is_flag else table[:, 2]
     table[missing, 2] = code

@@ -1,0 +1,47 @@
+"""The command `flowsolve rectify`, which takes a data set to a one-step sampler."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from pkgutil import resolve_name
+
+from flowsolve.cli.options import add_integer
+
+
+def add_options(parser: ArgumentParser) -> None:
+    """Declare the command's arguments."""
+    parser.add_argument(
+        "data",
+        metavar="DATA",
+        help="a .csv or .npy with one sample a row, a folder of images, or ring, moons or spiral",
+    )
+    parser.add_argument(
+        "-o",
+        "--out",
+        type=Path,
+        required=True,
+        metavar="DIR",
+        help="the folder for the networks and plots; an interrupted run resumes in it",
+    )
+    add_integer(parser, "--rounds", "how often to reflow", default=1)
+    add_integer(parser, "--steps", "the first flow's training steps; later stages scale with them")
+    add_integer(parser, "--pairs", "the pairs of noise and sample to make for each round")
+    add_integer(
+        parser,
+        "--size",
+        "the side of the squares that images become (default: their own if all have one size of "
+        "up to 64, else 32)",
+    )
+
+
+def run(arguments: Namespace) -> None:
+    """Train a flow on data, straighten it, and distil it to one step."""
+    rectify = resolve_name("flowsolve_torch.training.rectify:rectify")
+    rectify(
+        arguments.data,
+        arguments.out,
+        rounds=arguments.rounds,
+        steps=arguments.steps,
+        pairs=arguments.pairs,
+        seed=arguments.seed,
+        size=arguments.size,
+    )
