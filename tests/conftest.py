@@ -1,3 +1,5 @@
+"""Settings and fixtures for all tests."""
+
 import os
 from pathlib import Path
 
@@ -7,10 +9,22 @@ os.environ.setdefault("MPLBACKEND", "agg")
 import pytest
 from hypothesis import settings
 
+from flowsolve.equations.schedules import SCHEDULES
+from flowsolve.plans.grids import GRIDS
+from flowsolve.solvers import SOLVERS
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=15, database=None)
 settings.load_profile("seeded")
 
 DEVICE_TESTS = Path(__file__).parent / "device"
+
+
+@pytest.fixture
+def sandbox(tmp_path, monkeypatch):
+    """Work in a temporary folder, and forget any solver, schedule or grid that is registered."""
+    monkeypatch.chdir(tmp_path)
+    for registry in (SOLVERS, SCHEDULES, GRIDS):
+        monkeypatch.setattr(registry, "entries", dict(registry.entries))
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -1,149 +1,186 @@
-"""What calibration gains and costs: python -m tests.benchmarks.calibration [PART ...]
+"""Measure what calibration gains and costs.
+
+python -m tests.benchmarks.calibration [NAME ...]
 
 On one core "cifar-refined" takes 12 minutes, and each other part 3 or less.
 """
 
 import argparse
-import time
 import tracemalloc
 import warnings
-from collections import defaultdict
 from functools import partial
 
 import numpy as np
 import torch
-from sklearn import datasets
+from scipy.stats import gmean
 
 import flowsolve as fs
-from tests.benchmarks import models, networks, peers, pictures
-from tests.benchmarks.peers import distance
+from tests.benchmarks import pictures
+from tests.benchmarks.measuring import parse_with_names, timed
+from tests.benchmarks.models import CASES, UNGUIDED_MLPS, conditional_digits_network
+from tests.support.cases import guided
+from tests.support.peers import distance
 
-FRESH_SEED, FIT_SEED = 2024, 7
-CALLS, COUNTS = (5, 10, 20), (3, 4, 5, 7, 10, 13, 20, 30, 50)
-SMALL = ("digits", "diabetes", "patches")
+CALIBRATION_SEED = 7  # not the seed of the noise that is reported on
+CALLS_BESIDE_PEERS = (5, 10, 20)
+CALLS_BESIDE_DEFAULT = (3, 4, 5, 7, 10, 13, 20, 30, 50)
+
 calibrate = partial(fs.calibrate, progress=False)
 
 
-def leads(title, case, solver_for, counts=CALLS):
-    """Over the best peer, on noise that calibration has not seen."""
-    noise, kwargs = case.inputs(case.samples, FRESH_SEED)
-    truth, found = case.truth(noise, kwargs), []
-    for calls in counts:
-        best = next(iter(peers.ranked(case, noise, kwargs, truth, calls).values()))
-        solver = solver_for(calls)
-        x = fs.solve(case.ode, noise, solver=solver, steps=calls, kwargs=kwargs).x
-        found.append(distance(best, truth) / distance(x, truth))
-        theirs, ours = ((each - truth).flatten(1).norm(dim=1) for each in (best, x))
-        line = f"{case.name}, {title}, {calls} calls: error {distance(x, truth):.2g}"
-        line += f", ratio {found[-1]:.2f}, median ratio {(theirs / ours).quantile(0.5):.2f}"
-        if solver:
-            line += f", cost {solver.report.cost:,}"
-        if noise.ndim == 4:
-            line += f", perceptual {pictures.perceptual_distance(x, truth):.3f}"
-        print(line, flush=True)
-    return found
+def calibration_noise(case, count=128):
+    return case.inputs(count, CALIBRATION_SEED)[0]
 
 
-def over_default(title, ode, profile, x, counts, span=None, grid=None, **options):
-    truth = fs.solve(ode, x, solver="dopri5", rtol=1e-6, atol=1e-6, span=span, **options).x
+def compare_with_best_peer(title, case, solver, calls):
+    """Print how a fitted solver, or the default for None, does beside the best peer.
+
+    Return the peer's error over ours.
+    """
+    noise, kwargs = case.inputs()
+    truth = case.truth()
+    _, theirs = case.best_peer(calls)
+    ours = fs.solve(case.ode, noise, solver=solver, steps=calls, kwargs=kwargs).x
+
+    def sample_errors(x):
+        return (x - truth).flatten(1).norm(dim=1)
+
+    gain = distance(theirs, truth) / distance(ours, truth)
+    median_gain = (sample_errors(theirs) / sample_errors(ours)).quantile(0.5)
+
+    line = f"{case.name}, {title}, {calls} calls: error {distance(ours, truth):.2g}"
+    line += f", ratio {gain:.2f}, median ratio {median_gain:.2f}"
+    if solver is not None:
+        line += f", cost {solver.report.cost:,}"
+    if case.is_image:
+        line += f", perceptual {pictures.perceptual_distance(ours, truth):.3f}"
+    print(line, flush=True)
+    return gain
+
+
+def solver_gains(title, case, solver):
+    """Return the gains over the best peer of one solver, which serves every number of calls."""
+    return [compare_with_best_peer(title, case, solver, calls) for calls in CALLS_BESIDE_PEERS]
+
+
+def refined_gains(case, noise):
+    """Return the gains over the best peer of a plan refined for each number of calls."""
+    return [
+        compare_with_best_peer("refined", case, calibrate(case.ode, noise, calls), calls)
+        for calls in CALLS_BESIDE_PEERS
+    ]
+
+
+def compare_with_default(title, ode, profile, x, span=None, grid=None, kwargs=None):
+    """Print the default's error over the profile's, for each number of calls."""
+    solve = partial(fs.solve, ode, x, span=span, kwargs=kwargs)
+    truth = solve(solver="dopri5", rtol=1e-6, atol=1e-6).x
 
     def error(solver, calls):
-        end = fs.solve(ode, x, solver=solver, steps=calls, span=span, grid=grid, **options).x
-        return distance(end, truth)
+        return distance(solve(solver=solver, steps=calls, grid=grid).x, truth)
 
-    gains = {calls: round(error("default", calls) / error(profile, calls), 2) for calls in counts}
+    gains = {
+        calls: round(error("default", calls) / error(profile, calls), 2)
+        for calls in CALLS_BESIDE_DEFAULT
+    }
     print(f"{title}, over the default: {gains}", flush=True)
 
 
-def small():
-    found = defaultdict(list)
-    for name in SMALL:
-        case = models.CASES[name]()
-        noise, fresh = case.inputs(128, FIT_SEED)[0], case.inputs(case.samples, FRESH_SEED)[0]
-        profile = calibrate(case.ode, noise)
-        found["default"] += leads("default", case, lambda calls: None)
-        found["profile"] += leads("profile", case, dict.fromkeys(CALLS, profile).get)
-        over_default(name, case.ode, profile, fresh, COUNTS)
-        late = fs.solve(case.ode, fresh, steps=40, span=(0, 0.4)).x
-        over_default(f"{name} from 0.4", case.ode, profile, late, COUNTS, (0.4, 1))
-        over_default(f"{name} on shift 3", case.ode, profile, fresh, COUNTS, grid=fs.Shifted(3))
-    for title, values in found.items():
-        print(f"{title}: geometric mean {np.exp(np.log(values).mean()):.2f}")
+def small_profiles():
+    default_gains = []
+    profile_gains = []
+    for name, build in UNGUIDED_MLPS.items():
+        case = build()
+        profile = calibrate(case.ode, calibration_noise(case))
+        default_gains += solver_gains("default", case, None)
+        profile_gains += solver_gains("profile", case, profile)
+
+        noise, _ = case.inputs()
+        late_state = fs.solve(case.ode, noise, steps=40, span=(0, 0.4)).x
+        compare_with_default(name, case.ode, profile, noise)
+        compare_with_default(f"{name} from 0.4", case.ode, profile, late_state, span=(0.4, 1))
+        compare_with_default(f"{name} on shift 3", case.ode, profile, noise, grid=fs.Shifted(3))
+
+    print(f"default: geometric mean {gmean(default_gains):.2f}")
+    print(f"profile: geometric mean {gmean(profile_gains):.2f}")
 
 
-def small_refined():
-    found = []
-    for name in SMALL:
-        case = models.CASES[name]()
-        noise = case.inputs(128, FIT_SEED)[0]
-        found += leads("refined", case, partial(calibrate, case.ode, noise))
-    print(f"refined: geometric mean {np.exp(np.log(found).mean()):.2f}")
+def small_refined_plans():
+    gains = []
+    for build in UNGUIDED_MLPS.values():
+        case = build()
+        gains += refined_gains(case, calibration_noise(case))
+    print(f"refined: geometric mean {gmean(gains):.2f}")
 
 
 def guidance():
-    digits = datasets.load_digits()
-    net, case = (
-        networks.mlp("digits", digits.data / 8 - 1, digits.target),
-        models.CASES["guidance-1"](),
-    )
-    noise, labels = case.inputs(128, FIT_SEED)
-    profile = calibrate([models.guided(net, w) for w in (1, 2, 4, 8)], noise, conditions=labels)
-    fresh, labels = case.inputs(case.samples, FRESH_SEED)
-    for w in (1, 3, 5, 8):
-        over_default(f"guidance {w}", models.guided(net, w), profile, fresh, COUNTS, kwargs=labels)
+    """Fit one profile at several guidance weights, and use it at and between them."""
+    net = conditional_digits_network()
+    case = CASES["guidance-1"]()
+    noise, labels = case.inputs(128, CALIBRATION_SEED)
+    profile = calibrate([guided(net, weight) for weight in (1, 2, 4, 8)], noise, conditions=labels)
+
+    noise, labels = case.inputs()
+    for weight in (1, 3, 5, 8):
+        ode = guided(net, weight)
+        compare_with_default(f"guidance {weight}", ode, profile, noise, kwargs=labels)
 
 
-def planning():
-    case = models.CASES["digits"]()
-    profile = calibrate(case.ode, case.inputs(128, FIT_SEED)[0])
+def planning_time():
+    case = CASES["digits"]()
+    profile = calibrate(case.ode, calibration_noise(case))
     for calls in (20, 50):
-        start = time.process_time()
-        plan = fs.make_plan(case.ode, solver=profile, steps=calls)
-        print(f"{plan}, fitted {plan.is_fitted}: {time.process_time() - start:.2f} s")
+        plan, seconds = timed(partial(fs.make_plan, case.ode, solver=profile, steps=calls))
+        print(f"{plan}, fitted {plan.is_fitted}: {seconds:.2f} s")
 
 
-def memory():
+def peak_memory():
     def model(x, t):
         return np.tanh(x * np.float32(3 * t)) - x
 
     rng = np.random.default_rng(0)
-    for shape, calls in ((16, 3, 32, 32), 50), ((50_000, 2), None), ((16, 16, 21, 60, 104), None):
+    calls_by_shape = {(16, 3, 32, 32): 50, (50_000, 2): None, (16, 16, 21, 60, 104): None}
+    for shape, calls in calls_by_shape.items():
         noise = rng.standard_normal(shape, np.float32)
         tracemalloc.start()
         calibrate(model, noise, calls)
-        print(
-            f"{shape}, calls={calls}: {tracemalloc.get_traced_memory()[1] / 1e6:.0f} MB", flush=True
-        )
+        _, peak = tracemalloc.get_traced_memory()
         tracemalloc.stop()
+        print(f"{shape}, calls={calls}: {peak / 1e6:.0f} MB", flush=True)
 
 
 def image_profile(name):
-    case = models.CASES[name]()
-    profile = calibrate(case.ode, case.inputs(16, FIT_SEED)[0][:8], max_cost=1000)
+    case = CASES[name]()
+    profile = calibrate(case.ode, calibration_noise(case, count=16)[:8], max_cost=1000)
     print(profile.report, flush=True)
-    leads("default", case, lambda calls: None)
-    leads("profile", case, lambda calls: profile)
+    solver_gains("default", case, None)
+    solver_gains("profile", case, profile)
 
 
-def cifar_refined(counts=CALLS):
-    case = models.CASES["cifar"]()
-    leads("refined", case, partial(calibrate, case.ode, case.inputs(16, FIT_SEED)[0]), counts)
+def cifar_refined_plans():
+    case = CASES["cifar"]()
+    refined_gains(case, calibration_noise(case, count=16))
 
 
 PARTS = {
-    "small": small,
-    "small-refined": small_refined,
+    "small": small_profiles,
+    "small-refined": small_refined_plans,
     "guidance": guidance,
-    "planning": planning,
-    "memory": memory,
-    **{name: partial(image_profile, name) for name in ("cifar", "cifar-rf")},
-    "cifar-refined": cifar_refined,
+    "planning": planning_time,
+    "memory": peak_memory,
+    "cifar": partial(image_profile, "cifar"),
+    "cifar-rf": partial(image_profile, "cifar-rf"),
+    "cifar-refined": cifar_refined_plans,
 }
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=list(PARTS), help=", ".join(PARTS))
+
+@torch.no_grad()
+def main():
+    arguments = parse_with_names(argparse.ArgumentParser(description=__doc__), PARTS)
     warnings.simplefilter("ignore")
-    with torch.no_grad():
-        for part in parser.parse_args().parts:
-            PARTS[part]()
+    for name in arguments.names:
+        PARTS[name]()
+
+
+if __name__ == "__main__":
+    main()

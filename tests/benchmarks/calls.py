@@ -1,4 +1,6 @@
-"""The default's error against model calls, beside the peers: python -m tests.benchmarks.calls
+"""Measure the default solver's error against model calls (NFE), beside the peers.
+
+python -m tests.benchmarks.calls [NAME ...] [--figures FOLDER]
 
 The first run takes 25 minutes on one core, for the networks, the references and the peers.
 """
@@ -6,118 +8,166 @@ The first run takes 25 minutes on one core, for the networks, the references and
 import argparse
 import math
 import warnings
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
+from scipy.stats import gmean
 
 import flowsolve as fs
 import flowsolve_torch as ft
-from tests.benchmarks import peers, pictures
-from tests.benchmarks.models import CASES, SMALL
-from tests.benchmarks.peers import distance
+from tests.benchmarks import pictures
+from tests.benchmarks.measuring import parse_with_names, print_row
+from tests.benchmarks.models import CASES, SMALL_MODELS, UNGUIDED_MLPS
+from tests.support import peers
+from tests.support.peers import distance
 
-SEED = 2024
-STOCK, BEST, DEFAULT = "diffusers' UniPC", "best peer", "flowsolve default"
+UNIPC = "diffusers' UniPC"
+BEST_PEER = "best peer"
+DEFAULT = "flowsolve default"
+
+SUMMARY_CALLS = (5, 10, 20)
+PLOT_TITLES = {"cifar-rf": "CIFAR-10 as a flow", "cifar": "CIFAR-10 DDPM", "digits": "digits"}
+SHEET_TITLES = {"mnist-guided": "MNIST", "cifar-rf": "CIFAR as RF"}
 
 
-def as_flux_drives_it(ode, x, calls, shift):
+@dataclass
+class Result:
+    """The samples of one case, as `samples[sampler][calls]`, and the converged ones."""
+
+    samples: dict
+    truth: torch.Tensor
+
+    def errors(self, sampler):
+        """Return the sampler's error for each number of calls."""
+        return {calls: distance(x, self.truth) for calls, x in self.samples[sampler].items()}
+
+    def gains(self, sampler, over=BEST_PEER):
+        """Return the error of `over` divided by the sampler's, for each number of calls."""
+        theirs = self.errors(over)
+        return {calls: theirs[calls] / error for calls, error in self.errors(sampler).items()}
+
+
+def sample_as_flux_does(ode, x, calls, shift=3):
+    """Drive `ft.Scheduler` with the arguments that Flux's pipeline passes."""
     scheduler = ft.Scheduler.from_config({"shift": 3.0, "use_dynamic_shifting": True})
     scheduler.set_timesteps(sigmas=np.linspace(1, 1 / calls, calls), mu=math.log(shift))
     for timestep in scheduler.timesteps:
-        x = scheduler.step(-ode.model(x, 1 - timestep / 1000), timestep, x).prev_sample
+        output = -ode.model(x, 1 - timestep / 1000)
+        x = scheduler.step(output, timestep, x).prev_sample
     return x
 
 
-def contestants(case, noise, kwargs):
-    """name -> a function from the calls to the samples."""
+def our_samplers(case):
+    """Return each way to run flowsolve on the case, as a function from calls to samples."""
+    noise, kwargs = case.inputs()
 
-    def solved(ode):
-        return lambda calls: fs.solve(ode, noise, steps=calls, kwargs=kwargs).x
+    def solve(ode, calls):
+        return fs.solve(ode, noise, steps=calls, kwargs=kwargs).x
 
-    found = {DEFAULT: solved(case.ode)}
+    samplers = {DEFAULT: partial(solve, case.ode)}
     if case.name == "CIFAR as RF":
-        found["shift=3"] = solved(fs.FlowODE(case.ode.model, shift=3))
-        found["as Flux drives it"] = lambda calls: as_flux_drives_it(case.ode, noise, calls, 3)
+        samplers["shift=3"] = partial(solve, fs.FlowODE(case.ode.model, shift=3))
+        samplers["as Flux drives it"] = partial(sample_as_flux_does, case.ode, noise)
     elif case.ode.schedule == fs.RF():
-        found["bare callable"] = solved(case.ode.model)
-    return found
+        samplers["bare callable"] = partial(solve, case.ode.model)
+    return samplers
+
+
+def print_values(title, values, spec):
+    print_row(title, *(format(value, spec) for value in values))
 
 
 def measure(case):
-    """Each contestant's errors and samples at each budget, and the truth."""
-    noise, kwargs = case.inputs(case.samples, SEED)
-    truth = case.truth(noise, kwargs)
-    ranked = {n: peers.ranked(case, noise, kwargs, truth, n) for n in case.calls}
-    winners = {n: next(iter(ranked[n])) for n in case.calls}
-    ends = {
-        STOCK: {n: ranked[n][peers.DEFAULT] for n in case.calls},
-        BEST: {n: ranked[n][winners[n]] for n in case.calls},
+    """Run every sampler on the case, print its table, and return the `Result`."""
+    ours = our_samplers(case)
+    samples = {
+        UNIPC: {calls: case.ranked_peers(calls)[peers.DEFAULT] for calls in case.calls},
+        BEST_PEER: {calls: case.best_peer(calls)[1] for calls in case.calls},
     }
-    for name, run in contestants(case, noise, kwargs).items():
-        ends[name] = {n: run(n) for n in case.calls}
-    errors = {who: {n: distance(x, truth) for n, x in xs.items()} for who, xs in ends.items()}
+    for name, sample in ours.items():
+        samples[name] = {calls: sample(calls) for calls in case.calls}
+    result = Result(samples, case.truth())
 
     print(f"\n## {case.name}")
-    _print("calls", case.calls)
-    _print("winning peer", winners.values())
-    for who, curve in errors.items():
-        _print(f"error, {who}", (f"{error:.2g}" for error in curve.values()))
-    for who in list(errors)[2:]:
-        _print(f"ratio, {who}", (f"{errors[BEST][n] / errors[who][n]:.2f}" for n in case.calls))
-    _print(f"over {STOCK}", (f"{errors[STOCK][n] / errors[DEFAULT][n]:.2f}" for n in case.calls))
-    if noise.ndim == 4:
-        for who in (BEST, DEFAULT):
-            distances = (pictures.perceptual_distance(x, truth) for x in ends[who].values())
-            _print(f"perceptual, {who}", (f"{each:.3f}" for each in distances))
+    print_row("calls", *case.calls)
+    print_row("winning peer", *(case.best_peer(calls)[0] for calls in case.calls))
+    for name in samples:
+        print_values(f"error, {name}", result.errors(name).values(), ".2g")
+    for name in ours:
+        print_values(f"ratio, {name}", result.gains(name).values(), ".2f")
+    print_values(f"over {UNIPC}", result.gains(DEFAULT, over=UNIPC).values(), ".2f")
+
+    if case.is_image:
+        print_perceptual_distances(result)
     elif case.ode.schedule == fs.RF():
-        for shift in (1, 3, 5):
-            ratios = []
-            for n in case.calls:
-                ours = fs.solve(case.ode, noise, steps=n, grid=fs.Shifted(shift), kwargs=kwargs).x
-                ratios.append(
-                    distance(ranked[n][peers.unipc(shift)], truth) / distance(ours, truth)
-                )
-            _print(f"both on the grid of shift {shift}", (f"{ratio:.2f}" for ratio in ratios))
-    return errors, ends, truth
+        print_gains_on_shifted_grids(case)
+    return result
 
 
-def _print(title, cells):
-    print("|", " | ".join(map(str, (title, *cells))), "|", flush=True)
+def print_perceptual_distances(result):
+    for name in (BEST_PEER, DEFAULT):
+        batches = result.samples[name].values()
+        distances = [pictures.perceptual_distance(x, result.truth) for x in batches]
+        print_values(f"perceptual, {name}", distances, ".3f")
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
-    parser.add_argument("--figures", type=Path, help="a folder for the plot and the contact sheet")
-    arguments = parser.parse_args()
-    warnings.simplefilter("ignore")
-    results, rows = {}, {}
-    for name in arguments.cases:
-        with torch.no_grad():
-            results[name], ends, truth = measure(CASES[name]())
-        if title := {"cifar-rf": "CIFAR as RF", "mnist-guided": "MNIST"}.get(name):
-            rows |= {
-                f"{who}, {n} calls, {title}": ends[who][n]
-                for n in (5, 10)
-                for who in (BEST, DEFAULT)
-            }
-            rows[f"converged, {title}"] = truth
-    for title, names in {"small models": SMALL, "unguided MLPs": list(SMALL)[:3]}.items():
-        if found := [results[name] for name in names if name in results]:
-            ratios = [each[BEST][n] / each[DEFAULT][n] for each in found for n in (5, 10, 20)]
-            print(
-                f"{title}, geometric mean at 5, 10, 20 calls: {np.exp(np.log(ratios).mean()):.2f}"
-            )
-    titles = {"cifar-rf": "CIFAR-10 as a flow", "cifar": "CIFAR-10 DDPM", "digits": "digits"}
+def print_gains_on_shifted_grids(case):
+    """Print the default's gain over diffusers' UniPC when both get the same grid."""
+    noise, kwargs = case.inputs()
+    truth = case.truth()
+    for shift in (1, 3, 5):
+        gains = []
+        for calls in case.calls:
+            ours = fs.solve(case.ode, noise, steps=calls, grid=fs.Shifted(shift), kwargs=kwargs).x
+            theirs = case.ranked_peers(calls)[peers.shifted_unipc(shift)]
+            gains.append(distance(theirs, truth) / distance(ours, truth))
+        print_values(f"both on the grid of shift {shift}", gains, ".2f")
+
+
+def print_summary(results):
+    for title, names in {"small models": SMALL_MODELS, "unguided MLPs": UNGUIDED_MLPS}.items():
+        curves = [results[name].gains(DEFAULT) for name in names if name in results]
+        gains = [curve[calls] for curve in curves for calls in SUMMARY_CALLS]
+        if gains:
+            print(f"{title}, geometric mean at 5, 10, 20 calls: {gmean(gains):.2f}")
+
+
+def draw_figures(results, folder):
+    """Write the plot and the contact sheet, with those of their cases that were run."""
     panels = {
-        title: {who: results[name][who] for who in (STOCK, BEST, DEFAULT)}
-        for name, title in titles.items()
+        title: {sampler: results[name].errors(sampler) for sampler in (UNIPC, BEST_PEER, DEFAULT)}
+        for name, title in PLOT_TITLES.items()
         if name in results
     }
+    if panels:
+        pictures.error_plot(panels, folder / "error-against-calls.png")
+
+    rows = {}
+    for name, title in SHEET_TITLES.items():
+        if name not in results:
+            continue
+        for calls in (5, 10):
+            for sampler in (BEST_PEER, DEFAULT):
+                rows[f"{sampler}, {calls} calls, {title}"] = results[name].samples[sampler][calls]
+        rows[f"converged, {title}"] = results[name].truth
+    if rows:
+        pictures.contact_sheet(rows, folder / "contact-sheet.png")
+
+
+@torch.no_grad()
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--figures", type=Path, help="a folder for the plot and the contact sheet")
+    arguments = parse_with_names(parser, CASES)
+    warnings.simplefilter("ignore")
+
+    results = {name: measure(CASES[name]()) for name in arguments.names}
+    print_summary(results)
     if arguments.figures:
-        pictures.error_plot(panels, arguments.figures / "error-against-calls.png")
-        pictures.contact_sheet(rows, arguments.figures / "contact-sheet.png")
+        draw_figures(results, arguments.figures)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,13 @@
-"""Stochastic sampling: the distance between laws against calls, beside diffusers' samplers.
+"""Measure how far stochastic samplers end from the true distribution, beside diffusers'.
 
-python -m tests.benchmarks.noise [case ...]
+python -m tests.benchmarks.noise [NAME ...]
 """
 
+import argparse
 import math
-import sys
 from bisect import bisect
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from unittest import mock
@@ -16,15 +18,17 @@ from diffusers import DPMSolverMultistepScheduler, SASolverScheduler
 
 import flowsolve as fs
 from flowsolve.testing.problems import GaussianMixture
-from tests.benchmarks import peers
-from tests.benchmarks.models import CASES, DDPM
+from tests.benchmarks.measuring import parse_with_names, print_header, print_row
+from tests.benchmarks.models import CASES
+from tests.support import peers
+from tests.support.cases import DDPM
 
 CALLS = (10, 20)
-SDE = {"algorithm_type": "sde-dpmsolver++"}
+SDE_DPM = partial(DPMSolverMultistepScheduler, algorithm_type="sde-dpmsolver++")
 PEERS = {
-    "DDPM": partial(DPMSolverMultistepScheduler, solver_order=1, **SDE),
-    "SDE-DPM++ 2M": partial(DPMSolverMultistepScheduler, solver_order=2, **SDE),
-    "SDE-DPM++ 3M": partial(DPMSolverMultistepScheduler, solver_order=3, **SDE),
+    "DDPM": partial(SDE_DPM, solver_order=1),
+    "SDE-DPM++ 2M": partial(SDE_DPM, solver_order=2),
+    "SDE-DPM++ 3M": partial(SDE_DPM, solver_order=3),
     "SA-Solver": partial(SASolverScheduler, tau_func=lambda t: 1),
 }
 
@@ -33,125 +37,181 @@ def normal(*shape, seed):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
 
 
-class Path:
+class BrownianPath:
     """One Brownian motion over the SNR, from which a sampler on any grid can take its noise.
 
     Samplers that share it end near each other, so their sampling errors nearly cancel.
     """
 
     def __init__(self, shape):
-        self.levels, self.values = [0.0], [torch.zeros(shape)]
+        self.levels = [0.0]
+        self.values = [torch.zeros(shape)]
         self.generator = torch.Generator().manual_seed(2)
 
     def at(self, snr):
+        """Return the path's value. A new one is drawn from the bridge between its neighbours."""
         index = bisect(self.levels, snr)
-        low, mean = self.levels[index - 1], self.values[index - 1]
-        if snr == low:
+        below = self.levels[index - 1]
+        mean = self.values[index - 1]
+        if snr == below:
             return mean
-        share = (snr - low) / (self.levels[index] - low) if index < len(self.levels) else 0
-        mean = mean.lerp(self.values[index], share) if share else mean
-        draw = torch.randn(mean.shape, generator=self.generator)
-        self.levels.insert(index, snr)
-        self.values.insert(index, mean + math.sqrt((snr - low) * (1 - share)) * draw)
-        return self.values[index]
 
-    def draw(self, start, end):
-        """The standard normal of a step between two SNRs."""
-        if not start * 1.0001 < end < math.inf:
-            return self.values[0]
+        variance = snr - below
+        if index < len(self.levels):
+            fraction = (snr - below) / (self.levels[index] - below)
+            mean = mean.lerp(self.values[index], fraction)
+            variance *= 1 - fraction
+
+        value = mean + math.sqrt(variance) * torch.randn(mean.shape, generator=self.generator)
+        self.levels.insert(index, snr)
+        self.values.insert(index, value)
+        return value
+
+    def increment(self, start, end):
+        """Return the standard normal noise of a step between two SNRs."""
+        adds_noise = start * 1.0001 < end < math.inf  # not an empty step, nor one onto the data
+        if not adds_noise:
+            return torch.zeros_like(self.values[0])
         return (self.at(end) - self.at(start)) / math.sqrt(end - start)
 
     def solve(self, ode, x, **options):
-        stepper = fs.Stepper(ode, x, **{"eta": 1.0, **options})
-        for ends in pairwise(math.exp(2 * ode.schedule.log_snr(t)) for t in stepper.nodes):
-            stepper.advance(ode.model(stepper.x, stepper.t), self.draw(*ends))
+        """Sample along this path with flowsolve."""
+        stepper = fs.Stepper(ode, x, eta=1.0, **options)
+        snrs = [math.exp(2 * ode.schedule.log_snr(t)) for t in stepper.nodes]
+        for start, end in pairwise(snrs):
+            stepper.advance(ode.model(stepper.x, stepper.t), self.increment(start, end))
         return stepper.solution.x
 
-    def run(self, scheduler, ode, x, calls):
-        def draw(*arguments, **options):
+    def run_scheduler(self, scheduler, ode, x, calls):
+        """Sample along this path with a diffusers scheduler."""
+
+        def step_noise(*args, **kwargs):
             sigmas = scheduler.sigmas[scheduler.step_index :][:2].double()
             alphas = 1 - sigmas if scheduler.config.use_flow_sigmas else 1
-            return self.draw(*((alphas / sigmas) ** 2).tolist())
+            start, end = ((alphas / sigmas) ** 2).tolist()
+            return self.increment(start, end)
 
-        with mock.patch(f"{scheduler.__module__}.randn_tensor", draw):
+        with mock.patch(f"{scheduler.__module__}.randn_tensor", step_noise):
             return peers.run_scheduler(scheduler, ode, x, calls, {})
 
 
-def mixture(*flow):
-    law = GaussianMixture.random(6, 3, seed=11)
+@dataclass
+class Problem:
+    """A model, its starting noise, and a measure of samples against its true distribution."""
+
+    ode: fs.FlowODE
+    start: torch.Tensor
+    path: BrownianPath
+    distance: Callable
+    floor: float
+    """The least distance that can be measured."""
+
+
+def distance_to(true_samples, count, scales=None):
+    """Return a function that measures a batch of `count` samples against the true ones.
+
+    It gives the root mean square of the 2-Wasserstein distances along the principal axes of the
+    true samples. With `scales`, it uses the coordinates instead, each divided by its scale.
+    """
+    if scales is None:
+        axes = torch.linalg.eigh(true_samples.T.cov()).eigenvectors
+    else:
+        axes = (1 / scales).diag()
+    ordered = (true_samples @ axes).sort(0).values
+    quantiles = ordered.reshape(count, len(true_samples) // count, -1).mean(1)
+
+    def distance(x):
+        return ((x @ axes).sort(0).values - quantiles).square().mean().sqrt().item()
+
+    return distance
+
+
+def exact_problem(ode, draw, scales=None, count=40_000):
+    """Return the problem of an exact model, whose true samples come from `draw(count, seed)`."""
+    true_samples = draw(4 * count, seed=0)
+    start = normal(count, true_samples.shape[1], seed=1)
+    distance = distance_to(true_samples, count, scales)
+    floor = distance(draw(count, seed=3))
+    return Problem(ode, start, BrownianPath(start.shape), distance, floor)
+
+
+def mixture_problem(schedule, prediction):
+    mixture = GaussianMixture.random(6, 3, seed=11)
 
     def draw(count, seed):
-        return torch.tensor(law.sample(count, np.random.default_rng(seed))).float()
+        return torch.tensor(mixture.sample(count, np.random.default_rng(seed))).float()
 
-    return exact(law.ode(*flow), draw)
+    return exact_problem(mixture.ode(schedule, prediction), draw)
 
 
-def spectrum(schedule, prediction):
-    """Gaussian, with a small image's range of scales. Each counts alike."""
+def spectrum_problem(schedule, prediction):
+    """Return a Gaussian with a small image's range of scales, each of which counts alike."""
     stds = torch.tensor(np.geomspace(10, 0.03, 8)).float()
 
     def model(x, t):
         alpha, sigma = schedule.scales(float(t))
-        pull = x / ((alpha * stds) ** 2 + sigma**2)
-        return sigma * pull if prediction == "noise" else (alpha * stds**2 - sigma) * pull
+        minus_score = x / ((alpha * stds) ** 2 + sigma**2)
+        if prediction == "noise":
+            return sigma * minus_score
+        return (alpha * stds**2 - sigma) * minus_score
 
-    ode = fs.FlowODE(model, schedule, prediction, shift=3)
-    return exact(ode, lambda count, seed: stds * normal(count, 8, seed=seed), stds)
+    def draw(count, seed):
+        return stds * normal(count, len(stds), seed=seed)
 
-
-def exact(ode, draw, unit=None, count=40_000):
-    """(the ODE, the start, the path, the distance to the law, the least that can be measured)"""
-    law = draw(4 * count, 0)
-    x, distance = normal(count, law.shape[1], seed=1), distance_to(law, count, unit)
-    return ode, x, Path(x.shape), distance, distance(draw(count, 3))
+    return exact_problem(fs.FlowODE(model, schedule, prediction, shift=3), draw, scales=stds)
 
 
-def network(name, count=2000):
-    """Its law is that of 200 steps along the same path, by the peers' own method."""
+def network_problem(name, count=2000):
+    """Return a network's problem. Its true samples take 200 steps of the peers' own method."""
     case = CASES[name]()
-    x = case.inputs(count, 1)[0]
-    path = Path(x.shape)
-    with torch.no_grad():
-        law, rougher = (path.solve(case.ode, x, solver="dpmpp", steps=each) for each in (200, 100))
-    distance = distance_to(law, count)
-    return case.ode, x, path, distance, distance(rougher)
+    start, _ = case.inputs(count, seed=1)
+    path = BrownianPath(start.shape)
+
+    distance = distance_to(path.solve(case.ode, start, solver="dpmpp", steps=200), count)
+    floor = distance(path.solve(case.ode, start, solver="dpmpp", steps=100))
+    return Problem(case.ode, start, path, distance, floor)
 
 
-LAWS = {
-    "mixture": mixture,
-    "mixture-vp": partial(mixture, DDPM, "noise"),
-    "spectrum": partial(spectrum, fs.RF(), "velocity"),
-    "spectrum-vp": partial(spectrum, DDPM, "noise"),
-    "diabetes": partial(network, "diabetes"),
-    "digits": partial(network, "digits"),
-    "patches": partial(network, "patches"),
+PROBLEMS = {
+    "mixture": partial(mixture_problem, fs.RF(), "velocity"),
+    "mixture-vp": partial(mixture_problem, DDPM, "noise"),
+    "spectrum": partial(spectrum_problem, fs.RF(), "velocity"),
+    "spectrum-vp": partial(spectrum_problem, DDPM, "noise"),
+    "diabetes": partial(network_problem, "diabetes"),
+    "digits": partial(network_problem, "digits"),
+    "patches": partial(network_problem, "patches"),
 }
 
 
-def distance_to(law, count, unit=None):
-    """The root mean square of the 2-Wasserstein distances along the law's principal axes."""
-    axes = torch.linalg.eigh(law.T.cov()).eigenvectors if unit is None else (1 / unit).diag()
-    quantiles = (law @ axes).sort(0).values.reshape(count, len(law) // count, -1).mean(1)
-    return lambda x: ((x @ axes).sort(0).values - quantiles).square().mean().sqrt().item()
+def best_peer(problem, calls):
+    """Return the name and the distance of the peers' best set-up."""
+    distances = {}
+    for method, make_scheduler in PEERS.items():
+        for spacing, options in peers.spacings_for(problem.ode).items():
+            scheduler = make_scheduler(**options)
+            samples = problem.path.run_scheduler(scheduler, problem.ode, problem.start, calls)
+            distance = problem.distance(samples)
+            distances[method + spacing] = distance if math.isfinite(distance) else math.inf
+
+    name = min(distances, key=distances.get)
+    return name, distances[name]
 
 
 @torch.no_grad()
-def measure(name, ode, x, path, distance, floor):
-    spacings = peers.FLOW_SPACINGS if ode.schedule == fs.RF() else peers.VP_SPACINGS
-    for calls in CALLS:
-        theirs = {}
-        for method, make in PEERS.items():
-            for spacing, options in spacings.items():
-                error = distance(path.run(make(**options), ode, x, calls))
-                theirs[method + spacing] = error if np.isfinite(error) else np.inf
-        ours = distance(path.solve(ode, x, steps=calls))
-        best = min(theirs, key=theirs.get)
-        cells = f"{ours:.4f} | {theirs[best]:.4f} | {best} | {theirs[best] / ours:.1f}x"
-        print(f"| {name} | {calls} | {cells} | {floor:.4f} |", flush=True)
+def main():
+    arguments = parse_with_names(argparse.ArgumentParser(description=__doc__), PROBLEMS)
+
+    print_header("model", "calls", "default", "best peer", "which", "ratio", "floor")
+    for name in arguments.names:
+        problem = PROBLEMS[name]()
+        for calls in CALLS:
+            peer, theirs = best_peer(problem, calls)
+            ours = problem.distance(problem.path.solve(problem.ode, problem.start, steps=calls))
+            ratio = f"{theirs / ours:.1f}x"
+            print_row(
+                name, calls, f"{ours:.4f}", f"{theirs:.4f}", peer, ratio, f"{problem.floor:.4f}"
+            )
 
 
 if __name__ == "__main__":
-    print("| model | calls | default | best peer | which | ratio | floor |")
-    print("|---|---|---|---|---|---|---|")
-    for name in sys.argv[1:] or LAWS:
-        measure(name, *LAWS[name]())
+    main()

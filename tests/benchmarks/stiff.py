@@ -1,4 +1,4 @@
-"""Time to a maximum error of 1e-6 on stiff problems, set-up included, against SciPy's solve_ivp.
+"""Time stiff problems to a maximum error of 1e-6, set-up included, beside SciPy's solve_ivp.
 
 python -m tests.benchmarks.stiff [NAME ...]
 
@@ -8,8 +8,8 @@ best of several runs, in process CPU time on one thread. flowsolve starts each r
 """
 
 import argparse
-import time
 from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -19,120 +19,141 @@ from scipy.integrate import solve_ivp
 from threadpoolctl import threadpool_limits
 
 import flowsolve as fs
+from tests.benchmarks.measuring import best_times, parse_with_names, timed
 
-TARGET, SIZE = 1e-6, 256
+TARGET_ERROR = 1e-6
+SIZE = 256
 SOLVERS = {
     "etdrk4": "etdrk4",
     "UniPC(4, full)": fs.UniPC(4, start="full"),
     "UniPC(5, full)": fs.UniPC(5, start="full"),
     "UniPC(5, full, no corrector)": fs.UniPC(5, start="full", corrector=False),
 }
-STEPS = sorted({round(8 * 1.05**k) for k in range(85)})
+EXPLICIT_METHODS = ("RK45", "DOP853")
+
+# The settings that are tried, the cheapest first.
+STEPS = sorted({round(8 * 1.05**power) for power in range(85)})
 TOLERANCES = 10 ** -np.arange(3, 10, 0.125)
-
-
-def graded(steps, span, schedule):
-    """Short first steps, for the transient of a rough state."""
-    return span[0] + (span[1] - span[0]) * np.linspace(0, 1, steps + 1) ** 4
+SLOW_SECONDS = 0.2
 
 
 @dataclass
-class Case:
-    """x' = A x + b(x, t), on a real state, as LSODA and Radau need."""
+class Problem:
+    """x' = A x + b(x, t). The state is real, as LSODA and Radau need."""
 
     A: np.ndarray
-    b: object
-    x: np.ndarray
-    end: float
+    b: Callable
+    start: np.ndarray
+    end_time: float
     peers: dict
-    """name -> options of solve_ivp. Names with a comma tell it the Jacobian's structure."""
+    """The options of solve_ivp, by name. Those with a comma tell it the Jacobian's structure."""
     grid: object = "uniform"
-    observe: object = np.asarray
-    """The quantity whose error counts."""
-
-    def ours(self, solver, steps, ode=None):
-        ode = ode or fs.LinearODE(self.A, self.b)
-        options = {"solver": solver, "steps": steps, "grid": self.grid, "span": (0, self.end)}
-        return fs.solve(ode, self.x, **options).x
+    observe: Callable = np.asarray
+    """Maps a state to the quantity whose error counts."""
 
     def linear_part(self, x):
         return self.A * x if self.A.ndim == 1 else x @ self.A.T
 
-    def scipy(self, options, tolerance):
-        """An implicit method takes a batch state by state, or its Jacobian would be 16,384 wide."""
-        whole = self.x.ndim == 1 or options["method"] in ("RK45", "DOP853")
-        batch = self.x[None] if whole else self.x
+    def run_flowsolve(self, solver, steps, ode=None):
+        if ode is None:
+            ode = fs.LinearODE(self.A, self.b)
+        span = (0, self.end_time)
+        return fs.solve(ode, self.start, solver=solver, steps=steps, grid=self.grid, span=span).x
 
-        def f(t, x):
+    def run_scipy(self, options, tolerance):
+        shape = self.start.shape
+
+        def velocity(t, x):
             return self.linear_part(x) + self.b(x, t)
 
-        def flat(t, y):
-            return f(t, y.reshape(self.x.shape)).ravel()
+        def flat_velocity(t, x):
+            return velocity(t, x.reshape(shape)).ravel()
 
-        field = f if batch.ndim == 2 else flat
-        options = dict(options, t_eval=[self.end], rtol=tolerance, atol=tolerance)
-        ends = [solve_ivp(field, (0, self.end), x.ravel(), **options).y for x in batch]
-        return np.reshape(ends, self.x.shape)
+        def solve(function, start):
+            span = (0, self.end_time)
+            tolerances = {"rtol": tolerance, "atol": tolerance}
+            return solve_ivp(function, span, start, t_eval=span[1:], **tolerances, **options).y
 
-
-def unhinted(*methods):
-    return {method: {"method": method} for method in methods}
-
-
-def spectral(rates, k, u, end):
-    """u_t = -u u_z + a linear part with these rates. The state is the spectrum, as real pairs."""
-    A, derivative = np.repeat(rates, 2), -0.5j * k
-
-    def field(x):
-        return np.fft.irfft(np.ascontiguousarray(x).view(complex))
-
-    def b(x, t):
-        return (derivative * np.fft.rfft(field(x) ** 2)).view(float)
-
-    banded = {"method": "LSODA", "lband": 0, "uband": 0}
-    peers = unhinted("LSODA", "BDF", "Radau") | {
-        "LSODA, diagonal": banded,
-        "LSODA, diagonal A given": banded | {"jac": lambda t, y: A[None]},
-        "BDF, sparse A given": {"method": "BDF", "jac": sparse.diags(A).tocsc()},
-    }
-    return Case(A, b, np.fft.rfft(u).view(float), end, peers, observe=field)
+        if len(shape) == 1:
+            ends = solve(velocity, self.start)
+        elif options["method"] in EXPLICIT_METHODS:
+            ends = solve(flat_velocity, self.start.ravel())
+        else:  # one state at a time, or the Jacobian would be 16,384 wide
+            ends = [solve(velocity, start) for start in self.start]
+        return np.reshape(ends, shape)
 
 
-def kuramoto_sivashinsky(size=SIZE):
-    """u_t = -u u_z - u_zz - u_zzzz on [0, 32 pi], or on a domain that grows with the size."""
-    z, k = 32 * np.pi * np.arange(size) / SIZE, np.arange(size // 2 + 1) / 16 * SIZE / size
-    return spectral(k**2 - k**4, k, np.cos(z / 16) * (1 + np.sin(z / 16)), 10.0)
+class TridiagonalProblem(Problem):
+    """A problem whose A is a stencil of three points, which SciPy's side applies as such."""
 
-
-def dense():
-    """x' = A x + sin x + cos t from 64 random states. A is symmetric, with rates of 1 to 10,000."""
-    rng = np.random.default_rng(0)
-    basis = np.linalg.qr(rng.normal(size=(SIZE, SIZE)))[0]
-    A = (basis * -np.geomspace(1, 1e4, SIZE)) @ basis.T
-    peers = unhinted("RK45") | {
-        "LSODA, A given": {"method": "LSODA", "jac": lambda t, y: A},
-        "BDF, A given": {"method": "BDF", "jac": A},
-    }
-    x = rng.normal(size=(64, SIZE))
-    return Case(A, lambda x, t: np.sin(x) + np.cos(t), x, 1.0, peers, graded)
-
-
-class Tridiagonal(Case):
     def linear_part(self, x):
         return np.convolve(x, self.A[1, :3], "same")
 
 
+def without_hints(*methods):
+    return {method: {"method": method} for method in methods}
+
+
+def kuramoto_sivashinsky(size=SIZE):
+    """Return u_t = -u u_z - u_zz - u_zzzz on [0, 32 pi], or on a domain that grows with the size.
+
+    The state is the spectrum of u, as pairs of real numbers.
+    """
+    z = 32 * np.pi * np.arange(size) / SIZE
+    wavenumbers = np.arange(size // 2 + 1) / 16 * SIZE / size
+    A = np.repeat(wavenumbers**2 - wavenumbers**4, 2)
+    half_derivative = -0.5j * wavenumbers
+
+    def to_space(x):
+        return np.fft.irfft(np.ascontiguousarray(x).view(complex))
+
+    def b(x, t):
+        return (half_derivative * np.fft.rfft(to_space(x) ** 2)).view(float)
+
+    diagonal = {"method": "LSODA", "lband": 0, "uband": 0}
+    peers = without_hints("LSODA", "BDF", "Radau") | {
+        "LSODA, diagonal": diagonal,
+        "LSODA, diagonal A given": diagonal | {"jac": lambda t, x: A[None]},
+        "BDF, sparse A given": {"method": "BDF", "jac": sparse.diags(A).tocsc()},
+    }
+    start = np.fft.rfft(np.cos(z / 16) * (1 + np.sin(z / 16))).view(float)
+    return Problem(A, b, start, end_time=10.0, peers=peers, observe=to_space)
+
+
+def graded_grid(steps, span, schedule):
+    """Return a grid with short first steps, for the transient of a rough state."""
+    return span[0] + (span[1] - span[0]) * np.linspace(0, 1, steps + 1) ** 4
+
+
+def dense():
+    """Return x' = A x + sin x + cos t from 64 states. A is symmetric, with rates of 1 to 10,000."""
+    rng = np.random.default_rng(0)
+    basis = np.linalg.qr(rng.normal(size=(SIZE, SIZE))).Q
+    A = (basis * -np.geomspace(1, 1e4, SIZE)) @ basis.T
+
+    def b(x, t):
+        return np.sin(x) + np.cos(t)
+
+    peers = without_hints("RK45") | {
+        "LSODA, A given": {"method": "LSODA", "jac": lambda t, x: A},
+        "BDF, A given": {"method": "BDF", "jac": A},
+    }
+    return Problem(A, b, rng.normal(size=(64, SIZE)), end_time=1.0, peers=peers, grid=graded_grid)
+
+
 def allen_cahn():
-    """u_t = 0.01 u_zz + u - u^3 on [-1, 1] with u = 0 at the ends, by finite differences."""
-    z, h = np.linspace(-1, 1, SIZE + 2, retstep=True)
-    A = 0.01 / h**2 * (np.eye(SIZE, k=-1) - 2 * np.eye(SIZE) + np.eye(SIZE, k=1))
-    x = 0.5 * np.sin(np.pi * z[1:-1]) + 0.3 * np.cos(1.5 * np.pi * z[1:-1])
+    """Return u_t = 0.01 u_zz + u - u^3 on [-1, 1] with u = 0 at the ends, by finite differences."""
+    z, spacing = np.linspace(-1, 1, SIZE + 2, retstep=True)
+    inner = z[1:-1]
+    A = 0.01 / spacing**2 * (np.eye(SIZE, k=-1) - 2 * np.eye(SIZE) + np.eye(SIZE, k=1))
+    start = 0.5 * np.sin(np.pi * inner) + 0.3 * np.cos(1.5 * np.pi * inner)
+
     banded = {"method": "LSODA", "lband": 1, "uband": 1}
-    peers = unhinted("LSODA", "BDF", "Radau") | {"LSODA, banded": banded}
-    return Tridiagonal(A, lambda x, t: x - x * x * x, x, 3.0, peers)
+    peers = without_hints("LSODA", "BDF", "Radau") | {"LSODA, banded": banded}
+    return TridiagonalProblem(A, lambda x, t: x - x * x * x, start, end_time=3.0, peers=peers)
 
 
-CASES = {
+PROBLEMS = {
     "ks": kuramoto_sivashinsky,
     "ks-512": partial(kuramoto_sivashinsky, 512),
     "dense": dense,
@@ -140,67 +161,58 @@ CASES = {
 }
 
 
-def cheapest(run, settings, meets_target):
-    """The first setting that meets the target. Slow runs are bisected, not scanned."""
+def cheapest_setting(run, settings, meets_target):
+    """Return the first setting that meets the target. For a slow run, find it by bisection."""
 
     def works(setting):
         try:
             with np.errstate(all="ignore"):
                 return meets_target(run(setting))
-        except (fs.SolveError, ValueError):  # blew up
+        except (fs.SolveError, ValueError):  # it blew up
             return False
 
-    if seconds(partial(works, settings[0])) < 0.2:
+    _, seconds = timed(partial(works, settings[0]))
+    if seconds < SLOW_SECONDS:
         return next(filter(works, settings))
     return settings[bisect_left(settings, True, key=works)]
 
 
-def seconds(run):
-    start = time.process_time()
-    run()
-    return time.process_time() - start
-
-
-def best_times(runs, rounds=3, at_least=1):
-    """Runs take turns, so that a busy spell of the machine falls on all alike."""
-    times = {name: [] for name in runs}
-    for _ in range(100):
-        for name, run in runs.items():
-            if len(times[name]) < rounds or sum(times[name]) < at_least:
-                times[name].append(seconds(run))
-    return {name: min(each) for name, each in times.items()}
-
-
-def measure(name, case):
-    reference = case.observe(case.scipy({"method": "DOP853"}, 1e-11))
+def measure(name, problem):
+    """Print each solver's cheapest setting and its time."""
+    reference = problem.observe(problem.run_scipy({"method": "DOP853"}, tolerance=1e-11))
 
     def meets_target(x):
-        return np.abs(case.observe(x) - reference).max() <= TARGET
+        return np.abs(problem.observe(x) - reference).max() <= TARGET_ERROR
 
-    runs = {label: partial(case.ours, solver) for label, solver in SOLVERS.items()}
-    runs |= {label: partial(case.scipy, options) for label, options in case.peers.items()}
-    settings = {
-        label: cheapest(run, STEPS if label in SOLVERS else TOLERANCES, meets_target)
-        for label, run in runs.items()
-    }
-    times = best_times({label: partial(run, settings[label]) for label, run in runs.items()})
+    runs = {}
+    settings = {}
+
+    def add(label, run, candidates):
+        settings[label] = cheapest_setting(run, candidates, meets_target)
+        runs[label] = partial(run, settings[label])
+
+    for label, solver in SOLVERS.items():
+        add(label, partial(problem.run_flowsolve, solver), STEPS)
+    for label, options in problem.peers.items():
+        add(label, partial(problem.run_scipy, options), TOLERANCES)
+    times = best_times(runs)
+
     best = min(SOLVERS, key=times.get)
-    again = partial(runs[best], settings[best], fs.LinearODE(case.A, case.b))
+    reused = "our best, plan reused"
+    settings[reused] = settings[best]
+    times |= best_times({reused: partial(runs[best], ode=fs.LinearODE(problem.A, problem.b))})
+
     print(f"\n{name:32} steps or tolerance        ms   / our best")
-    for label, taken in (times | best_times({"our best, plan reused": again})).items():
-        setting = settings.get(label, settings[best])
-        print(f"{label:32} {setting:18.3g} {1e3 * taken:9.2f} {taken / times[best]:12.2f}")
+    for label, seconds in times.items():
+        ratio = seconds / times[best]
+        print(f"{label:32} {settings[label]:18.3g} {1e3 * seconds:9.2f} {ratio:12.2f}")
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("names", nargs="*", help=f"any of {', '.join(CASES)}; by default all")
-    names = parser.parse_args().names or list(CASES)
-    if unknown := set(names) - set(CASES):
-        parser.error(f"unknown problem {unknown.pop()}; choose from {', '.join(CASES)}")
+    arguments = parse_with_names(argparse.ArgumentParser(description=__doc__), PROBLEMS)
     with threadpool_limits(1):
-        for name in names:
-            measure(name, CASES[name]())
+        for name in arguments.names:
+            measure(name, PROBLEMS[name]())
 
 
 if __name__ == "__main__":

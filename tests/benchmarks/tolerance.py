@@ -1,9 +1,10 @@
-"""What a solve to a tolerance costs besides its calls, against the peers at equal achieved error.
+"""Time solves to a tolerance, beside the peers at equal achieved error.
 
-python -m tests.benchmarks.tolerance [lotka-volterra] [network] [heat] [per-sample] [half]
+python -m tests.benchmarks.tolerance [NAME ...]
 
-Times are the best of several alternating runs, in CPU time on one thread. `lotka-volterra` and
-`heat` import no torch. `per-sample` needs: pip install torchode
+Times are the best of several alternating runs, in CPU time on one thread. The parts import torch
+themselves, so that `lotka-volterra` and `heat` run without it. `per-sample` needs torchode:
+pip install torchode
 """
 
 import argparse
@@ -16,167 +17,215 @@ from scipy.sparse.linalg import aslinearoperator, expm_multiply
 from threadpoolctl import threadpool_limits
 
 import flowsolve as fs
-from tests.benchmarks.curves import cost_for
-from tests.benchmarks.stiff import best_times
+from tests.benchmarks.measuring import best_times, cost_for, parse_with_names, print_row, timed
 
-TIMING = {"rounds": 5, "at_least": 0}
+OURS = "flowsolve"
+SPAN = (0, 10)
 
 
-def table(ladders, error_of, errors):
-    """`ladders` has each solver's runs. Prints milliseconds for each error, and ratios to ours."""
-    runs = {(name, i): run for name, ladder in ladders.items() for i, run in enumerate(ladder)}
-    times, ours = best_times(runs, **TIMING), None
-    for name, ladder in ladders.items():
-        points = [(1e3 * times[name, i], error_of(run())) for i, run in enumerate(ladder)]
-        costs = np.array([cost_for(points, error) for error in errors])
-        ours = costs if ours is None else ours
-        cells = [
-            f"{cost:.1f} ({ratio:.2f}x)" for cost, ratio in zip(costs, costs / ours, strict=True)
-        ]
-        print(f"| {name} | {' | '.join(cells)} |")
+def milliseconds(runs):
+    times = best_times(runs, rounds=5, seconds=0)
+    return {name: 1e3 * seconds for name, seconds in times.items()}
+
+
+def print_times_at_errors(solvers, all_digits, error_of, errors):
+    """Print each solver's milliseconds to reach each error, and their ratio to ours.
+
+    A solver is a function of a tolerance, and runs at 10^-digits for each of `all_digits`.
+    """
+    runs = {
+        (name, digits): partial(solve, 10.0**-digits)
+        for name, solve in solvers.items()
+        for digits in all_digits
+    }
+    times = milliseconds(runs)
+
+    costs = {}
+    for name in solvers:
+        points = [(times[name, digits], error_of(runs[name, digits]())) for digits in all_digits]
+        costs[name] = [cost_for(points, error) for error in errors]
+
+    for name in solvers:
+        pairs = zip(costs[name], costs[OURS], strict=True)
+        print_row(name, *(f"{cost:.1f} ({cost / ours:.2f}x)" for cost, ours in pairs))
 
 
 def lotka_volterra():
-    def theirs(method, tolerance):
+    """Time a NumPy model that is nearly free. Each side has its own, so neither pays a wrapper."""
+
+    def run_scipy(method, tolerance):
         def f(t, x):
             return np.array([1.5 * x[0] - x[0] * x[1], x[0] * x[1] - 3 * x[1]])
 
-        return solve_ivp(f, (0, 10), np.ones(2), method, rtol=tolerance, atol=tolerance).y[:, -1]
+        return solve_ivp(f, SPAN, np.ones(2), method, rtol=tolerance, atol=tolerance).y[:, -1]
 
-    def ours(tolerance):
+    def run_flowsolve(tolerance):
         def f(x, t):
             return np.array([1.5 * x[0] - x[0] * x[1], x[0] * x[1] - 3 * x[1]])
 
-        return fs.solve(f, np.ones(2), span=(0, 10), rtol=tolerance).x
+        return fs.solve(f, np.ones(2), span=SPAN, rtol=tolerance).x
 
-    solvers = {"flowsolve": ours} | {m: partial(theirs, m) for m in ("RK45", "DOP853", "LSODA")}
-    ladders = {
-        name: [partial(run, 10.0**-d) for d in range(2, 13)] for name, run in solvers.items()
-    }
-    truth = theirs("DOP853", 3e-14)
-    table(ladders, lambda x: abs(x - truth).max(), (1e-3, 1e-5, 1e-7, 1e-9))
+    solvers = {OURS: run_flowsolve}
+    for method in ("RK45", "DOP853", "LSODA"):
+        solvers[method] = partial(run_scipy, method)
 
-
-def small_network():
-    import torch
-
-    torch.manual_seed(0)
-    layers = torch.nn.Linear(2, 64), torch.nn.Tanh(), torch.nn.Linear(64, 2)
-    return torch.nn.Sequential(*layers).requires_grad_(False), torch.randn(64, 2)
+    truth = run_scipy("DOP853", 3e-14)
+    print_times_at_errors(
+        solvers,
+        all_digits=range(2, 13),
+        error_of=lambda x: abs(x - truth).max(),
+        errors=(1e-3, 1e-5, 1e-7, 1e-9),
+    )
 
 
 def network():
+    """Time a small torch network, beside torchdiffeq."""
     import torch
+    from torch import nn
     from torchdiffeq import odeint
 
-    (net, x), ends = small_network(), torch.tensor([0.0, 10])
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(2, 64), nn.Tanh(), nn.Linear(64, 2)).requires_grad_(False)
+    start = torch.randn(64, 2)
+    ends = torch.tensor(SPAN, dtype=torch.float32)
 
-    def theirs(method, tolerance):
-        return odeint(lambda t, x: net(x), x, ends, method=method, rtol=tolerance, atol=tolerance)[
-            1
-        ]
+    def run_torchdiffeq(method, tolerance, x=start):
+        states = odeint(lambda t, x: net(x), x, ends, method=method, rtol=tolerance, atol=tolerance)
+        return states[-1]
 
-    def ours(tolerance):
-        return fs.solve(lambda x, t: net(x), x, span=(0, 10), rtol=tolerance).x
+    def run_flowsolve(tolerance):
+        return fs.solve(lambda x, t: net(x), start, span=SPAN, rtol=tolerance).x
 
-    solvers = {"flowsolve": ours} | {m: partial(theirs, m) for m in ("dopri5", "dopri8", "bosh3")}
-    digits = (0.5, *range(1, 8))
-    ladders = {name: [partial(run, 10.0**-d) for d in digits] for name, run in solvers.items()}
-    truth = odeint(lambda t, x: net.double()(x), x.double(), ends, rtol=1e-11, atol=1e-11)[1]
+    solvers = {OURS: run_flowsolve}
+    for method in ("dopri5", "dopri8", "bosh3"):
+        solvers[method] = partial(run_torchdiffeq, method)
+
+    net.double()
+    truth = run_torchdiffeq("dopri5", 1e-11, start.double())
     net.float()
-    table(ladders, lambda x: (x - truth).square().mean().sqrt().item(), (1e-2, 1e-3, 1e-4, 1e-5))
+    print_times_at_errors(
+        solvers,
+        all_digits=(0.5, 1, 2, 3, 4, 5, 6, 7),
+        error_of=lambda x: (x - truth).square().mean().sqrt().item(),
+        errors=(1e-2, 1e-3, 1e-4, 1e-5),
+    )
 
 
-def heat():
-    line = 49**2 * sparse.diags([1.0, -2, 1], [-1, 0, 1], shape=(48, 48))
-    A, x = sparse.kronsum(line, line).tocsr(), np.random.default_rng(0).normal(size=48**2)
+def heat(points=48):
+    """Time the sparse heat equation on the unit square, beside `expm_multiply`."""
+    line = (points + 1) ** 2 * sparse.diags([1.0, -2, 1], [-1, 0, 1], shape=(points, points))
+    A = sparse.kronsum(line, line).tocsr()
+    start = np.random.default_rng(0).normal(size=points**2)
 
-    def solved(A, end, **options):
-        return fs.solve(fs.LinearODE(A), x, span=(0, end), **options).x
+    def propagate(end):
+        return fs.LinearODE(A).propagate(start, end, 0)
+
+    def propagate_operator(end):
+        return fs.LinearODE(aslinearoperator(A)).propagate(start, end, 0)
+
+    def solve(end, **options):
+        return fs.solve(fs.LinearODE(A), start, span=(0, end), **options).x
 
     for end in (0.001, 0.01, 0.1):
         runs = {
-            "expm_multiply": partial(expm_multiply, end * A, x),
-            "propagate": lambda end=end: fs.LinearODE(A).propagate(x, end, 0),
-            "operator": lambda end=end: fs.LinearODE(aslinearoperator(A)).propagate(x, end, 0),
-            "rtol": partial(solved, A, end, rtol=1e-6),
-            "10 steps": partial(solved, A, end, steps=10),
+            "expm_multiply": partial(expm_multiply, end * A, start),
+            "propagate": partial(propagate, end),
+            "operator": partial(propagate_operator, end),
+            "rtol": partial(solve, end, rtol=1e-6),
+            "10 steps": partial(solve, end, steps=10),
         }
         truth = runs["expm_multiply"]()
         error = max(abs(run() - truth).max() for run in runs.values())
-        cells = [f"{name} {1e3 * t:.1f}" for name, t in best_times(runs, **TIMING).items()]
-        print(f"| {end} | {' | '.join(cells)} | within {error:.0e} |")
+        cells = [f"{name} {taken:.1f}" for name, taken in milliseconds(runs).items()]
+        print_row(end, *cells, f"within {error:.0e}")
 
 
-def per_sample():
-    """Van der Pol with mu from 0.1 to 10. torchode calls the whole batch until all are done."""
+def per_sample(samples=64):
+    """Count and time Van der Pol oscillators with mu from 0.1 to 10, beside torchode.
+
+    torchode calls the model on the whole batch until all samples are done.
+    """
     import torch
     import torchode
 
-    mu = torch.logspace(-1, 1, 64, dtype=torch.float64)
-    x, ends = torch.tensor([2.0, 0]).double().repeat(64, 1), torch.tensor([0.0, 10]).double()
-    sizes = []
+    mu = torch.logspace(-1, 1, samples, dtype=torch.float64)
+    start = torch.tensor([2.0, 0], dtype=torch.float64).repeat(samples, 1)
+    start_times, end_times = torch.tensor(SPAN, dtype=torch.float64).expand(samples, 2).T
+    batch_sizes = []
 
     def f(x, t, mu=mu):
-        sizes.append(len(x))
+        batch_sizes.append(len(x))
         return torch.stack([x[:, 1], mu * (1 - x[:, 0] ** 2) * x[:, 1] - x[:, 0]], 1)
 
-    def theirs(method, tolerance):
+    def run_torchode(method, tolerance):
         term = torchode.ODETerm(lambda t, x: f(x, t))
-        control = torchode.IntegralController(atol=tolerance, rtol=tolerance, term=term)
-        problem = torchode.InitialValueProblem(x, ends[0].expand(64), ends[1].expand(64))
-        return torchode.AutoDiffAdjoint(method(term=term), control).solve(problem).ys[:, -1]
+        controller = torchode.IntegralController(atol=tolerance, rtol=tolerance, term=term)
+        problem = torchode.InitialValueProblem(start, start_times, end_times)
+        return torchode.AutoDiffAdjoint(method(term=term), controller).solve(problem).ys[:, -1]
 
-    def ours(per_sample, tolerance):
-        options = {"kwargs": {"mu": mu}, "per_sample": per_sample}
-        return fs.solve(f, x, span=(0, 10), rtol=tolerance, **options).x
+    def run_flowsolve(tolerance, **options):
+        return fs.solve(f, start, span=SPAN, rtol=tolerance, kwargs={"mu": mu}, **options).x
 
     solvers = {
-        "per_sample=True": partial(ours, True),
-        "shared steps": partial(ours, False),
-        "torchode Dopri5": partial(theirs, torchode.Dopri5),
-        "torchode Tsit5": partial(theirs, torchode.Tsit5),
+        "per_sample=True": partial(run_flowsolve, per_sample=True),
+        "shared steps": partial(run_flowsolve, per_sample=False),
+        "torchode Dopri5": partial(run_torchode, torchode.Dopri5),
+        "torchode Tsit5": partial(run_torchode, torchode.Tsit5),
     }
-    truth = theirs(torchode.Tsit5, 1e-11)
-    for name, run in solvers.items():
-        counts, times = [], []
+    truth = run_torchode(torchode.Tsit5, 1e-11)
+
+    for name, solve in solvers.items():
+        evaluations = []
+        times = []
         for digits in range(2, 9):
-            sizes.clear()
-            error = (run(10.0**-digits) - truth).abs().amax(1).mean().item()
-            counts.append((sum(sizes), error))
-            times.append((best_times({0: partial(run, 10.0**-digits)}, 1, 0)[0], error))
-        cells = [f"{cost_for(counts, e):,.0f} in {cost_for(times, e):.2f} s" for e in (1e-3, 1e-6)]
-        print(f"| {name} | {' | '.join(cells)} |")
+            run = partial(solve, 10.0**-digits)
+            batch_sizes.clear()
+            error = (run() - truth).abs().amax(1).mean().item()
+            evaluations.append((sum(batch_sizes), error))
+            times.append((timed(run)[1], error))
+
+        cells = [
+            f"{cost_for(evaluations, error):,.0f} in {cost_for(times, error):.2f} s"
+            for error in (1e-3, 1e-6)
+        ]
+        print_row(name, *cells)
 
 
-def half():
+def half_precision():
+    """Count the calls and measure the error of a network in float32 and in bfloat16."""
     import torch
 
-    from tests.benchmarks import models
+    from tests.benchmarks.models import CASES
 
-    case = models.CASES["digits"]()
-    x, _ = case.inputs(32, seed=11)
-    with torch.no_grad():
-        truth = fs.solve(case.ode, x, rtol=1e-6).x
-        for dtype in (torch.float32, torch.bfloat16):
-            case.ode.model.net.to(dtype)
-            for solver in ("adams", "dopri5"):
-                for options in ({}, {"rtol": 1e-5}):
-                    end = fs.solve(case.ode, x, solver=solver, **options)
-                    error = (end.x - truth).square().mean().sqrt()
-                    print(f"| {dtype} | {solver} {options} | {end.calls} | {error:.1e} |")
+    case = CASES["digits"]()
+    case.ode.model.net.requires_grad_(False)
+    noise, _ = case.inputs(32, seed=11)
+    truth = fs.solve(case.ode, noise, rtol=1e-6).x
+
+    for dtype in (torch.float32, torch.bfloat16):
+        case.ode.model.net.to(dtype)
+        for solver in ("adams", "dopri5"):
+            for options in ({}, {"rtol": 1e-5}):
+                solution = fs.solve(case.ode, noise, solver=solver, **options)
+                error = (solution.x - truth).square().mean().sqrt()
+                print_row(dtype, f"{solver} {options}", solution.calls, f"{error:.1e}")
+
+
+PARTS = {
+    "lotka-volterra": lotka_volterra,
+    "heat": heat,
+    "network": network,
+    "per-sample": per_sample,
+    "half": half_precision,
+}
 
 
 def main():
-    parts = {
-        f.__name__.replace("_", "-"): f for f in (lotka_volterra, heat, network, per_sample, half)
-    }
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("names", nargs="*", help=f"any of {', '.join(parts)}; by default all")
+    arguments = parse_with_names(argparse.ArgumentParser(description=__doc__), PARTS)
     with threadpool_limits(1):
-        for name in parser.parse_args().names or parts:
+        for name in arguments.names:
             print(f"\n{name}")
-            parts[name]()
+            PARTS[name]()
 
 
 if __name__ == "__main__":

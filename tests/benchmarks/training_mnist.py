@@ -1,4 +1,4 @@
-"""`flowsolve rectify` on a folder of MNIST digits, judged in a classifier's features.
+"""Run `flowsolve rectify` on a folder of MNIST digits, and judge it in a classifier's features.
 
 python -m tests.benchmarks.training_mnist FOLDER [--picture FILE] [--steps N] [--pairs N]
 
@@ -19,62 +19,83 @@ from torch.nn import functional
 
 import flowsolve as fs
 import flowsolve_torch as ft
-from flowsolve.cli import main as command
-from tests.benchmarks.training_digits import timed
+from tests.benchmarks.measuring import time_command
+from tests.support.networks import scale_pixels
 
-SAMPLES, CALLS, CONVERGED = 2000, (1, 2, 4, 20), 50
+SHAPE = (1, 28, 28)
+SAMPLES = 2000
+CONVERGED_CALLS = 50
+CALLS_BY_STAGE = {
+    "trained": (1, 2, 4, 20, CONVERGED_CALLS),
+    "reflow-1": (1, 2, 4, 20),
+    "distilled": (1,),
+}
 
 
-def digits():
-    """Bytes and labels to train on, and those held out."""
+def split_digits():
+    """Return the images, as bytes, and the labels to train on, and then those held out."""
     pixels, labels = map(torch.tensor, mnist_data())
-    images, is_held = pixels.reshape(-1, 1, 28, 28).byte(), torch.arange(len(labels)) % 5 == 0
-    return (images[~is_held], labels[~is_held]), (images[is_held], labels[is_held])
+    images = pixels.reshape(-1, *SHAPE).byte()
+    held_out = torch.arange(len(labels)) % 5 == 0
+    return (images[~held_out], labels[~held_out]), (images[held_out], labels[held_out])
 
 
-def scaled(images):
-    return images / 127.5 - 1
+def write_images(images, folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    for index, image in enumerate(images):
+        Image.fromarray(image[0].numpy()).save(folder / f"{index:04}.png")
 
 
-def classifier(images, labels):
-    """A small convolutional network. All but its last layer gives 64 features."""
+def train_classifier(images, labels, steps=1500, batch_size=64):
+    """Return a small convolutional classifier. All but its last layer gives 64 features."""
     torch.manual_seed(0)
     net = nn.Sequential(
-        *(nn.Conv2d(1, 16, 5, 2), nn.ReLU(), nn.Conv2d(16, 32, 3, 2), nn.ReLU(), nn.Flatten()),
-        *(nn.Linear(800, 64), nn.ReLU(), nn.Linear(64, 10)),
+        nn.Conv2d(1, 16, 5, stride=2),
+        nn.ReLU(),
+        nn.Conv2d(16, 32, 3, stride=2),
+        nn.ReLU(),
+        nn.Flatten(),
+        nn.Linear(800, 64),
+        nn.ReLU(),
+        nn.Linear(64, 10),
     )
     optimizer = torch.optim.AdamW(net.parameters())
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 5e-3, total_steps=1500)
-    for rows in torch.randint(len(images), (1500, 64)):
-        batch = scaled(images[rows]).roll(torch.randint(-1, 2, (2,)).tolist(), (2, 3))
+    rates = torch.optim.lr_scheduler.OneCycleLR(optimizer, 5e-3, total_steps=steps)
+
+    for rows in torch.randint(len(images), (steps, batch_size)):
+        jitter = torch.randint(-1, 2, (2,)).tolist()
+        batch = scale_pixels(images[rows]).roll(jitter, dims=(2, 3))
         optimizer.zero_grad()
         functional.cross_entropy(net(batch), labels[rows]).backward()
         optimizer.step()
-        schedule.step()
+        rates.step()
     return net.requires_grad_(False)
 
 
-def frechet(first, second):
-    """The squared 2-Wasserstein distance between Gaussians fitted to two sets of features."""
-    ours, theirs = first.double().T.cov(), second.double().T.cov()
-    roots = torch.linalg.eigvals(ours @ theirs).real.clamp(min=0).sqrt()
-    shift = (first.mean(0) - second.mean(0)).square().sum()
-    return float(shift + ours.trace() + theirs.trace() - 2 * roots.sum())
+def frechet_distance(first, second):
+    """Return the squared 2-Wasserstein distance between Gaussians fitted to two sets of rows.
+
+    It is |m1 - m2|^2 + tr(C1 + C2 - 2 (C1 C2)^(1/2)), for the means m and the covariances C.
+    """
+    mean_gap = (first.mean(0) - second.mean(0)).square().sum()
+    first_cov = first.double().T.cov()
+    second_cov = second.double().T.cov()
+    roots = torch.linalg.eigvals(first_cov @ second_cov).real.clamp(min=0).sqrt()
+    return float(mean_gap + first_cov.trace() + second_cov.trace() - 2 * roots.sum())
 
 
 def sample(net, noise, calls):
-    options = {"steps": calls, "solver": "euler" if calls == 1 else None}
-    return torch.cat([fs.solve(ft.wrap(net), x, **options).x for x in noise.split(100)]).clamp(
-        -1, 1
-    )
+    solver = "euler" if calls == 1 else None
+    batches = [fs.solve(ft.wrap(net), x, steps=calls, solver=solver).x for x in noise.split(100)]
+    return torch.cat(batches).clamp(-1, 1)
 
 
-def draw(rows, path):
+def draw_contact_sheet(rows, path):
     figure = Figure(figsize=(9, 0.42 * len(rows)), layout="constrained")
-    for axis, (name, images) in zip(figure.subplots(len(rows)), rows.items(), strict=True):
-        axis.imshow(np.hstack(list(images[:20, 0].numpy())), cmap="gray_r", vmin=-1, vmax=1)
-        axis.set_axis_off()
-        axis.text(-6, 14, name, ha="right", va="center")
+    for axes, (name, images) in zip(figure.subplots(len(rows)), rows.items(), strict=True):
+        axes.imshow(np.hstack(list(images[:20, 0].numpy())), cmap="gray_r", vmin=-1, vmax=1)
+        axes.set_axis_off()
+        axes.text(-6, 14, name, ha="right", va="center")
     figure.savefig(path, dpi=100)
 
 
@@ -82,40 +103,36 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--picture", type=Path, help="write a contact sheet as a PNG")
-    options, passed_on = parser.parse_known_args()
-    (images, labels), (held_out, held_labels) = digits()
-    pictures, run = options.folder / "images", options.folder / "run"
-    pictures.mkdir(parents=True, exist_ok=True)
-    for index, image in enumerate(images):
-        Image.fromarray(image[0].numpy()).save(pictures / f"{index:04}.png")
-    failed, seconds = timed(lambda: command(["rectify", str(pictures), "-o", str(run), *passed_on]))
-    if failed:
-        raise SystemExit(failed)
+    arguments, rectify_options = parser.parse_known_args()
+    image_folder = arguments.folder / "images"
+    run_folder = arguments.folder / "run"
+
+    (images, labels), (test_images, test_labels) = split_digits()
+    write_images(images, image_folder)
+    seconds = time_command("rectify", image_folder, "-o", run_folder, *rectify_options)
     print(f"rectify took {seconds / 60:.1f} CPU minutes")
 
-    judge = classifier(images, labels)
-    accuracy = (judge(scaled(held_out)).argmax(1) == held_labels).float().mean()
+    classifier = train_classifier(images, labels)
+    accuracy = (classifier(scale_pixels(test_images)).argmax(1) == test_labels).float().mean()
     print(f"the classifier is right on {accuracy:.1%} of the held-out digits")
-    reference = judge[:-1](scaled(held_out))
-    noise = torch.randn(SAMPLES, 1, 28, 28, generator=torch.Generator().manual_seed(12345))
-    rows, distances = {}, {}
 
-    def report(name, samples):
-        rows[name], distances[name] = samples, frechet(judge[:-1](samples), reference)
-        print(f"{name:20} {distances[name]:8.1f}", flush=True)
-
-    report("training digits", scaled(images[torch.randperm(len(images))[:SAMPLES]]))
-    for stage, counts in {
-        "trained": (*CALLS, CONVERGED),
-        "reflow-1": CALLS,
-        "distilled": [1],
-    }.items():
+    noise = torch.randn(SAMPLES, *SHAPE, generator=torch.Generator().manual_seed(12345))
+    rows = {"training digits": scale_pixels(images[torch.randperm(len(images))[:SAMPLES]])}
+    for stage, counts in CALLS_BY_STAGE.items():
+        net = ft.load(run_folder / stage)
         for calls in counts:
-            report(f"{stage}, {calls}", sample(ft.load(run / stage), noise, calls))
-    ratio = distances["distilled, 1"] / distances[f"trained, {CONVERGED}"]
+            rows[f"{stage}, {calls}"] = sample(net, noise, calls)
+
+    features = classifier[:-1]
+    test_features = features(scale_pixels(test_images))
+    distances = {name: frechet_distance(features(x), test_features) for name, x in rows.items()}
+    for name, distance in distances.items():
+        print(f"{name:20} {distance:8.1f}")
+
+    ratio = distances["distilled, 1"] / distances[f"trained, {CONVERGED_CALLS}"]
     print(f"the student's distance is {ratio:.2f}x its first teacher's")
-    if options.picture:
-        draw(rows, options.picture)
+    if arguments.picture:
+        draw_contact_sheet(rows, arguments.picture)
 
 
 if __name__ == "__main__":

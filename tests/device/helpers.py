@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from tests.gaussian import velocity
+from tests.support.gaussian import velocity
 
 CPU = torch.device("cpu")
 NULL_LABEL = 3

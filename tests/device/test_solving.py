@@ -6,7 +6,7 @@ import torch
 
 import flowsolve as fs
 from tests.device.helpers import assert_matches_cpu, normal
-from tests.gaussian import SCHEDULES, flow, velocity
+from tests.support.gaussian import SCHEDULES, flow, velocity
 from tests.support.simulated_device import count_transfers
 
 MATRIX = np.array([[-3.0, 1.0], [0.5, -2.0]])

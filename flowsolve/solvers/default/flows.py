@@ -37,7 +37,7 @@ from flowsolve.solvers.default.adams import Damping, adams_coefficients
 
 
 class Tuning(NamedTuple):
-    """The fitted constants. `python -m tests.benchmarks.fit_default` finds them."""
+    """The fitted constants. `python -m tests.fitting.fit_default` finds them."""
 
     # The grid.
     noise_power: float

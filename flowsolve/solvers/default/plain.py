@@ -29,7 +29,7 @@ class Formula(NamedTuple):
         min_steps: The fewest steps for which it is used. With fewer, its history would span too
             much of the solve.
         predictor: The predictor's damping factor for each divided difference. These give the least
-            error constant that is stable. `python -m tests.benchmarks.derive_stable` finds them.
+            error constant that is stable. `python -m tests.fitting.derive_stable` finds them.
     """
 
     order: int

@@ -7,8 +7,8 @@ import torch
 import flowsolve as fs
 from flowsolve.solvers.default.plain import FORMULAS, LONGEST_STEP
 from flowsolve.testing.problems import GaussianMixture
-from tests.benchmarks import derive_stable, peers, plain
 from tests.gaussian import velocity
+from tests.support import detest, peers, stability
 
 
 @pytest.mark.parametrize(("end", "steps", "bound"), [(100, 200, 1e-9), (10, 10, 0.03)])
@@ -39,13 +39,13 @@ def test_it_is_stable_while_the_mean_step_times_the_rate_is_above_minus_one(span
 
 @pytest.mark.parametrize("formula", FORMULAS)
 def test_each_formula_damps_on_the_longest_step(formula):
-    differences = derive_stable.differences(formula.predictor, formula.corrector_differences)
-    assert derive_stable.radii(differences, -np.linspace(0.3, LONGEST_STEP, 99)).max() < 0.96
+    weights = stability.difference_weights(formula.predictor, formula.corrector_differences)
+    assert stability.spectral_radii(weights, -np.linspace(0.3, LONGEST_STEP, 99)).max() < 0.96
 
 
 @pytest.mark.parametrize("calls", [400, 1600])
 def test_it_beats_rk4_on_detest_at_equal_calls(calls):
-    ratios = [*plain.ratios(calls).values()]
+    ratios = [*detest.gains_over_rk4(calls).values()]
     assert np.exp(np.log(ratios).mean()) > 4
     assert np.mean(np.array(ratios) >= 0.99) > 0.85
 
