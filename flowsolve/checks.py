@@ -1,4 +1,4 @@
-"""Argument checks whose errors name the cause and the fix."""
+"""Checks of arguments, whose errors name the argument and say what it must be."""
 
 import math
 from collections.abc import Collection, Iterable
@@ -9,6 +9,7 @@ from flowsolve.arrays.host import wants_gradient
 
 
 def whole_number(name: str, value: object, low: int = 1, high: float = math.inf) -> int:
+    """Return the argument as an int, or raise unless it is an integer from `low` to `high`."""
     if isinstance(value, bool) or not isinstance(value, int | Integral):
         raise TypeError(f"{name} must be an integer, not {value!r}")
     if not low <= int(value) <= high:
@@ -18,6 +19,7 @@ def whole_number(name: str, value: object, low: int = 1, high: float = math.inf)
 
 
 def positive_number(name: str, value: object) -> float:
+    """Return the argument as a float, or raise unless it is positive and finite."""
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, not {value!r}")
     if not 0 < float(value) < math.inf:
@@ -26,32 +28,42 @@ def positive_number(name: str, value: object) -> float:
 
 
 def finite_numbers(name: str, values: Any) -> tuple[float, ...]:
-    """The floats in a list, or in a 1-D array of any backend."""
-    refuse_gradient(name, values)
-    if isinstance(values, Iterable) and not hasattr(values, "tolist"):
-        values = values if isinstance(values, Collection) else tuple(values)
-        refuse_gradient(name, *[value for value in values if type(value) is not float])
+    """Return an iterable or a 1-D array as floats, or raise unless they are all finite."""
+    check_no_gradient(name, values)
+    if hasattr(values, "tolist"):
+        items = values.tolist()
+    elif isinstance(values, Iterable):
+        items = tuple(values)
+        check_no_gradient(name, *[item for item in items if type(item) is not float])
+    else:
+        items = values
+
     try:
-        numbers = tuple(map(float, values.tolist() if hasattr(values, "tolist") else values))
+        numbers = tuple(map(float, items))
     except (TypeError, ValueError):
         raise TypeError(f"{name} must be a flat sequence of numbers, not {values!r}") from None
+
     if not all(map(math.isfinite, numbers)):
         index = [math.isfinite(number) for number in numbers].index(False)
         raise ValueError(f"{name} must be finite, but index {index} is {numbers[index]}")
     return numbers
 
 
-def refuse_gradient(name: str, *values: object) -> None:
-    """For values that are about to become Python floats."""
-    if any(map(wants_gradient, values)):
-        raise ValueError(
-            f"{name} is read on the host, so it cannot be traced or get a gradient; detach it or "
-            "pass plain numbers. Only span= gets one, from an adaptive solver (rtol=) "
-            "with a torch or JAX state"
-        )
-
-
 def one_of(name: str, value: object, choices: Collection[str]) -> str:
+    """Return the argument, or raise unless it is one of the choices."""
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"unknown {name} {value!r}; choose from {', '.join(choices)}")
     return value
+
+
+def check_no_gradient(name: str, *values: object) -> None:
+    """Raise if turning the values into Python floats would silently lose a gradient."""
+    if any(map(wants_gradient, values)):
+        raise ValueError(
+            f"{name} is read on the host, so it cannot be traced or get a gradient; detach it or "
+            "pass plain numbers. Only span= gets a gradient, and only from an adaptive solver "
+            "(rtol=) with a torch or JAX state"
+        )
+
+
+refuse_gradient = check_no_gradient  # RENAMED

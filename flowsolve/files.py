@@ -1,11 +1,11 @@
-"""Writing files so that a crash leaves the old one or the new one, never a part."""
+"""Atomic file writes: a crash leaves the old file or the new one, and never half a file."""
 
 import os
 from pathlib import Path
 
 
 def check_writable(path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-    """Refuse a path now that `write_atomically` would refuse after the work is done."""
+    """Raise the error that `write_atomically` would, so that a long job can fail before it runs."""
     path = Path(path)
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder; name a file in it")
@@ -18,14 +18,16 @@ def check_writable(path: str | os.PathLike[str], *, overwrite: bool = False) -> 
 
 
 def write_atomically(path: str | os.PathLike[str], data: bytes, *, overwrite: bool = False) -> None:
+    """Write the bytes to a temporary file beside `path`, and then rename that file to `path`."""
     check_writable(path, overwrite=overwrite)
     target = Path(path).resolve()
-    draft = target.with_name(f".{target.name}.{os.urandom(4).hex()}.tmp")
+    temporary = target.with_name(f".{target.name}.{os.urandom(4).hex()}.tmp")
+
     try:
-        with draft.open("xb") as file:
+        with temporary.open("xb") as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(target)
+        temporary.replace(target)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)

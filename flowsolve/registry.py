@@ -1,4 +1,4 @@
-"""Names for solvers, schedules and grids, from code or from installed packages."""
+"""The registry that maps names to solvers, schedules or grids."""
 
 import warnings
 from collections.abc import Callable
@@ -10,17 +10,26 @@ T = TypeVar("T")
 
 
 class Registry(Generic[T]):
-    """Maps names to objects of one kind. Entry points in `flowsolve.<kind>s` load on first use."""
+    """A mapping from names to objects of one kind, which installed packages can extend.
+
+    A package declares its objects as entry points in the group `flowsolve.<kind>s`. Each is
+    imported when its name is first used.
+
+    Args:
+        kind: what the objects are, such as "solver".
+        accepts: returns whether an object is of that kind.
+        expected: describes the accepted objects, for error messages.
+    """
 
     def __init__(self, kind: str, accepts: Callable[[Any], bool], expected: str) -> None:
         self.kind = kind
         self.entries: dict[str, T] = {}
         self._accepts = accepts
         self._expected = expected
-        self._installed: dict[str, Any] | None = None
+        self._installed: dict[str, list[Any]] | None = None
 
     def register(self, name: str, entry: T, *, replace: bool = False) -> None:
-        """Make `entry` available as `name`. A taken name is refused unless `replace` is set."""
+        """Make `entry` available as `name`, which must be free unless `replace` is true."""
         if not isinstance(name, str) or not name:
             raise TypeError(f"a {self.kind}'s name must be a non-empty string, not {name!r}")
         if not replace and name in self.names():
@@ -31,28 +40,16 @@ class Registry(Generic[T]):
         self.entries[name] = self._checked(entry)
 
     def names(self) -> list[str]:
-        """Every registered name."""
-        return sorted({*self.entries, *self._entry_points()})
+        """Return all names in alphabetical order, including those of installed packages."""
+        return sorted(self.entries.keys() | self._entry_points().keys())
 
     def resolve(self, entry: str | T) -> T:
-        """The object for a name, or the object itself."""
+        """Return the object for a name. An object of the right kind is returned as it is."""
         if not isinstance(entry, str):
             return self._checked(entry)
         if entry not in self.entries:
             one_of(self.kind, entry, self.names())
-            point, *rivals = self._entry_points()[entry]
-            if rivals:
-                raise ImportError(
-                    f"the {self.kind} {entry!r} is both {point.value} and {rivals[0].value}; "
-                    "pass the object that you mean, or uninstall one of their packages"
-                )
-            try:
-                self.entries[entry] = self._checked(point.load())
-            except Exception as error:  # a plug-in may raise anything
-                raise ImportError(
-                    f"the {self.kind} {entry!r} failed to load from {point.value}: {error}. "
-                    "Fix or uninstall the package that provides it"
-                ) from error
+            self.entries[entry] = self._load(entry)
         return self.entries[entry]
 
     def _checked(self, entry: T) -> T:
@@ -60,19 +57,39 @@ class Registry(Generic[T]):
             raise TypeError(f"a {self.kind} must be {self._expected}, not {entry!r}")
         return entry
 
-    def _entry_points(self) -> dict[str, Any]:
-        if self._installed is None:
-            from importlib.metadata import entry_points
+    def _load(self, name: str) -> T:
+        """Import the object that an installed package declares under this name."""
+        point, *others = self._entry_points()[name]
+        if others:
+            raise ImportError(
+                f"the {self.kind} {name!r} is both {point.value} and {others[0].value}; "
+                "pass the object that you mean, or uninstall one of their packages"
+            )
 
-            found: dict[str, Any] = {}
-            for point in entry_points(group=f"flowsolve.{self.kind}s"):
-                if point.name in self.entries:
-                    warnings.warn(
-                        f"refused the {self.kind} {point.name!r} from {point.value}: "
-                        "the name is taken; rename the entry point",
-                        stacklevel=2,
-                    )
-                else:
-                    found.setdefault(point.name, []).append(point)
-            self._installed = found
-        return self._installed
+        try:
+            return self._checked(point.load())
+        except Exception as error:  # a plug-in may raise anything
+            raise ImportError(
+                f"the {self.kind} {name!r} failed to load from {point.value}: {error}. "
+                "Fix or uninstall the package that provides it"
+            ) from error
+
+    def _entry_points(self) -> dict[str, list[Any]]:
+        """Return the entry points of installed packages by name. They are looked up once."""
+        if self._installed is not None:
+            return self._installed
+
+        from importlib.metadata import entry_points  # slow to import, and rarely needed
+
+        installed: dict[str, list[Any]] = {}
+        for point in entry_points(group=f"flowsolve.{self.kind}s"):
+            if point.name in self.entries:
+                warnings.warn(
+                    f"ignoring the {self.kind} {point.name!r} from {point.value}: "
+                    "the name is taken; rename the entry point",
+                    stacklevel=2,
+                )
+            else:
+                installed.setdefault(point.name, []).append(point)
+        self._installed = installed
+        return installed

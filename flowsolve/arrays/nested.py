@@ -7,38 +7,53 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from flowsolve.arrays import trees
-from flowsolve.arrays.aliases import Array, DType, Model, State, Time
-from flowsolve.arrays.backends import Backend, Operands, Terms
+from flowsolve.arrays.backend import Backend, Operands, Terms
 from flowsolve.arrays.operators import Weight
+from flowsolve.arrays.types import Array, DType, State, Time
 
 
-def _operation(function: Callable[[Array, Array], Array], *, reflected: bool = False) -> Any:
-    def method(self: "Bundle", other: State) -> "Bundle":
-        is_state = isinstance(other, (Bundle, Mapping, tuple))
-        others = _split(self.structure, other) if is_state else [other] * len(self.arrays)
-        operands = (others, self.arrays) if reflected else (self.arrays, others)
-        return Bundle(self.structure, [function(a, b) for a, b in zip(*operands, strict=True)])
+def _leafwise(function: Callable[[Array, Array], Array], *, reflected: bool = False) -> Any:
+    """Return an operator method for `NestedState`, whose other operand is a state or a scalar."""
+
+    def method(self: "NestedState", other: State) -> "NestedState":
+        if isinstance(other, (NestedState, Mapping, tuple)):
+            others = _arrays_of(other, self.structure)
+        else:
+            others = [other] * len(self.arrays)
+
+        pairs = zip(self.arrays, others, strict=True)
+        if reflected:
+            return NestedState(self.structure, [function(theirs, ours) for ours, theirs in pairs])
+        return NestedState(self.structure, [function(ours, theirs) for ours, theirs in pairs])
 
     return method
 
 
-class Bundle:
-    """A nested state inside a solve. It adds and scales as an array, and indexes as the state."""
+class NestedState:
+    """A nested state inside a solve. It adds and scales like an array, and indexes like a tree.
+
+    Args:
+        structure: the user's tuples and dicts, with each array replaced by its index in `arrays`.
+        arrays: the arrays of the state.
+    """
 
     __slots__ = ("arrays", "structure")
-    __array_ufunc__ = None  # NumPy scalars defer to the operators below
+    __array_ufunc__ = None  # makes NumPy's scalars defer to the operators below
 
     def __init__(self, structure: State, arrays: Sequence[Array]) -> None:
-        """`structure` is the state with each array's index in its place."""
-        self.structure, self.arrays = structure, arrays
+        self.structure = structure
+        self.arrays = arrays
 
-    __add__, __radd__ = _operation(operator.add), _operation(operator.add, reflected=True)
-    __sub__, __rsub__ = _operation(operator.sub), _operation(operator.sub, reflected=True)
-    __mul__, __rmul__ = _operation(operator.mul), _operation(operator.mul, reflected=True)
-    __truediv__ = _operation(operator.truediv)
+    __add__ = _leafwise(operator.add)
+    __radd__ = _leafwise(operator.add, reflected=True)
+    __sub__ = _leafwise(operator.sub)
+    __rsub__ = _leafwise(operator.sub, reflected=True)
+    __mul__ = _leafwise(operator.mul)
+    __rmul__ = _leafwise(operator.mul, reflected=True)
+    __truediv__ = _leafwise(operator.truediv)
 
-    def __neg__(self) -> "Bundle":
-        return Bundle(self.structure, [-array for array in self.arrays])
+    def __neg__(self) -> "NestedState":
+        return NestedState(self.structure, [-array for array in self.arrays])
 
     def __getitem__(self, key: object) -> State:
         return trees.with_leaves(self.structure, self.arrays)[key]
@@ -47,34 +62,55 @@ class Bundle:
         yield from trees.with_leaves(self.structure, self.arrays)
 
 
-def _split(structure: State, x: State, name: str = "the state") -> Sequence[Array]:
-    return x.arrays if isinstance(x, Bundle) else trees.leaves_beside(structure, x, name)
-
-
 class NestedBackend(Backend):
-    """Hands each array to its own backend. Times and dtypes are those of the most precise.
+    """The backend for a nested state. It hands each array to that array's own backend.
 
-    `shape` is (samples, values in a sample) if all arrays share a first axis, and else (values,).
+    Times and the working dtype follow the most precise array. `shape` is (samples, values in a
+    sample) if all arrays share their first axis, and else (values,).
+
+    Args:
+        structure: the user's tuples and dicts, with each array replaced by its index in `leaves`.
+        leaves: the backend of each array.
     """
 
     def __init__(self, structure: State, leaves: Sequence[Backend]) -> None:
-        self._structure, self._leaves = structure, leaves
-        self._places = list(trees.named_leaves(structure))
-        self._main = main = next((leaf for leaf in leaves if leaf.is_double), leaves[0])
-        self.library, self.xp, self.device = main.library, main.xp, main.device
-        self.dtype = next((leaf.dtype for leaf in leaves if leaf.is_narrow), main.dtype)
-        self.working, self.is_narrow = main.working, any(leaf.is_narrow for leaf in leaves)
-        first = leaves[0].shape[:1]
-        self._batch = batch = first if all(leaf.shape[:1] == first for leaf in leaves) else ()
-        self.shape = (*batch, sum([math.prod(leaf.shape[len(batch) :]) for leaf in leaves]))
+        self._structure = structure
+        self._leaves = leaves
+        self._paths = list(trees.named_leaves(structure))
+
+        main = next((leaf for leaf in leaves if leaf.is_double), leaves[0])
+        self._main = main
+        self.library = main.library
+        self.xp = main.xp
+        self.device = main.device
+        self.working_dtype = main.working_dtype
+        self.dtype = next((leaf.dtype for leaf in leaves if leaf.is_low_precision), main.dtype)
+        self.is_low_precision = any(leaf.is_low_precision for leaf in leaves)
+        self._update_key()
+
+        first_axis = leaves[0].shape[:1]
+        is_batch = all(leaf.shape[:1] == first_axis for leaf in leaves)
+        batch_shape = first_axis if is_batch else ()
+        size = sum([math.prod(leaf.shape[len(batch_shape) :]) for leaf in leaves])
+        self.shape = (*batch_shape, size)
+
         self.start = self.join([leaf.start for leaf in leaves])
         for leaf in leaves:
-            leaf.start = None
-        self._update_key()
+            leaf.start = None  # so that clearing `self.start` frees the memory
 
     def _update_key(self) -> None:
         keys = tuple([leaf.key for leaf in self._leaves])
         self.key = None if any(key is None for key in keys) else keys
+
+    def _pairs(self, x: State) -> Iterator[tuple[Backend, Array]]:
+        """Return each array of a state together with its backend."""
+        return zip(self._leaves, self.split(x), strict=True)
+
+    def _tree_of(self, arrays: Sequence[Array]) -> State:
+        """Return the arrays in the user's tuples and dicts."""
+        return trees.with_leaves(self._structure, arrays)
+
+    # Dtypes
 
     @property
     def is_complex(self) -> bool:
@@ -88,80 +124,51 @@ class NestedBackend(Backend):
     def widest_float(self) -> DType:
         return self._main.widest_float
 
+    def downcast(self, x: State) -> State:
+        return self._tree_of([leaf.downcast(array) for leaf, array in self._pairs(x)])
+
+    def copy(self, x: State) -> State:
+        return self._tree_of([leaf.copy(array) for leaf, array in self._pairs(x)])
+
+    def apply_edit(self, x: State, edited: State) -> State:
+        triples = zip(self._leaves, self.split(x), self.split(edited), strict=True)
+        return self.join([leaf.apply_edit(array, edit) for leaf, array, edit in triples])
+
+    def accept(self, output: State, source: str = "model") -> State:
+        arrays = _arrays_of(output, self._structure, f"the {source}'s output")
+        accepted = [
+            leaf.accept(array, f"{source}, at {path},")
+            for leaf, array, path in zip(self._leaves, arrays, self._paths, strict=True)
+        ]
+        return self.join(accepted)
+
+    # The structure of a state
+
     @property
     def leaves(self) -> Sequence[Backend]:
         return self._leaves
 
     def split(self, x: State) -> Sequence[Array]:
-        return _split(self._structure, x)
+        return _arrays_of(x, self._structure)
 
-    def join(self, arrays: Sequence[Array]) -> Bundle:
-        return Bundle(self._structure, arrays)
+    def join(self, arrays: Sequence[Array]) -> NestedState:
+        return NestedState(self._structure, arrays)
 
-    def _pairs(self, x: State) -> Iterator[tuple[Backend, Array]]:
-        return zip(self._leaves, self.split(x), strict=True)
-
-    def _as_given(self, arrays: Sequence[Array]) -> State:
-        return trees.with_leaves(self._structure, arrays)
-
-    def whole(self, x: State) -> State:
-        return self._as_given(self.split(x))
+    def to_tree(self, x: State) -> State:
+        return self._tree_of(self.split(x))
 
     def as_array(self, x: State) -> Array:
-        return self.flatten(x, len(self._batch))
-
-    def narrow(self, x: State) -> State:
-        return self._as_given([leaf.narrow(array) for leaf, array in self._pairs(x)])
-
-    def lend(self, x: State) -> State:
-        return self._as_given([leaf.lend(array) for leaf, array in self._pairs(x)])
-
-    def replaced(self, x: State, edited: State) -> State:
-        edits = zip(self._pairs(x), self.split(edited), strict=True)
-        return self.join([leaf.replaced(array, edit) for (leaf, array), edit in edits])
-
-    def call(self, model: Model, x: State, t: Time, kwargs: Mapping[str, Any]) -> State:
-        return model(self.lend_to(model, x), t, **kwargs)
-
-    def accept(self, output: State, source: str = "model") -> State:
-        arrays = _split(self._structure, output, f"the {source}'s output")
-        named = zip(self._leaves, arrays, self._places, strict=True)
-        return self.join([leaf.accept(array, f"{source}, at {at},") for leaf, array, at in named])
-
-    def constant(self, weight: Weight) -> Weight:
-        if type(weight) is float:
-            return weight
-        return self.join([leaf.constant(weight) for leaf in self._leaves])
-
-    def broadcast(self, b: State, move: Callable[[Backend, Weight], Weight]) -> State:
-        is_nested = isinstance(b, (Mapping, tuple))
-        each = _split(self._structure, b, "b") if is_nested else [b] * len(self._leaves)
-        return self.join([leaf.broadcast(b, move) for leaf, b in self._pairs(self.join(each))])
-
-    def check_fits(self, weight: Weight) -> None:
-        for leaf in self._leaves:
-            leaf.check_fits(weight)
-
-    def apply(self, weight: Weight, x: State) -> State:
-        pairs = enumerate(self._pairs(x))
-        return self.join([leaf.apply(_share(weight, i), array) for i, (leaf, array) in pairs])
-
-    def combine(self, terms: Terms, values: Operands) -> State:
-        operands = [(index, self.split(values[index])) for index, _ in terms]
-        is_shared = all(type(weight) is not Bundle for _, weight in terms)
-        sums = []
-        for i, leaf in enumerate(self._leaves):
-            own = terms if is_shared else tuple([(k, _share(weight, i)) for k, weight in terms])
-            sums.append(leaf.combine(own, {index: arrays[i] for index, arrays in operands}))
-        return self.join(sums)
+        return self.flatten(x, batch_ndim=len(self.shape) - 1)
 
     def stack(self, states: Sequence[State]) -> State:
-        rows = [self.split(x) for x in states]
-        stacks = [leaf.stack([row[i] for row in rows]) for i, leaf in enumerate(self._leaves)]
-        return self._as_given(stacks)
+        split_states = [self.split(x) for x in states]
+        stacks = [
+            leaf.stack([arrays[position] for arrays in split_states])
+            for position, leaf in enumerate(self._leaves)
+        ]
+        return self._tree_of(stacks)
 
-    def is_finite(self, x: State) -> bool:
-        return all(leaf.is_finite(array) for leaf, array in self._pairs(x))
+    # Times
 
     def resolve_times(self, nodes: Sequence[float]) -> None:
         self._main.resolve_times(nodes)
@@ -173,22 +180,79 @@ class NestedBackend(Backend):
     def time_vector(self, times: Sequence[float]) -> Array:
         return self._main.time_vector(times)
 
-    def detach(self, x: Array) -> Array:
-        return self._main.detach(x)
-
-    def has_values(self, x: State) -> bool:
-        return all(leaf.has_values(array) for leaf, array in self._pairs(x))
-
     def pack_times(self, times: Sequence[float]) -> Array:
         return self._main.pack_times(times)
 
     def unpack_times(self, packed: Array) -> Sequence[Time]:
         return self._main.unpack_times(packed)
 
+    # Weights and weighted sums
+
+    def constant(self, weight: Weight) -> Weight:
+        """Return a float as it is, and any other weight as one copy for each array."""
+        if type(weight) is float:
+            return weight
+        return self.join([leaf.constant(weight) for leaf in self._leaves])
+
+    def broadcast(self, b: State, to_device: Callable[[Backend, Weight], Weight]) -> State:
+        if isinstance(b, (Mapping, tuple)):
+            terms = _arrays_of(b, self._structure, "b")
+        else:
+            terms = [b] * len(self._leaves)
+        pairs = zip(self._leaves, terms, strict=True)
+        return self.join([leaf.broadcast(term, to_device) for leaf, term in pairs])
+
+    def check_fits(self, weight: Weight) -> None:
+        for leaf in self._leaves:
+            leaf.check_fits(weight)
+
+    def apply(self, weight: Weight, x: State) -> State:
+        products = [
+            leaf.apply(_leaf_weight(weight, position), array)
+            for position, (leaf, array) in enumerate(self._pairs(x))
+        ]
+        return self.join(products)
+
+    def combine(self, terms: Terms, values: Operands) -> State:
+        operands = [(index, self.split(values[index])) for index, _ in terms]
+        has_leaf_weights = any(type(weight) is NestedState for _, weight in terms)
+
+        sums = []
+        for position, leaf in enumerate(self._leaves):
+            leaf_terms = terms
+            if has_leaf_weights:
+                leaf_terms = tuple(
+                    [(index, _leaf_weight(weight, position)) for index, weight in terms]
+                )
+            leaf_values = {index: arrays[position] for index, arrays in operands}
+            sums.append(leaf.combine(leaf_terms, leaf_values))
+        return self.join(sums)
+
+    # Gradients and tracing
+
     def planning(self) -> AbstractContextManager[object]:
         return self._main.planning()
 
+    def no_grad(self) -> AbstractContextManager[object]:
+        return self._main.no_grad()
 
-def _share(weight: Weight, index: int) -> Weight:
-    """One array's copy of a weight from `constant`."""
-    return weight.arrays[index] if type(weight) is Bundle else weight
+    def detach(self, x: Array) -> Array:
+        return self._main.detach(x)
+
+    def has_values(self, x: State) -> bool:
+        return all(leaf.has_values(array) for leaf, array in self._pairs(x))
+
+    def is_finite(self, x: State) -> bool:
+        return all(leaf.is_finite(array) for leaf, array in self._pairs(x))
+
+
+def _arrays_of(x: State, structure: State, name: str = "the state") -> Sequence[Array]:
+    """Return the arrays of a `NestedState`, or of a user's tree that must match `structure`."""
+    if isinstance(x, NestedState):
+        return x.arrays
+    return trees.matching_leaves(structure, x, name)
+
+
+def _leaf_weight(weight: Weight, position: int) -> Weight:
+    """Return one array's copy of a weight from `NestedBackend.constant`."""
+    return weight.arrays[position] if type(weight) is NestedState else weight

@@ -5,8 +5,8 @@ import hashlib
 from numbers import Integral
 from typing import Any, Self
 
-from flowsolve.arrays.aliases import Array, State
-from flowsolve.arrays.backends import Backend
+from flowsolve.arrays.backend import Backend
+from flowsolve.arrays.types import Array, State
 
 Rng = Any
 """A seed, the array library's generator or key, or a list of these with one for each sample."""

@@ -1,1 +1,4 @@
-"""The kinds of ODE, with their schedules and Green's functions."""
+"""The kinds of ODE that can be solved, with their noise schedules and Green's functions.
+
+`ode.ODE` is the interface, and serves a bare callable. `FlowODE` and `LinearODE` extend it.
+"""

@@ -1,4 +1,4 @@
-"""The ODE of a model with a schedule."""
+"""The probability-flow ODE of a diffusion or flow model."""
 
 import copy
 import math
@@ -6,35 +6,71 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from flowsolve.arrays.aliases import Field, Model, Span, State, Time, Times
-from flowsolve.arrays.backends import Backend
+from flowsolve.arrays.backend import Backend
 from flowsolve.arrays.dispatch import backend_for
+from flowsolve.arrays.types import Model, Span, State, Time, Times, VectorField
 from flowsolve.checks import one_of, positive_number
-from flowsolve.equations.base import ODE, evaluate
-from flowsolve.equations.frames import DATA, NOISE, Frame, LogSNRFrame, StraightFrame
+from flowsolve.equations.coordinates import (
+    DATA,
+    NOISE,
+    Coordinates,
+    LogSNRCoordinates,
+    StraightCoordinates,
+)
 from flowsolve.equations.linear import LinearODE
-from flowsolve.equations.records import Record, record_of, schedule_of
+from flowsolve.equations.metadata import Metadata, metadata_of, schedule_of
+from flowsolve.equations.ode import NO_CONVERSION, NOMINAL_STEP, ODE, BoundODE, Projector
 from flowsolve.equations.schedules import SCHEDULES, Schedule
 
 PREDICTIONS = ("velocity", "data", "noise", "v", "score")
+
+Projection = Callable[[State, float], State]
+"""A user's function from (the predicted data, t) to the data to use instead."""
+
 _UNIT_SIZE = 3 * 32 * 32 / 3**2
 """A sample of this many values has the scale 1, given that CIFAR-10's images have the scale 3."""
 _LARGEST_GUESS = 8.0
 """Larger samples are latents, whose published shifts lie between 3 and about this."""
-Projection = Callable[[State, float], State]
+
+# How far a log-SNR may lie outside the schedule's range, as it may have been rounded to float32.
+_LOG_SNR_TOLERANCE = 1e-5
 
 
 class FlowODE(ODE):
-    """The probability-flow ODE of a model that predicts velocity, data, noise, v or score.
+    """The probability-flow ODE of a diffusion or flow model.
 
-    `schedule` and `prediction` are by default those that `ft.train` recorded in the model, or else
-    "rf" and "velocity".
+    The model was trained on x = alpha(t) data + sigma(t) noise, where t runs from 0 (noise) to
+    1 (data). Whatever it predicts determines both terms, and the ODE is
 
-    `shift` is the data's scale: the sigma / alpha by which about half of a sample is settled. It is
-    the shift of SD3, Flux and Wan. It guides the default solver, and does not change the ODE.
-    Without it, the scale is guessed from the size of a sample.
+        x' = alpha'(t) data + sigma'(t) noise
 
-    `project(data, t)` replaces the data that each call predicts, to clip, inpaint or constrain it.
+    See Song et al., "Score-Based Generative Modeling through Stochastic Differential Equations"
+    (arXiv:2011.13456).
+
+    Args:
+        model: a function `model(x, t, **kwargs)` whose output has the shape of x.
+        schedule: a `Schedule`, or a registered name such as "rf", "vp" or "vp-cosine". By default
+            it is the one that `ft.train` stored in the model, or else "rf".
+        prediction: what the model returns: "velocity", "data", "noise", "v" or "score". By default
+            it is the one that `ft.train` stored in the model, or else "velocity".
+        shift: the data's scale, which is the sigma / alpha at which about half of a sample is
+            decided. It is the shift of SD3, Flux and Wan. It guides the default solver, and does
+            not change the ODE. Without it, the scale is guessed from the size of a sample.
+        project: a function `project(data, t)` whose result replaces the data that each call
+            predicts. Use it to clip, inpaint or constrain the samples.
+
+    Raises:
+        TypeError: if `model` or `project` is not callable, or another argument has a wrong type.
+        ValueError: if the schedule or the prediction is unknown, or `shift` is not positive.
+
+    Example:
+        A model of data that always has the value 3 takes any noise there:
+
+        >>> import numpy as np
+        >>> import flowsolve as fs
+        >>> ode = fs.FlowODE(lambda x, t: np.full_like(x, 3.0), schedule="vp", prediction="data")
+        >>> fs.solve(ode, np.array([-1.0, 0.5]), solver="ddim", steps=4).x
+        array([3., 3.])
     """
 
     kind = "flow"
@@ -49,16 +85,87 @@ class FlowODE(ODE):
         project: Projection | None = None,
     ) -> None:
         super().__init__(model)
-        record = record_of(model) if schedule is None or prediction is None else Record()
-        settings = ("schedule", schedule), ("prediction", prediction)
-        self._recorded = [(name, record.get(name)) for name, given in settings if given is None]
-        self.schedule = schedule_of(record) if schedule is None else SCHEDULES.resolve(schedule)
-        prediction = record.get("prediction", "velocity") if prediction is None else prediction
+
+        metadata = metadata_of(model) if schedule is None or prediction is None else Metadata()
+        self._read_from_metadata: dict[str, object] = {}
+        if schedule is None:
+            self._read_from_metadata["schedule"] = metadata.get("schedule")
+            schedule = schedule_of(metadata)
+        if prediction is None:
+            self._read_from_metadata["prediction"] = metadata.get("prediction")
+            prediction = metadata.get("prediction", "velocity")
+        self.schedule = SCHEDULES.resolve(schedule)
         self.prediction = one_of("prediction", prediction, PREDICTIONS)
+
         if project is not None and not callable(project):
             raise TypeError(f"project must be a function of (data, t), not {project!r}")
         self.project = project
         self.shift = None if shift is None else positive_number("shift", shift)
+
+    def linear(self, form: str = "data") -> LinearODE:
+        """Return the same flow as a `LinearODE` whose time is the log-SNR, lambda.
+
+            "data":   dx/dlambda = (dlog sigma / dlambda) x + alpha data,   G = sigma_t / sigma_s
+            "noise":  dx/dlambda = (dlog alpha / dlambda) x - sigma noise,  G = alpha_t / alpha_s
+
+        Args:
+            form: which prediction becomes the forcing term b, "data" or "noise".
+
+        Returns:
+            The `LinearODE`. It has no default span, so pass `span=` in log-SNR to solve it.
+
+        Raises:
+            ValueError: if `form` is unknown.
+
+        Example:
+            >>> import flowsolve as fs
+            >>> flow = fs.FlowODE(lambda x, t: 3.0, prediction="data")
+            >>> x = fs.solve(flow.linear(), 1.5, span=(0, 2), solver="etdrk4", steps=20).x
+            >>> round(x, 4), round(3.0 * flow.schedule.time_at(2), 4)  # x = alpha data throughout
+            (2.6424, 2.6424)
+        """
+        is_data = one_of("form", form, ("data", "noise")) == "data"
+        schedule = self.schedule
+        lowest = schedule.log_snr(0.0)
+        highest = schedule.log_snr(1.0)
+
+        def time_at(log_snr: Time) -> float:
+            if not lowest - _LOG_SNR_TOLERANCE <= float(log_snr) <= highest + _LOG_SNR_TOLERANCE:
+                raise ValueError(
+                    f"log-SNR {log_snr} is outside this schedule's [{lowest}, {highest}]"
+                )
+            t = schedule.time_at(float(log_snr))
+            if 0 in schedule.scales(t):
+                raise ValueError(
+                    f"at log-SNR {log_snr} the time rounds to an end; stay within 30 of zero"
+                )
+            return t
+
+        def A(log_snr: float) -> float:
+            t = time_at(log_snr)
+            alpha, sigma = schedule.scales(t)
+            d_alpha, d_sigma = schedule.rates(t)
+            d_log_alpha = d_alpha / alpha
+            d_log_sigma = d_sigma / sigma
+            return (d_log_sigma if is_data else d_log_alpha) / (d_log_alpha - d_log_sigma)
+
+        def b(x: State, log_snr: Time, **kwargs: Any) -> State:
+            t = time_at(log_snr)
+            alpha, sigma = schedule.scales(t)
+            t, c, d = self.query((alpha, 0.0) if is_data else (0.0, -sigma), t, NOMINAL_STEP)
+            backend = backend_for(x)
+            return c * backend.start + d * BoundODE(self, backend, kwargs).output(backend.start, t)
+
+        def G(end: float, start: float) -> float:
+            alpha_t, sigma_t = schedule.scales(time_at(end))
+            alpha_s, sigma_s = schedule.scales(time_at(start))
+            return sigma_t / sigma_s if is_data else alpha_t / alpha_s
+
+        linear = LinearODE(A, b, propagator=G)
+        linear.default_span = None
+        return linear
+
+    # What a solver asks while it plans
 
     @property
     def scale(self) -> float:
@@ -72,16 +179,17 @@ class FlowODE(ODE):
         return self.with_shift(min(math.sqrt(size / _UNIT_SIZE), _LARGEST_GUESS))
 
     def with_shift(self, shift: float) -> "FlowODE":
-        twin = copy.copy(self)
-        twin.shift = shift
-        return twin
+        """Return a copy of this ODE with another `shift`."""
+        clone = copy.copy(self)
+        clone.shift = shift
+        return clone
 
     def cache_key(self) -> Hashable:
         return self.schedule.cache_key(), self.prediction, self.shift
 
-    def check_record(self, record: Record) -> None:
-        for name, recorded in self._recorded:
-            if record.get(name) != recorded:
+    def check_metadata(self, metadata: Metadata) -> None:
+        for name, value in self._read_from_metadata.items():
+            if metadata.get(name) != value:
                 raise ValueError(
                     f"the network was trained or loaded with another {name} after this ODE was "
                     "made; call ft.wrap(net) or fs.FlowODE again"
@@ -93,90 +201,55 @@ class FlowODE(ODE):
             raise ValueError(f"a flow's times must lie in [0, 1], from noise to data, not {ends}")
         return ends
 
-    def frame(self, form: str, times: Sequence[float]) -> Frame:
+    def coordinates(self, form: str, times: Sequence[float]) -> Coordinates:
         if form == "straight":
-            return self.straight_frame()
-        return LogSNRFrame(self.schedule, DATA if form == "data" else NOISE)
+            return self.straight_coordinates()
+        return LogSNRCoordinates(self.schedule, DATA if form == "data" else NOISE)
 
-    def straight_frame(self) -> Frame:
-        return StraightFrame(self.schedule)
+    def straight_coordinates(self) -> Coordinates:
+        return StraightCoordinates(self.schedule)
 
-    def adaptive_frame(self, t: float) -> Frame:
-        return StraightFrame(self.schedule, self.scale)
+    def adaptive_coordinates(self, t: float) -> Coordinates:
+        return StraightCoordinates(self.schedule, self.scale)
 
-    def field(
+    def data_weights(self, t: float) -> tuple[float, float]:
+        """Return the (c, d) of the predicted data. At a singular end, the state stands in."""
+        return self.conversion(DATA, t) or (1.0, 0.0)
+
+    # What a solver asks while it runs
+
+    def resolve_times(self, backend: Backend, nodes: Sequence[float]) -> None:
+        """Leave the dtype of times alone: they lie in [0, 1], and networks train on float32."""
+
+    def projector(self, backend: Backend) -> Projector | None:
+        if self.project is None:
+            return None
+        return partial(self._project_output, self.project, backend)
+
+    def _project_output(
+        self, project: Projection, backend: Backend, x: State, t: float, output: State
+    ) -> State:
+        """Return the output that predicts `project(data, t)` where this one predicts `data`."""
+        c, d = self.data_weights(t)
+        if d == 0:  # at a singular end, the output says nothing about the data
+            return output
+
+        data = backend.combine(((0, c), (1, d)), (x, output))
+        projected = backend.accept(project(backend.to_tree(data), t), "project function")
+        return backend.combine(((0, -c / d), (1, 1 / d)), (x, projected))
+
+    def vector_field(
         self,
         backend: Backend,
         kwargs: Mapping[str, Any],
         step: float,
         on_data: Callable[[State], None] | None = None,
-    ) -> Field:
+    ) -> VectorField:
+        bound = BoundODE(self, backend, kwargs, on_data)
+
         def velocity(x: State, t: float) -> State:
             t, c, d = self.query("velocity", min(max(t, 0.0), 1.0), step)
-            values = x, self._output(backend, x, t, kwargs)
-            if on_data:
-                on_data(backend.combine(tuple(enumerate(self.data_weights(t))), values))
-            return backend.combine(((0, c), (1, d)), values) if (c, d) != (0, 1) else values[1]
+            output = bound.output(x, t)
+            return output if (c, d) == NO_CONVERSION else bound.combine(c, d, x, output)
 
         return velocity
-
-    def projector(self, backend: Backend) -> Callable[[State, float, State], State] | None:
-        return None if self.project is None else partial(self._projected, self.project, backend)
-
-    def _projected(
-        self, project: Projection, backend: Backend, x: State, t: float, output: State
-    ) -> State:
-        c, d = self.data_weights(t)
-        if not d:  # at an end, the output says nothing of the data
-            return output
-        data = backend.whole(backend.combine(((0, c), (1, d)), (x, output)))
-        data = backend.accept(project(data, t), "project function")
-        return backend.combine(((0, -c / d), (1, 1 / d)), (x, data))
-
-    def _output(self, backend: Backend, x: State, t: float, kwargs: Mapping[str, Any]) -> State:
-        output = evaluate(self.model, backend, x, t, kwargs)
-        if self.project is None:
-            return output
-        return self._projected(self.project, backend, x, t, output)
-
-    def resolve_times(self, backend: Backend, nodes: Sequence[float]) -> None:
-        """A flow's times lie in [0, 1], where float32 is what its network was trained on."""
-
-    def data_weights(self, t: float) -> tuple[float, float]:
-        """(c, d) for the predicted data. Where the output cannot tell, the state stands in."""
-        return self.conversion(DATA, t) or (1.0, 0.0)
-
-    def linear(self, form: str = "data") -> LinearODE:
-        """The same flow as a `LinearODE` whose time is the log-SNR.
-
-        data:   dx/dlambda = (dlog sigma / dlambda) x + alpha data,   G = sigma / sigma_s
-        noise:  dx/dlambda = (dlog alpha / dlambda) x - sigma noise,  G = alpha / alpha_s
-        """
-        schedule = self.schedule
-        kept = 1 if one_of("form", form, ("data", "noise")) == "data" else 0
-        low, high = schedule.log_snr(0.0), schedule.log_snr(1.0)
-
-        def time(log_snr: Time) -> float:
-            if not low - 1e-5 <= float(log_snr) <= high + 1e-5:
-                raise ValueError(f"log-SNR {log_snr} is outside this schedule's [{low}, {high}]")
-            if 0 in schedule.scales(t := schedule.time_at(float(log_snr))):
-                raise ValueError(f"at log-SNR {log_snr} the time rounds to an end; stay within 30")
-            return t
-
-        def A(log_snr: float) -> float:
-            t = time(log_snr)
-            logs = [r / s for r, s in zip(schedule.rates(t), schedule.scales(t), strict=True)]
-            return logs[kept] / (logs[0] - logs[1])
-
-        def b(x: State, log_snr: Time, **kwargs: Any) -> State:
-            t, backend = time(log_snr), backend_for(x)
-            alpha, sigma = schedule.scales(t)
-            t, c, d = self.query((alpha, 0.0) if kept else (0.0, -sigma), t, 1e-3)
-            return c * backend.start + d * self._output(backend, backend.start, t, kwargs)
-
-        def G(end: float, start: float) -> float:
-            return schedule.scales(time(end))[kept] / schedule.scales(time(start))[kept]
-
-        linear = LinearODE(A, b, propagator=G)
-        linear.default_span = None
-        return linear

@@ -1,54 +1,78 @@
-"""x' = A(t) x + b(x, t), with the Green's function of A."""
+"""The semilinear ODE x' = A(t) x + b(x, t), whose linear part is solved exactly."""
 
 import copy
 import math
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from functools import reduce
-from operator import mul
 
 import numpy as np
 
-from flowsolve.arrays.aliases import Field, Model, State, Times
-from flowsolve.arrays.backends import Backend
-from flowsolve.arrays.constants import DeviceCopy
+from flowsolve.arrays.backend import Backend
 from flowsolve.arrays.dispatch import backend_for
 from flowsolve.arrays.host import to_host, untraced, wants_gradient
 from flowsolve.arrays.operators import (
     Diagonal,
     Sparse,
     Weight,
-    as_operator,
-    dense,
+    as_weight,
     entries,
     is_operator,
-    like,
+    is_scipy_sparse,
     same_entries,
+    to_dense,
+    with_entries,
 )
-from flowsolve.checks import refuse_gradient
-from flowsolve.equations.actions import ActionGreen
-from flowsolve.equations.base import ODE
+from flowsolve.arrays.torch_backend import DeviceCache
+from flowsolve.arrays.types import Model, State, Times, VectorField
+from flowsolve.checks import check_no_gradient
 from flowsolve.equations.breaks import Breaks
-from flowsolve.equations.frames import DeferredFrame, Form, Frame
-from flowsolve.equations.propagators import ConstantGreen, Green, VaryingGreen
-from flowsolve.equations.records import Record
+from flowsolve.equations.coordinates import (
+    Coordinates,
+    DeferredCoordinates,
+    LinearCoordinates,
+    Parameterisation,
+)
+from flowsolve.equations.metadata import Metadata
+from flowsolve.equations.ode import ODE
+from flowsolve.equations.propagators import ConstantGreen, Green
+from flowsolve.equations.sparse import SparseGreen
+from flowsolve.equations.time_ordered import TimeOrderedGreen
 
-_MAX_VARYING_ROWS = 700  # the propagator of an A(t) solves dense systems of seven times as many
-_MAX_TINY_ROWS = 32  # a dense product costs less than a call to a sparse one, at any stiffness
+# The sizes up to which a sparse A is made dense.
+_MAX_TINY_ROWS = 32  # a dense product costs less than calling a sparse one, at any stiffness
 _MAX_SYMMETRIC_ROWS = 512  # diagonalising costs about as much as ten stiff steps by products
+_MAX_VARYING_ROWS = 700  # the propagator of an A(t) solves dense systems of seven times this size
 
 
 class LinearODE(ODE):
-    """x' = A(t) x + b(x, t).
+    """The ODE x' = A(t) x + b(x, t).
 
-    A: a number, a 1-D diagonal, a matrix on the state's last axis (dense, sparse or a
-    `LinearOperator`), `Diagonal(array)`, or a function of a float t that gives one.
-    b: a function of (x, t), a constant, or None.
-    `propagator(t, s)` is an optional closed form of G for an A that varies.
+    Exponential solvers, such as the default, apply the Green's function G of A exactly and only
+    approximate b. So a stiff A does not limit their step size. The object keeps A's factorisation
+    and its latest plan, so reuse it for several solves.
+
+    Args:
+        A: one of the following, or a function of a float t that returns one.
+            A number. A 1-D array, which is a diagonal along the state's last axis. A square matrix
+            that acts on the last axis: dense, SciPy sparse, or a `LinearOperator`. A `Diagonal`.
+        b: a function `b(x, t, **kwargs)`, a constant that broadcasts to the state, or None for 0.
+        propagator: a closed form `propagator(t, s)` of G, for an A that depends on t.
+
+    Raises:
+        TypeError: if A does not hold numbers.
+        ValueError: if A has two or more axes, but is neither a square matrix nor a `Diagonal`.
+
+    Example:
+        >>> import numpy as np
+        >>> import flowsolve as fs
+        >>> ode = fs.LinearODE([-250, -5000], b=1)  # settles at x = [1 / 250, 1 / 5000]
+        >>> fs.solve(ode, np.zeros(2), steps=3).x
+        array([0.004 , 0.0002])
     """
 
     kind = "linear"
     has_large_plans = True
-    _stretches = 1
 
     def __init__(
         self,
@@ -57,158 +81,231 @@ class LinearODE(ODE):
         *,
         propagator: Callable[[float, float], Weight] | None = None,
     ) -> None:
-        self.A, self.b, self._closed_form = A, b, propagator
-        self._green: ConstantGreen | None = None
-        self._seen: Weight = None
-        self._changes = 0
-        """How often A has been seen to change."""
-        self._device_A, self._device_b = DeviceCopy(), DeviceCopy()
-        if not self._varies:
-            as_operator(A)
+        self.A = A
+        self.b = b
+        self._closed_form = propagator
+        if not self._A_varies:
+            as_weight(A)  # raises now if A is not valid
 
-    @property
-    def model(self) -> Model | State:  # type: ignore[override]
-        return self.b
-
-    @property
-    def _varies(self) -> bool:
-        return callable(self.A) and not is_operator(self.A)
-
-    @property
-    def _is_constant(self) -> bool:
-        return not (self._varies or self._closed_form)
-
-    def for_stretches(self, count: int) -> "LinearODE":
-        self.green()  # so that the copy shares the factorisation
-        twin = copy.copy(self)
-        twin._stretches = count
-        return twin
-
-    def cache_key(self) -> Hashable | None:
-        if not self._is_constant or wants_gradient(entries(as_operator(self.A))):
-            return None
-        self.green()
-        return self._changes
-
-    def frame(self, form: str, times: Sequence[float]) -> Frame:
-        frame = Frame(self.green(), "forcing")
-        is_large = frame.outgrows_memory(times, self._stretches)
-        return DeferredFrame(self.green(), "forcing") if is_large else frame
-
-    def adaptive_frame(self, t: float) -> Frame:
-        """An A that has no Green's function here is left in the velocity."""
-        A = as_operator(self._A_at(t))
-        is_too_large = isinstance(A, Sparse) and A.values.shape[0] > _MAX_VARYING_ROWS
-        if wants_gradient(entries(A)) or (is_too_large and not self._is_constant):
-            return self.straight_frame()
-        return Frame(self.green(), "forcing", shares_steps=False)
-
-    def check_record(self, record: Record) -> None:
-        """b may be any network."""
-
-    def check_form(self, form: Form) -> None:
-        if isinstance(form, tuple):
-            raise ValueError("this plan was made for a flow; make a plan for this LinearODE")
-
-    def green(self) -> Green:
-        if not self._is_constant:
-            closed_form = self._host_G if self._closed_form else None
-            return VaryingGreen(self._host_A, closed_form, self._noise)
-        # A is compared each time, as it may be trained in place. On the host that needs no copy.
-        is_on_host = type(self.A) is np.ndarray or hasattr(self.A, "toarray")
-        if self._green and is_on_host and same_entries(self._seen, as_operator(self.A)):
-            return self._green
-        A = _on_host(self.A)
-        present = ActionGreen(A) if _stays_sparse(A) else ConstantGreen(dense(A))
-        if self._green is None or self._green != present:
-            self._green, self._changes = present, self._changes + 1
-        self._seen = A if is_on_host else None
-        return self._green
-
-    def _host_A(self, t: float) -> Weight:
-        with untraced():
-            return dense(_on_host(self._A_at(t)), _MAX_VARYING_ROWS)
-
-    def _host_G(self, t: float, s: float) -> Weight:
-        with untraced():
-            return dense(_on_host(self._closed_form and self._closed_form(t, s)))
-
-    def _noise(self, t: float) -> float:
-        """The relative round-off in A(t)."""
-        backend = _backend_of(self._A_at(t))
-        return float(backend.xp.finfo(backend.dtype).eps)
+        self._green: Green | None = None
+        self._A_version = 0  # goes up whenever `green` finds that A has changed
+        self._last_A: Weight = None
+        self._device_A = DeviceCache()
+        self._device_b = DeviceCache()
+        self._segments = 1
 
     def propagator(self, t: float, s: float, *, breaks: Times | None = None) -> Weight:
-        """G(t, s): a number, diagonal or matrix as A is, and on A's backend.
+        """Return the Green's function G(t, s), for which x' = A(t) x has x(t) = G(t, s) x(s).
 
-        `breaks` are the times at which A jumps, without which a short pulse may go unseen.
+        Args:
+            t: the time to propagate to.
+            s: the time to propagate from. It may be later than t.
+            breaks: the times at which A jumps. Without them, a short pulse may be missed.
+
+        Returns:
+            A number, a diagonal or a dense matrix, as A is, in A's array library.
+
+        Raises:
+            ValueError: if A or a time needs a gradient, or a sparse A is too large to be dense.
+            SolveError: if G overflows, or A(t) varies too fast to be followed.
+
+        Example:
+            >>> import flowsolve as fs
+            >>> round(fs.LinearODE(lambda t: -2 * t).propagator(1, 0), 6)  # exp(-1)
+            0.367879
         """
-        G, A = entries(self._composed(t, s, breaks)), self._A_at((t + s) / 2)
-        if not self.green().has_array_weights:
-            G = ConstantGreen(dense(_on_host(A))).propagator(t, s).values  # G is dense in any case
-        own = _backend_of(A)
-        if own.xp is not np:
-            G = own.cast(G, own.working)
+        G = self._propagator_across(t, s, breaks)
+        A = self._A_at((t + s) / 2)
+        if not self.green().has_array_weights:  # G is dense even though A is sparse
+            G = ConstantGreen(to_dense(_on_host(A))).propagator(t, s)
+        G = entries(G)
+
+        backend = _backend_of(A)
+        if backend.xp is not np:
+            G = backend.cast(G, backend.working_dtype)
         elif np.ndim(G) == 0:
             G = np.asarray(G).item()
         return Diagonal(G) if isinstance(A, Diagonal) else G
 
     def propagate(self, x: State, t: float, s: float, *, breaks: Times | None = None) -> State:
-        """G(t, s) applied to x."""
-        backend, G = backend_for(x), self._composed(t, s, breaks)
-        self.check_state(backend, (t + s) / 2)
-        if self.green().has_array_weights:
-            return backend.narrow(backend.combine(((0, backend.constant(G)),), [backend.start]))
-        return backend.narrow(self.green().sums(backend).combine(((0, G),), [backend.start]))
+        """Return G(t, s) x: the solution at t of x' = A(t) x that has the value x at s.
 
-    def _composed(self, t: float, s: float, breaks: Times | None) -> Weight:
-        refuse_gradient("a propagator's time", t, s)
-        stretches, green = Breaks.read(breaks).stretches((float(s), float(t))), self.green()
-        return reduce(mul, [green.propagator(end, start) for start, end in reversed(stretches)])
+        b is ignored. With a large sparse A, G is applied without being formed.
+
+        Args:
+            x: a state, as `solve` takes it.
+            t: the time to propagate to.
+            s: the time to propagate from. It may be later than t.
+            breaks: the times at which A jumps. Without them, a short pulse may be missed.
+
+        Returns:
+            The new state, with the type, shape and dtype of x.
+
+        Raises:
+            ValueError: if A does not fit the shape of x, or A or a time needs a gradient.
+            SolveError: if G overflows, or A(t) varies too fast to be followed.
+
+        Example:
+            >>> import numpy as np
+            >>> import flowsolve as fs
+            >>> rotation = fs.LinearODE([[0, -1], [1, 0]])
+            >>> rotation.propagate(np.array([1.0, 0.0]), np.pi / 3, 0).round(3)
+            array([0.5  , 0.866])
+        """
+        backend = backend_for(x)
+        G = self._propagator_across(t, s, breaks)
+        self.check_state(backend, (t + s) / 2)
+
+        green = self.green()
+        if green.has_array_weights:
+            result = backend.combine(((0, backend.constant(G)),), [backend.start])
+        else:
+            result = green.combiner(backend).combine(((0, G),), [backend.start])
+        return backend.downcast(result)
+
+    def _propagator_across(self, t: float, s: float, breaks: Times | None) -> Weight:
+        """Return G(t, s) as the product of the propagators between the breaks."""
+        check_no_gradient("a propagator's time", t, s)
+        segments = Breaks.read(breaks).segments((float(s), float(t)))
+        green = self.green()
+        factors = [green.propagator(end, start) for start, end in reversed(segments)]
+        return reduce(operator.mul, factors)
+
+    # What a solver asks while it plans
+
+    def for_segments(self, count: int) -> "LinearODE":
+        self.green()  # so that the copy shares the factorisation
+        clone = copy.copy(self)
+        clone._segments = count
+        return clone
+
+    def cache_key(self) -> Hashable | None:
+        if not self._is_constant or wants_gradient(entries(as_weight(self.A))):
+            return None
+        self.green()  # updates the version
+        return self._A_version
+
+    def green(self) -> Green:
+        if not self._is_constant:
+            closed_form = self._closed_form_on_host if self._closed_form else None
+            return TimeOrderedGreen(self._A_on_host, closed_form, self._A_roundoff)
+
+        # A may be changed in place, so it is compared each time. On the host that takes no copy.
+        is_on_host = type(self.A) is np.ndarray or is_scipy_sparse(self.A)
+        if self._green and is_on_host and same_entries(self._last_A, as_weight(self.A)):
+            return self._green
+
+        A = _on_host(self.A)
+        green = SparseGreen(A) if _stays_sparse(A) else ConstantGreen(to_dense(A))
+        if self._green is None or self._green != green:
+            self._green = green
+            self._A_version += 1
+        self._last_A = A if is_on_host else None
+        return self._green
+
+    def coordinates(self, form: str, times: Sequence[float]) -> Coordinates:
+        green = self.green()
+        coordinates = LinearCoordinates(green)
+        if coordinates.outgrows_memory(times, self._segments):
+            return DeferredCoordinates(green)
+        return coordinates
+
+    def adaptive_coordinates(self, t: float) -> Coordinates:
+        """Return `LinearCoordinates`, or plain ones if A's Green's function cannot be used."""
+        A = as_weight(self._A_at(t))
+        is_large = isinstance(A, Sparse) and A.values.shape[0] > _MAX_VARYING_ROWS
+        if wants_gradient(entries(A)) or (is_large and not self._is_constant):
+            return self.straight_coordinates()
+        return LinearCoordinates(self.green(), cache_steps=False)
+
+    def check_metadata(self, metadata: Metadata) -> None:
+        """Accept any network as b."""
+
+    def check_form(self, form: Parameterisation) -> None:
+        if isinstance(form, tuple):
+            raise ValueError("this plan was made for a flow; make a plan for this LinearODE")
+
+    # What a solver asks while it runs
+
+    @property
+    def model(self) -> Model | State:  # type: ignore[override]
+        """The forcing term b, which may be a constant."""
+        return self.b
+
+    def check_state(self, backend: Backend, t: float) -> None:
+        backend.check_fits(as_weight(self._A_at(t)))
+
+    def model_on(self, backend: Backend) -> Model:
+        """Return b as a function, even if it is a constant."""
+        if callable(self.b):
+            return self.b
+        value = backend.broadcast(0.0 if self.b is None else self.b, self._device_b.get)
+        return lambda x, t, *args, **kwargs: value
+
+    def linear_term(self, backend: Backend) -> VectorField:
+        if self._A_varies:
+            return lambda x, t: backend.apply(backend.constant(as_weight(self.A(t))), x)
+        A = self._device_A.get(backend, as_weight(self.A))
+        return lambda x, t: backend.apply(A, x)
 
     def parts(self) -> list[object]:
         return [self.A.values if isinstance(self.A, Diagonal) else self.A, self.b]
 
-    def check_state(self, backend: Backend, t: float) -> None:
-        A = as_operator(self._A_at(t))
-        backend.check_fits(A)
+    # Reading A
 
-    def model_on(self, backend: Backend) -> Model:
-        """b, as a function."""
-        if callable(self.b):
-            return self.b
-        value = backend.broadcast(0.0 if self.b is None else self.b, self._device_b.on)
-        return lambda x, t, *_, **kwargs: value
+    @property
+    def _A_varies(self) -> bool:
+        return callable(self.A) and not is_operator(self.A)
 
-    def linear_term(self, backend: Backend) -> Field:
-        if self._varies:
-            return lambda x, t: backend.apply(backend.constant(as_operator(self.A(t))), x)
-        A = self._device_A.on(backend, as_operator(self.A))
-        return lambda x, t: backend.apply(A, x)
+    @property
+    def _is_constant(self) -> bool:
+        """Whether G is the exponential of a constant A."""
+        return not (self._A_varies or self._closed_form)
 
     def _A_at(self, t: float) -> Weight:
-        return self.A(t) if self._varies else self.A
+        """Return A at the time t, as the user gave it."""
+        return self.A(t) if self._A_varies else self.A
+
+    def _A_on_host(self, t: float) -> Weight:
+        with untraced():
+            return to_dense(_on_host(self._A_at(t)), _MAX_VARYING_ROWS)
+
+    def _closed_form_on_host(self, t: float, s: float) -> Weight:
+        assert self._closed_form is not None
+        with untraced():
+            return to_dense(_on_host(self._closed_form(t, s)))
+
+    def _A_roundoff(self, t: float) -> float:
+        """Return the machine epsilon of the dtype of A(t)."""
+        backend = _backend_of(self._A_at(t))
+        return float(backend.xp.finfo(backend.dtype).eps)
 
 
 def _stays_sparse(A: Weight) -> bool:
-    if not isinstance(A, Sparse) or (rows := A.values.shape[0]) <= _MAX_TINY_ROWS:
+    """Return whether a constant A is cheaper to apply as a series than to make dense."""
+    if not isinstance(A, Sparse):
         return False
-    return (
-        rows > _MAX_SYMMETRIC_ROWS
-        or is_operator(A.values)
-        or (A.values != A.values.conj().T).nnz > 0
-    )
+    rows = A.values.shape[0]
+    if rows <= _MAX_TINY_ROWS:
+        return False
+    if rows > _MAX_SYMMETRIC_ROWS or is_operator(A.values):
+        return True
+    is_hermitian = (A.values != A.values.conj().T).nnz == 0
+    return not is_hermitian
 
 
 def _backend_of(A: Weight) -> Backend:
-    A = as_operator(A)
+    """Return a backend with the array library, dtype and device of a user's A."""
+    A = as_weight(A)
     return backend_for(np.zeros(0, A.values.dtype) if isinstance(A, Sparse) else entries(A))
 
 
 def _on_host(A: Weight) -> Weight:
+    """Return a user's A or G as a checked weight on the host, in double precision."""
     if type(A) is float and math.isfinite(A):
         return A
-    A = as_operator(A)
+
+    A = as_weight(A)
     if wants_gradient(entries(A)):
         raise ValueError(
             "A is traced or needs a gradient, which propagators and exponential solvers cannot "
@@ -217,10 +314,10 @@ def _on_host(A: Weight) -> Weight:
         )
     if is_operator(entries(A)):
         return A
-    is_sparse = isinstance(A, Sparse)
-    values = to_host(A.values.data if is_sparse else entries(A))
+
+    values = to_host(A.values.data if isinstance(A, Sparse) else entries(A))
     if not np.isfinite(values).all():
         raise ValueError("A must be finite, but holds NaN or infinity")
-    if is_sparse:
+    if isinstance(A, Sparse):
         return Sparse(A.values.astype(values.dtype))
-    return like(A, values) if values.ndim else values.item()
+    return with_entries(A, values) if values.ndim else values.item()

@@ -1,293 +1,299 @@
-"""Green's functions of x' = A(t) x, on the host in float64.
+"""Green's functions, or propagators: the G(t, s) for which x' = A(t) x has x(t) = G(t, s) x(s).
 
-`integrals(s, t, count)` gives all that an exponential method needs for a step from s to t:
+They are computed on the host in float64. For a step from s to t, an exponential method needs
+G(t, s) and the moments
 
-    G(t, s),  and  M_k = integral from s to t of G(t, u) ((u - s) / (t - s))^k du  for k < count
+    M_k = integral from s to t of G(t, u) ((u - s) / (t - s))^k du
+
+This module has the interface, and the case of a constant, dense A. `sparse.py` has a constant A
+that is too large to be dense, and `time_ordered.py` an A that depends on t.
 """
 
-import copy
 import math
-from collections.abc import Callable, Sequence
-from functools import cache, cached_property
+from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from flowsolve.arrays.aliases import Array
-from flowsolve.arrays.backends import Backend
-from flowsolve.arrays.operators import Matrix, Weight, entries, same_entries
-from flowsolve.equations.sums import ArraySums, ModalSums, Sums
-from flowsolve.results import SolveError
+from flowsolve.arrays.backend import Backend, Terms
+from flowsolve.arrays.operators import Matrix, Weight, same_entries
+from flowsolve.arrays.types import Array, State
 
 Integrals = tuple[Weight, list[Weight]]
+"""G(t, s) and the moments M_0, M_1, ... of one step."""
+
+# Below this |z|, the upward recurrence for the phi functions cancels, so their series is used.
+_SERIES_RADIUS = 2.0
+# Eigenvectors with a larger condition number would cost more than three digits of G.
+_MAX_EIGENVECTOR_CONDITION = 1e3
+# The most that a change to the eigenbasis may amplify round-off in a state, which may be float32.
+_MAX_BASIS_GAIN = 10
+# From this size on, the eigensolver for tridiagonal matrices is worth importing.
+_MIN_TRIDIAGONAL_ROWS = 100
+
+
+class Combiner:
+    """Takes weighted sums of states, with weights that come from the host.
+
+    This base class serves weights that are real numbers, and needs no change of basis.
+    """
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+
+    def combine(self, terms: Terms, values: Sequence[State]) -> State:
+        """Return the sum of `weight * values[index]` over the terms."""
+        return self.backend.combine(terms, values)
+
+    def to_basis(self, x: State) -> State:
+        """Return a state in the basis that the weights act in."""
+        return x
+
+    def from_basis(self, x: State) -> State:
+        """Return a state from `to_basis` or `combine` in the user's basis."""
+        return x
+
+    into = property(lambda self: self.to_basis)  # RENAMED
+    back = property(lambda self: self.from_basis)  # RENAMED
+
+
+class ArrayCombiner(Combiner):
+    """A `Combiner` for diagonals and matrices, which it first moves to the backend."""
+
+    def combine(self, terms: Terms, values: Sequence[State]) -> State:
+        moved = tuple([(index, self.backend.constant(weight)) for index, weight in terms])
+        return self.backend.combine(moved, values)
+
+
+class EigenbasisCombiner(ArrayCombiner):
+    """A `Combiner` for diagonals that act in A's eigenbasis."""
+
+    def __init__(self, backend: Backend, eigenbasis: "Eigenbasis") -> None:
+        super().__init__(backend)
+        self._to_basis = backend.constant(eigenbasis.to_basis)
+        self._from_basis = backend.constant(eigenbasis.from_basis)
+
+    def to_basis(self, x: State) -> State:
+        return self.backend.apply(self._to_basis, x)
+
+    def from_basis(self, x: State) -> State:
+        return self.backend.apply(self._from_basis, x)
+
+
+class Green:
+    """The Green's function of some A. Two are equal if a plan for one is right for the other."""
+
+    is_constant = True
+    """Whether A does not depend on t."""
+    has_array_weights = True
+    """Whether a backend can apply its weights directly. If not, only its `combiner` can."""
+
+    def A_at(self, t: float) -> Weight:
+        """Return A at the time t, as the same kind of weight as G."""
+        raise NotImplementedError
+
+    def propagator(self, t: float, s: float) -> Weight:
+        """Return G(t, s)."""
+        raise NotImplementedError
+
+    def integrals(self, s: float, t: float, count: int) -> Integrals:
+        """Return G(t, s) and the first `count` moments of the step from s to t."""
+        raise NotImplementedError
+
+    def combiner(self, backend: Backend) -> Combiner:
+        """Return what applies its weights, or those of its `eigenbasis`, to states."""
+        return ArrayCombiner(backend)
+
+    @property
+    def eigenbasis(self) -> "Eigenbasis | None":
+        """The basis in which A is diagonal, if a solve should take its steps there."""
+        return None
+
+    def snapshot(self, times: Sequence[float]) -> "Green":
+        """Return a version for a plan over these times, which is no longer equal once A changes."""
+        return self
+
+    modes = property(lambda self: self.eigenbasis)  # RENAMED
+    pinned = property(lambda self: self.snapshot)  # RENAMED
+    sums = property(lambda self: self.combiner)  # RENAMED
+
+
+class Eigenbasis(NamedTuple):
+    """The eigenbasis of a matrix A. A plan's weights are diagonals there, and so cheap to apply."""
+
+    green: Green
+    """The Green's function of the eigenvalues."""
+    to_basis: Matrix
+    from_basis: Matrix
+
+    into = property(lambda self: self.to_basis)  # RENAMED
+    back = property(lambda self: self.from_basis)  # RENAMED
+
+
+class _Eigendecomposition(NamedTuple):
+    """A = vectors @ diag(values) @ inverse."""
+
+    values: Array
+    vectors: Array
+    inverse: Array
+
+
+class ConstantGreen(Green):
+    """G(t, s) = exp((t - s) A), for a constant number, diagonal or dense matrix A.
+
+    The moments are M_k = h k! phi_(k+1)(h A), with h = t - s. A matrix is diagonalised once. If it
+    is close to defective, each step uses scaling and squaring instead.
+    """
+
+    def __init__(self, A: Weight) -> None:
+        self.A = A
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, ConstantGreen):
+            return False
+        return self is other or same_entries(self.A, other.A)
+
+    def A_at(self, t: float) -> Weight:
+        return self.A
+
+    def propagator(self, t: float, s: float) -> Weight:
+        if not isinstance(self.A, Matrix):
+            return np.exp((t - s) * self.A)
+
+        eigen = self._eigen
+        if eigen is None or t == s:  # `expm` gives exactly I at t = s
+            from scipy.linalg import expm
+
+            return Matrix(expm((t - s) * self.A.values))
+        return self._with_eigenvalues(eigen, np.exp((t - s) * eigen.values))
+
+    def integrals(self, s: float, t: float, count: int) -> Integrals:
+        h = t - s
+        if not isinstance(self.A, Matrix):
+            moments = phi_moments(h * self.A, count)
+        elif self._eigen is None:
+            moments = _phi_moments_by_squaring(h * self.A, count)
+        else:
+            diagonals = phi_moments(h * self._eigen.values, count)
+            moments = [self._with_eigenvalues(self._eigen, diagonal) for diagonal in diagonals]
+        return self.propagator(t, s), [h * moment for moment in moments]
+
+    def combiner(self, backend: Backend) -> Combiner:
+        if self.eigenbasis:
+            return EigenbasisCombiner(backend, self.eigenbasis)
+        return Combiner(backend) if type(self.A) is float else ArrayCombiner(backend)
+
+    @cached_property
+    def eigenbasis(self) -> Eigenbasis | None:
+        """A matrix's eigenbasis, unless a real state would turn complex or lose precision there."""
+        if not isinstance(self.A, Matrix) or self._eigen is None:
+            return None
+        values, vectors, inverse = self._eigen
+        if np.iscomplexobj(vectors) and not np.iscomplexobj(self.A.values):
+            return None
+
+        # The eigenvectors have length 1, so it is the rows of the inverse that amplify round-off.
+        squared_row_lengths = np.einsum("ij,ij->i", inverse, inverse.conj()).real
+        if squared_row_lengths.max() > _MAX_BASIS_GAIN**2:
+            return None
+        return Eigenbasis(
+            ConstantGreen(values), to_basis=Matrix(inverse), from_basis=Matrix(vectors)
+        )
+
+    @cached_property
+    def _eigen(self) -> _Eigendecomposition | None:
+        """The eigendecomposition of a matrix A, or None if A is close to defective."""
+        matrix = self.A.values
+        if len(matrix) >= _MIN_TRIDIAGONAL_ROWS and _is_real_symmetric_tridiagonal(matrix):
+            from scipy.linalg import eigh_tridiagonal  # three times as fast as `eigh`
+
+            values, vectors = eigh_tridiagonal(matrix.diagonal(), matrix.diagonal(1))
+            return _Eigendecomposition(values, vectors, vectors.T)
+
+        is_hermitian = np.abs(matrix - matrix.conj().T).max() <= 1e-15 * np.abs(matrix).max()
+        if is_hermitian:
+            values, vectors = np.linalg.eigh(matrix)
+            return _Eigendecomposition(values, vectors, vectors.conj().T)
+
+        values, vectors = np.linalg.eig(matrix)
+        if np.linalg.cond(vectors) > _MAX_EIGENVECTOR_CONDITION:
+            return None
+        return _Eigendecomposition(values, vectors, np.linalg.inv(vectors))
+
+    def _with_eigenvalues(self, eigen: _Eigendecomposition, values: Array) -> Matrix:
+        """Return the matrix that has A's eigenvectors and these eigenvalues. It is real if A is."""
+        matrix = (eigen.vectors * values) @ eigen.inverse
+        return Matrix(matrix if np.iscomplexobj(self.A.values) else matrix.real.copy())
+
+
+def _is_real_symmetric_tridiagonal(matrix: Array) -> bool:
+    """Return whether a matrix has the structure of second differences on a line."""
+    below, main, above = (matrix.diagonal(k) for k in (-1, 0, 1))
+    if np.iscomplexobj(matrix) or not np.array_equal(below, above):
+        return False
+    on_diagonals = sum(np.count_nonzero(diagonal) for diagonal in (below, main, above))
+    return bool(np.count_nonzero(matrix != 0) == on_diagonals)
 
 
 def phi_moments(z: Array, count: int) -> list[Array]:
-    """m_k = integral over [0, 1] of exp(z (1 - s)) s^k ds = k! phi_(k+1)(z), entry by entry."""
+    """Return m_0, ..., m_(count - 1) for a number z, or for each entry of an array.
+
+        m_k = integral from 0 to 1 of exp(z (1 - r)) r^k dr = k! phi_(k+1)(z)
+
+    Integrating by parts gives the recurrence z m_k = k m_(k-1) - 1.
+    """
     if not isinstance(z, np.ndarray):
-        return _series(z, count, abs(z)) if abs(z) < 2 else _recurrence(z, count)
-    near = np.abs(z) < 2
+        if abs(z) < _SERIES_RADIUS:
+            return _recur_downwards(z, count, abs(z))
+        return _recur_upwards(z, count)
+
+    is_small = np.abs(z) < _SERIES_RADIUS
     moments = np.empty((count, *z.shape), z.dtype)
-    moments[:, near] = _series(z[near], count, 2.0)
-    moments[:, ~near] = _recurrence(z[~near], count)
+    moments[:, is_small] = _recur_downwards(z[is_small], count, _SERIES_RADIUS)
+    moments[:, ~is_small] = _recur_upwards(z[~is_small], count)
     return list(moments)
 
 
-def _series(z: Array, count: int, size: float) -> list[Array]:
-    """For |z| <= size <= 2, where the recurrence cancels: Taylor's series, then recur downwards."""
-    moments = [0.0 * z]
-    for k in range(count + 10 + int(7 * size), 0, -1):
-        moments.append((z * moments[-1] + 1.0) / k)
-    return moments[: -count - 1 : -1]
-
-
-def _recurrence(z: Array, count: int) -> list[Array]:
+def _recur_upwards(z: Array, count: int) -> list[Array]:
+    """Return `phi_moments` for a large |z|, starting from the closed form of m_0."""
     moments = [np.expm1(z) / z]
     for k in range(1, count):
         moments.append((k * moments[-1] - 1) / z)
     return moments
 
 
-class ConstantGreen:
-    """G = exp((t - s) A). A matrix is diagonalised once, unless it is close to defective."""
+def _recur_downwards(z: Weight, count: int, bound: float) -> list[Weight]:
+    """Return `phi_moments` for |z| <= bound <= 2, starting from m_k = 0 at a high k.
 
-    has_array_weights = True
-    """Whether a backend's `constant` and `combine` serve its weights, as well as `sums`."""
-
-    def __init__(self, A: Weight) -> None:
-        self.A = A
-
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, ConstantGreen) or type(other) is not type(self):
-            return False
-        return self is other or same_entries(self.A, other.A)
-
-    def sample(self, t: float) -> Weight:
-        """A at the time t."""
-        return self.A
-
-    def pinned(self, times: Sequence[float]) -> "ConstantGreen":
-        return self
-
-    def sums(self, backend: Backend) -> Sums:
-        if self.modes:
-            return ModalSums(backend, self.modes.into, self.modes.back)
-        return Sums(backend) if type(self.A) is float else ArraySums(backend)
-
-    def propagator(self, t: float, s: float) -> Weight:
-        if not isinstance(self.A, Matrix):
-            return np.exp((t - s) * self.A)
-        if self._spectrum is None or t == s:
-            from scipy.linalg import expm
-
-            return Matrix(expm((t - s) * self.A.values))
-        return self._from_spectrum(np.exp((t - s) * self._spectrum[0]))
-
-    def integrals(self, s: float, t: float, count: int) -> Integrals:
-        h = t - s
-        if not isinstance(self.A, Matrix):
-            moments = phi_moments(h * self.A, count)
-        elif self._spectrum is None:
-            moments = _doubled_moments(h * self.A, count)
-        else:
-            moments = [self._from_spectrum(m) for m in phi_moments(h * self._spectrum[0], count)]
-        return self.propagator(t, s), [h * moment for moment in moments]
-
-    @cached_property
-    def modes(self) -> "Modes | None":
-        """Where a matrix A is diagonal, if the state can go there without loss and stay real."""
-        if not isinstance(self.A, Matrix) or self._spectrum is None:
-            return None
-        values, vectors, inverse = self._spectrum
-        stays_real = np.iscomplexobj(self.A.values) or not np.iscomplexobj(vectors)
-        # The columns of `vectors` have length 1, so long rows of the inverse amplify round-off.
-        if not stays_real or np.einsum("ij,ij->i", inverse, inverse.conj()).real.max() > 10**2:
-            return None
-        return Modes(ConstantGreen(values), Matrix(inverse), Matrix(vectors))
-
-    @cached_property
-    def _spectrum(self) -> tuple[Array, Array, Array] | None:
-        matrix = self.A.values
-        if len(matrix) >= 100 and _is_real_symmetric_tridiagonal(matrix):
-            from scipy.linalg import eigh_tridiagonal  # three times as fast as `eigh`
-
-            values, vectors = eigh_tridiagonal(matrix.diagonal(), matrix.diagonal(1))
-            return values, vectors, vectors.T
-        if np.abs(matrix - matrix.conj().T).max() <= 1e-15 * np.abs(matrix).max():
-            values, vectors = np.linalg.eigh(matrix)
-            return values, vectors, vectors.conj().T
-        values, vectors = np.linalg.eig(matrix)
-        if np.linalg.cond(vectors) > 1e3:
-            return None
-        return values, vectors, np.linalg.inv(vectors)
-
-    def _from_spectrum(self, values: Array) -> Matrix:
-        assert self._spectrum is not None
-        _, vectors, inverse = self._spectrum
-        matrix = (vectors * values) @ inverse
-        return Matrix(matrix if np.iscomplexobj(self.A.values) else matrix.real.copy())
+    This sums the Taylor series by Horner's rule.
+    """
+    extra_terms = 10 + int(7 * bound)  # enough for the start's error to vanish in float64
+    descending = [0.0 * z]
+    for k in range(count + extra_terms, 0, -1):
+        descending.append((z * descending[-1] + 1.0) / k)
+    return descending[::-1][:count]
 
 
-class Modes(NamedTuple):
-    """A's eigenbasis. Plans are made there, so that their weights are diagonals."""
+def _phi_moments_by_squaring(z: Matrix, count: int) -> list[Matrix]:
+    """Return `phi_moments` of any matrix, from the series at z / 2^n and n doublings:
 
-    green: ConstantGreen
-    into: Matrix
-    back: Matrix
-
-
-def _is_real_symmetric_tridiagonal(matrix: Array) -> bool:
-    """As second differences on a line are."""
-    below, main, above = (matrix.diagonal(k) for k in (-1, 0, 1))
-    if np.iscomplexobj(matrix) or not np.array_equal(below, above):
-        return False
-    return bool(np.count_nonzero(matrix != 0) == sum(map(np.count_nonzero, (below, main, above))))
-
-
-def _doubled_moments(z: Matrix, count: int) -> list[Matrix]:
-    """`phi_moments` of any matrix: the series at z / 2^n, then n doublings of the interval."""
-    doublings = max(0, math.frexp(np.linalg.norm(z.values, 1))[1])
+    m_k(2 z) = (exp(z) m_k(z) + sum over j <= k of binomial(k, j) m_j(z)) / 2^(k + 1)
+    """
+    _, exponent = math.frexp(np.linalg.norm(z.values, 1))
+    doublings = max(0, exponent)
     z = z / 2.0**doublings
-    moments = _series(z, count, 1.0)
-    growth = z * moments[0]  # exp(z) - I, which keeps slow modes that exp(z) would round away
+    moments = _recur_downwards(z, count, 1.0)
+
+    expm1 = z * moments[0]  # exp(z) - I, which keeps the slow modes that exp(z) would round away
     for _ in range(doublings):
-        exponential = growth + 1.0
-        moments = [
-            sum((math.comb(k, j) * moments[j] for j in range(k + 1)), exponential * moments[k])
-            / 2 ** (k + 1)
-            for k in range(count)
-        ]
-        growth = growth * (growth + 2.0)
+        exponential = expm1 + 1.0
+        doubled = []
+        for k in range(count):
+            total = exponential * moments[k]
+            for j in range(k + 1):
+                total = total + math.comb(k, j) * moments[j]
+            doubled.append(total / 2 ** (k + 1))
+        moments = doubled
+        expm1 = expm1 * (expm1 + 2.0)
     return moments
-
-
-class VaryingGreen:
-    """The time-ordered G of a function A(t), which need not commute with itself or be smooth.
-
-    Y = [G, M_0, M_1, ...] solves one linear system, marched here by an L-stable implicit method
-    of order 12 with step doubling. Its cost grows with the logarithm of the stiffness.
-    """
-
-    TOLERANCE = 1e-12
-    MAX_TRIALS = 20_000
-    modes = None
-    has_array_weights = True
-
-    def __init__(
-        self,
-        A: Callable[[float], Weight],
-        closed_form: Callable[[float, float], Weight] | None,
-        noise: Callable[[float], float],
-    ) -> None:
-        """`noise(t)` is the round-off in A(t), below which no tolerance can be met."""
-        self.A, self.closed_form, self.noise = A, closed_form, noise
-        self._pins: list[tuple[float, Weight]] = []
-
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, VaryingGreen) or self.A != other.A:
-            return False
-        return all(same_entries(A, self.A(t)) for t, A in self._pins + other._pins)
-
-    def sample(self, t: float) -> Weight:
-        return self.A(t)
-
-    def sums(self, backend: Backend) -> Sums:
-        return ArraySums(backend)
-
-    def pinned(self, times: Sequence[float]) -> "VaryingGreen":
-        """A copy for a plan. It stops being equal to this once A(t) changes at a few times."""
-        twin, (start, end) = copy.copy(self), (times[0], times[-1])
-        probes = [start + share * (end - start) for share in (0.01, 0.23, 0.47, 0.71, 0.99)]
-        twin._pins = [(t, self.A(t)) for t in probes]
-        return twin
-
-    def propagator(self, t: float, s: float) -> Weight:
-        if self.closed_form:
-            return self.closed_form(t, s)
-        # Errors count relative to |G| however small, as G may dip and recover over a long span.
-        return self._march(s, t, 0, floor=1e-100, longest=1 / 32)[0]
-
-    def integrals(self, s: float, t: float, count: int) -> Integrals:
-        G, *moments = self._march(s, t, count, floor=1.0, longest=1.0)
-        return self.closed_form(t, s) if self.closed_form else G, [(t - s) * m for m in moments]
-
-    def _march(self, s: float, t: float, count: int, floor: float, longest: float) -> list[Weight]:
-        """`longest` bounds a step, as a share of the span, so that brief changes of A are seen."""
-        jitter = math.ulp(s) / abs(t - s) if t != s else 0.0  # of the times at which A is read
-        tolerance = max(self.TOLERANCE, self.noise((s + t) / 2), min(jitter, 1e-6))
-        sample = self.A((s + t) / 2)
-        is_matrix = isinstance(sample, Matrix)
-        shape = np.shape(entries(sample))
-        size = shape[0] if is_matrix else 1  # a diagonal is a batch of 1 x 1 matrices
-        nodes, tableau = _lobatto()
-
-        def advance(Y: Array, start: float, h: float) -> Array:
-            # Just inside the step, so that a jump of A at its edge is seen from the proper side.
-            where = start + h * np.clip(nodes, 1e-13, 1 - 1e-13)
-            samples = [self.A(s + (t - s) * u) for u in where.tolist()]
-            if any(np.shape(entries(A)) != shape for A in samples):
-                raise ValueError(f"A(t) must keep one shape, {shape}, from t = {s} to {t}")
-            A = np.array([entries(A) for A in samples]).reshape(len(nodes), -1, size, size)
-            ends = _end_weights(h * (t - s) * A, tableau)
-            forcing = h * tableau @ where[:, None] ** np.arange(count)
-            following = (ends.sum(0) @ Y.reshape(len(Y), size, -1)).reshape(Y.shape)
-            following[:, :, 1:] += ends.transpose(1, 2, 3, 0).dot(forcing).swapaxes(2, 3)
-            return following
-
-        Y = np.zeros((math.prod(shape) // size**2, size, 1 + count, size))
-        Y[:, :, 0] = np.eye(size)
-        done, h = 0.0, 1.0
-        for _ in range(self.MAX_TRIALS):
-            h = min(h, longest, 1 - done)
-            rough, fine = advance(Y, done, h), advance(advance(Y, done, h / 2), done + h / 2, h / 2)
-            scale = np.maximum(np.abs(fine).max(axis=(1, 2, 3), keepdims=True), floor)
-            error = float((np.abs(fine - rough) / scale).max()) / tolerance
-            if not math.isfinite(error):
-                break
-            if error <= 1 or h < 1e-14:
-                if h == 1 - done:
-                    parts = [fine[:, :, k].reshape(shape)[()] for k in range(1 + count)]
-                    return [Matrix(part) for part in parts] if is_matrix else parts
-                Y, done = fine, done + h
-            h *= min(4.0, max(0.1, 0.8 * (error + 1e-30) ** (-1 / 12)))
-        raise SolveError(
-            f"the propagator of A(t) overflows or varies too fast near t = {s + (t - s) * done}; "
-            "use shorter steps, or pass LinearODE(..., propagator=G)",
-            s + (t - s) * done,
-        )
-
-
-def _end_weights(Z: Array, tableau: Array) -> Array:
-    """The W_i that give an implicit step's end as sum_i W_i (start + forcing_i), for Z_j = h A_j.
-
-    They solve W_j = [j is last] + sum_i W_i a_ij Z_j. Both are indexed [stage, batch, row, column].
-    """
-    stages, batch, size, _ = Z.shape
-    last = np.zeros_like(Z)
-    last[-1] = np.eye(size)
-    if size >= 8 and np.abs(Z).sum(-1).max() < 2:  # iterating then costs less than factorising
-        W = change = last
-        while np.abs(change).max() > 1e-17:
-            change = (tableau.T @ change.reshape(stages, -1)).reshape(Z.shape) @ Z
-            W = W + change
-        return W
-    system = np.einsum("ij,jbpq->bjqip", -tableau, Z).reshape(batch, stages * size, -1)
-    known = last.swapaxes(0, 1).reshape(batch, -1, size)
-    solved = np.linalg.solve(system + np.eye(stages * size), known)
-    return solved.reshape(batch, stages, size, size).transpose(1, 0, 3, 2)
-
-
-@cache
-def _lobatto(stages: int = 7) -> tuple[Array, Array]:
-    """Nodes and tableau of Lobatto IIIC: a_i1 = b_1, and each row integrates degree stages - 2."""
-    inner = np.polynomial.Legendre.basis(stages - 1, domain=[0, 1]).deriv().roots()
-    nodes = np.array([0.0, *inner, 1.0])
-    degrees = np.arange(stages - 1)[:, None]
-    first = 1 / (stages * (stages - 1))
-    centred = 2 * nodes - 1
-    integrals = (centred ** (degrees + 1) - (-1.0) ** (degrees + 1)) / (2 * (degrees + 1))
-    rest = np.linalg.solve(centred[1:] ** degrees, integrals - first * (-1.0) ** degrees)
-    return nodes, np.column_stack([np.full(stages, first), rest.T])
-
-
-Green = ConstantGreen | VaryingGreen

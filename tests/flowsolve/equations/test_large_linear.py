@@ -10,7 +10,7 @@ from scipy.linalg import expm
 from scipy.sparse.linalg import aslinearoperator
 
 import flowsolve as fs
-from flowsolve.equations.frames import Frame
+from flowsolve.equations.coordinates import LinearCoordinates
 
 RNG = np.random.default_rng(0)
 TURNING = RNG.normal(size=(100, 100)) / 10 - np.eye(100)
@@ -45,7 +45,7 @@ def test_deferred_weights_equal_stored_ones(A, solver, monkeypatch):
         return fs.solve(copy.deepcopy(ode), np.ones(3), **options).trajectory
 
     stored = run(fs.LinearODE(A, lambda x, t: np.sin(x + t)))
-    monkeypatch.setattr(Frame, "outgrows_memory", lambda *_: True)
+    monkeypatch.setattr(LinearCoordinates, "outgrows_memory", lambda *_: True)
     np.testing.assert_allclose(run(fs.LinearODE(A, lambda x, t: np.sin(x + t))), stored, rtol=1e-12)
 
 
