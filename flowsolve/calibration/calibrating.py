@@ -23,7 +23,7 @@ from flowsolve.equations.base import ODE, BoundODE, as_ode
 from flowsolve.equations.flow import FlowODE
 from flowsolve.equations.metadata import metadata_of
 from flowsolve.equations.settings import Setting, setting_of
-from flowsolve.plans.layout import Layout
+from flowsolve.plans.grids import GridSpec
 from flowsolve.plans.plan import Plan
 from flowsolve.plans.stepper import Stepper
 from flowsolve.solving import make_plan
@@ -196,7 +196,7 @@ class _Samples:
         setting = setting.with_dtypes(*(leaf.dtype for leaf in backend.leaves))
 
         stepper = Stepper(ode, start, solver=plan)
-        for t in plan.program_for(ode, Layout()).query_times:
+        for t in plan.compile(ode, GridSpec()).query_times:
             x = stepper.state
             output = bound.call_model(x, t)
             observe(backend.as_array(x), backend.as_array(bound.project(x, t, output)))

@@ -19,10 +19,10 @@ from flowsolve.calibration.runner import Batch, Folder, ResumingRunner, Runner
 from flowsolve.calibration.surrogate import Secants, Surrogate, max_roundoff
 from flowsolve.calibration.validation import Comparison, ProfileReport
 from flowsolve.equations.base import ODE
-from flowsolve.plans.layout import Layout
+from flowsolve.errors import SolveError
+from flowsolve.plans.grids import GridSpec
 from flowsolve.plans.plan import Plan
 from flowsolve.plans.report import Report, Scope
-from flowsolve.results import SolveError
 from flowsolve.solving import make_plan
 
 _SIZE_MARGIN = 1.25  # a profile serves samples this many times larger or smaller than it saw
@@ -95,7 +95,7 @@ class Calibration:
             reference = self._reference_plan()
 
             def runner_for(batches: Sequence[Batch], subfolder: str) -> Runner:
-                form = reference.rows[0].form
+                form = reference.coefficients[0].form
                 if resume is None:
                     return Runner(self.ode, form, batches, spend)
                 runner = ResumingRunner(self.ode, form, batches, spend, Path(resume, subfolder))
@@ -109,9 +109,9 @@ class Calibration:
             search.run()
             return validator.plans(search) if self.config.refines else validator.profile(search)
 
-    def baseline(self, layout: Layout) -> Plan:
+    def baseline(self, grid_spec: GridSpec) -> Plan:
         """Return the unfitted plan from which a fit on this grid starts."""
-        return baseline_plan(self.ode, self.scale, layout)
+        return baseline_plan(self.ode, self.scale, grid_spec)
 
     def _reference_plan(self) -> Plan:
         """Return the plan of the reference solve.
@@ -130,15 +130,15 @@ class Calibration:
 
         s = np.linspace(0, 1, steps + 1)
         u = s - _RAMP_DEPTH * _RAMP_LENGTH * (1 - (1 - s) ** (1 / _RAMP_LENGTH))
-        grid = self.baseline(Layout(steps, span=(0, last_time))).times
+        grid = self.baseline(GridSpec(steps, span=(0, last_time))).times
         inner_times = PchipInterpolator(s, grid)(u / u[-1])[1:-1].tolist()
         if not ends_early:
-            return self.baseline(Layout(times=(0.0, *inner_times, 1.0)))
+            return self.baseline(GridSpec(times=(0.0, *inner_times, 1.0)))
 
         # The answer is then the data that is predicted there, which one DDIM step gives.
-        plan = self.baseline(Layout(times=(0.0, *inner_times, last_time, 1.0)))
+        plan = self.baseline(GridSpec(times=(0.0, *inner_times, last_time, 1.0)))
         last_step = make_plan(self.ode, solver="ddim", times=(last_time, 1))
-        return replace(plan, rows=plan.rows[:-1] + last_step.rows)
+        return replace(plan, coefficients=plan.coefficients[:-1] + last_step.coefficients)
 
 
 @dataclass
@@ -186,7 +186,9 @@ class _Search:
         first_calls, *later_calls = config.fit_calls
 
         # There is no surrogate without secants, so the first run is not fitted.
-        self._observations.add(self._runner.trace(self._calibration.baseline(Layout(first_calls))))
+        self._observations.add(
+            self._runner.trace(self._calibration.baseline(GridSpec(first_calls)))
+        )
 
         fits: Counter[int] = Counter()
         for calls in later_calls:
@@ -196,7 +198,7 @@ class _Search:
 
     def _fit_and_run(self, calls: int, anchor: _BestRun | None) -> None:
         """Fit a plan near the anchor, or else near the path, run it, and learn from the run."""
-        baseline = self._calibration.baseline(Layout(calls))
+        baseline = self._calibration.baseline(GridSpec(calls))
         candidate = self._fit(baseline, anchor)
         plan = candidate.to_plan(baseline)
         try:
@@ -267,7 +269,7 @@ class _Validator:
             report = check.applied_to(self._report())
             if check.passed:
                 plan = plans[check.calls]
-                baseline = calibration.baseline(Layout(check.calls))
+                baseline = calibration.baseline(GridSpec(check.calls))
                 roundoff = max_roundoff(plan, baseline, surrogate, calibration.ode)
                 report = report.with_max_roundoff(max(roundoff, self._roundoff()))
             else:
@@ -292,7 +294,7 @@ class _Validator:
 
         comparisons = []
         for calls in calibration.config.check_calls:
-            plan = unchecked.fitted_plan(calibration.ode, Layout(calls))
+            plan = unchecked.fitted_plan(calibration.ode, GridSpec(calls))
             comparisons.append(self._compare(plan or calibration.default(calls)))
 
         checks = []

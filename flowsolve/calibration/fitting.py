@@ -27,8 +27,8 @@ import numpy as np
 from flowsolve.arrays.aliases import Array
 from flowsolve.calibration.surrogate import TEST_EQUATIONS, TINY, Secants, Surrogate
 from flowsolve.equations.frames import Form
+from flowsolve.plans.coefficients import Coefficients, by_lag, output_position, state_position
 from flowsolve.plans.plan import Plan
-from flowsolve.plans.tape import Row, by_lag, output_of, state_of
 
 # With n calls the offsets are of size 1 / n². A linear model misses terms of their square, so
 # lambda is at least this constant over n⁴.
@@ -237,18 +237,20 @@ class Candidate:
 
     def to_plan(self, baseline: Plan, *, keep_times: bool = False) -> Plan:
         """Return the baseline with these weights, and with these times unless `keep_times`."""
-        form = baseline.rows[0].form
-        rows = tuple(
+        form = baseline.coefficients[0].form
+        coefficients = tuple(
             _step_coefficients(form, call, weights) for call, weights in enumerate(self.weights)
         )
         if keep_times:
-            return replace(baseline, rows=rows)
+            return replace(baseline, coefficients=coefficients)
 
         problem = self.objective.problem
         query_times = [problem.surrogate.path.time(position) for position in self.positions]
         query_times[: problem.fixed_calls] = baseline.query_times[: problem.fixed_calls]
         times = (baseline.times[0], *query_times[1:], 1.0)
-        return replace(baseline, times=times, query_times=tuple(query_times), rows=rows)
+        return replace(
+            baseline, times=times, query_times=tuple(query_times), coefficients=coefficients
+        )
 
 
 def _line_search(candidate: Candidate) -> Candidate:
@@ -368,7 +370,10 @@ def _orthonormalise(vectors: Array) -> Array:
     return np.linalg.solve(np.linalg.cholesky(_ridge_gram(vectors)), vectors)
 
 
-def _step_coefficients(form: Form, call: int, weights: Array) -> Row:
+def _step_coefficients(form: Form, call: int, weights: Array) -> Coefficients:
     """Return the weights of (x_k, N_k, N_(k-1), ...) as one step of a plan."""
-    entries = [state_of(call)] + [output_of(call - age) for age in range(len(weights) - 1)]
-    return Row(form, by_lag(dict(zip(entries, weights.tolist(), strict=True)), call))
+    weight_of_x, *output_weights = weights.tolist()
+    weighted_sum = {state_position(call): weight_of_x}
+    for age, weight in enumerate(output_weights):
+        weighted_sum[output_position(call - age)] = weight
+    return Coefficients(form, by_lag(weighted_sum, call))

@@ -22,14 +22,14 @@ from flowsolve.calibration.surrogate import (
 from flowsolve.calibration.validation import Check, ProfileReport
 from flowsolve.equations.base import ODE
 from flowsolve.equations.flow import FlowODE
-from flowsolve.plans import plan_format
-from flowsolve.plans.grids import Grid
-from flowsolve.plans.layout import Layout
-from flowsolve.plans.plan import Plan, PlannedSolver, check_schedule
-from flowsolve.plans.program import Program
+from flowsolve.plans import plan_file
+from flowsolve.plans.coefficients import check_schedule
+from flowsolve.plans.compiled import CompiledPlan
+from flowsolve.plans.grids import Grid, GridSpec
+from flowsolve.plans.plan import Plan, PlannedSolver
 from flowsolve.plans.report import Report, Scope
 from flowsolve.solvers.default import Default
-from flowsolve.solvers.default.flows import FlowRule
+from flowsolve.solvers.default.flows import FlowDefault
 
 FORMAT = "flowsolve-profile"
 VERSION = 1
@@ -108,18 +108,18 @@ class Profile(PlannedSolver):
 
     def plan(self, ode: ODE, times: Sequence[float]) -> Plan:
         """Return a plan that keeps these nodes, and has fitted coefficients if they gain."""
-        return self.plan_for(ode, Layout(times=times))
+        return self.plan_for(ode, GridSpec(times=times))
 
-    def plan_for(self, ode: ODE, layout: Layout) -> Plan:
+    def plan_for(self, ode: ODE, grid_spec: GridSpec) -> Plan:
         """Return the fitted plan for this grid, or the default solver's where no fit holds."""
         with untraced():
             check_schedule("profile", self.schedule, self.fingerprint, ode)
             if ode.kind == "linear":
                 raise ValueError("a profile is for a flow; leave solver= out for a LinearODE")
-            if layout.grid is not None and not layout.breaks.times:
-                layout = Layout(times=layout.nodes(ode, self.default_grid))
+            if grid_spec.grid is not None and not grid_spec.breaks.times:
+                grid_spec = GridSpec(times=grid_spec.nodes(ode, self.default_grid))
 
-            plan = self._cached_plan(ode, layout)
+            plan = self._cached_plan(ode, grid_spec)
             mismatch = (plan.report or self.report).mismatch(ode)
             if mismatch is None:
                 return plan
@@ -129,45 +129,46 @@ class Profile(PlannedSolver):
                 "calibrate on runs that cover this one, or insist with profile.for_any_shape()",
                 stacklevel=2,
             )
-            return Default().plan_for(ode, layout)
+            return Default().plan_for(ode, grid_spec)
 
-    def program_for(self, ode: ODE, layout: Layout) -> Program:
+    def compile(self, ode: ODE, grid_spec: GridSpec) -> CompiledPlan:
         """Return the plan for this grid, bound to the ODE."""
-        if layout.single_node(ode):
-            return Default().program_for(ode, layout)
-        return self.plan_for(ode, layout).program_for(ode, Layout())
+        if grid_spec.single_node(ode):
+            return Default().compile(ode, grid_spec)
+        return self.plan_for(ode, grid_spec).compile(ode, GridSpec())
 
-    def _cached_plan(self, ode: ODE, layout: Layout) -> Plan:
-        key = (ode.cache_key(), layout.normalised(ode))
+    def _cached_plan(self, ode: ODE, grid_spec: GridSpec) -> Plan:
+        key = (ode.cache_key(), grid_spec.normalised(ode))
         if key not in self._plans:
             if len(self._plans) >= _MAX_CACHED_PLANS:
                 self._plans.clear()
-            self._plans[key] = self._validated_plan(ode, layout) or Default().plan_for(ode, layout)
+            fitted = self._validated_plan(ode, grid_spec)
+            self._plans[key] = fitted or Default().plan_for(ode, grid_spec)
         return self._plans[key]
 
-    def _validated_plan(self, ode: ODE, layout: Layout) -> Plan | None:
+    def _validated_plan(self, ode: ODE, grid_spec: GridSpec) -> Plan | None:
         """Return the fitted plan with its report, or None unless the held-out checks back it."""
-        nodes = layout.nodes(ode, self.default_grid)
+        nodes = grid_spec.nodes(ode, self.default_grid)
         checks = self.report.nearest_checks(len(nodes) - 1)
         ends_at_data = 0 <= nodes[0] < nodes[-1] == 1
-        if layout.breaks.times or not ends_at_data or not all(check.passed for check in checks):
+        if grid_spec.breaks.times or not ends_at_data or not all(check.passed for check in checks):
             return None
 
-        plan = self.fitted_plan(ode, layout)
+        plan = self.fitted_plan(ode, grid_spec)
         if plan is None:
             return None
 
-        baseline = baseline_plan(ode, self.scale, layout)
+        baseline = baseline_plan(ode, self.scale, grid_spec)
         roundoff = max(max_roundoff(plan, baseline, self.surrogate, ode), self.roundoff)
         return replace(plan, report=checks[0].applied_to(self.report).with_max_roundoff(roundoff))
 
-    def fitted_plan(self, ode: ODE, layout: Layout) -> Plan | None:
+    def fitted_plan(self, ode: ODE, grid_spec: GridSpec) -> Plan | None:
         """Fit a plan on the surrogate, without regard to the held-out checks.
 
         Return None if the reference does not cover this grid, or the surrogate predicts no gain.
         """
         path = self.surrogate.path
-        baseline = baseline_plan(ode, self.scale, layout)
+        baseline = baseline_plan(ode, self.scale, grid_spec)
         is_covered = baseline.query_times[-1] <= path.times[-1]
         if not (is_covered and _MIN_CALLS <= baseline.calls <= self.max_calls):
             return None
@@ -179,7 +180,7 @@ class Profile(PlannedSolver):
         if starts_late:
             start = path.at(path.position(baseline.times[0])).state
             problem = replace(problem, start=start, fixed_calls=1)
-        keep_times = layout.times is not None
+        keep_times = grid_spec.times is not None
         if keep_times:
             problem = replace(problem, fixed_calls=baseline.calls)
 
@@ -209,7 +210,7 @@ class Profile(PlannedSolver):
         Raises:
             FileExistsError: If the file exists and `overwrite` is False.
         """
-        plan_format.save(self.to_dict(), path, overwrite)
+        plan_file.save(self.to_dict(), path, overwrite)
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Profile":
@@ -224,7 +225,7 @@ class Profile(PlannedSolver):
         Raises:
             ValueError: If the file is damaged, is no profile, or has a newer format.
         """
-        return plan_format.load(path, Profile.from_dict)
+        return plan_file.load(path, Profile.from_dict)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the content of the profile's file, as plain JSON values with a checksum."""
@@ -245,7 +246,7 @@ class Profile(PlannedSolver):
             "path": _encode_tables(vars(self.surrogate.path)),
             "secants": _encode_tables(self.surrogate.secants._asdict()),
         }
-        return plan_format.sealed(content)
+        return plan_file.with_checksum(content)
 
     @staticmethod
     def from_dict(document: Mapping[str, Any]) -> "Profile":
@@ -260,19 +261,19 @@ class Profile(PlannedSolver):
         Raises:
             ValueError: If the document is damaged, is no profile, or has a newer format.
         """
-        return plan_format.opened(document, "profile", VERSION, _read_profile)
+        return plan_file.read_document(document, "profile", VERSION, _read_profile)
 
     def __repr__(self) -> str:
         return f"<Profile of {self.report.model} on {self.schedule}>"
 
 
-def baseline_plan(ode: ODE, scale: float, layout: Layout) -> Plan:
+def baseline_plan(ode: ODE, scale: float, grid_spec: GridSpec) -> Plan:
     """Return the plan of the default solver's rule for flows, from which every fit starts.
 
     A bare callable is taken as a rectified flow here, though its default solver is a plain ODE's.
     """
     flow = cast(FlowODE, ode) if ode.kind == "flow" else FlowODE(ode.model)
-    return FlowRule().plan_for(flow.with_shift(scale), layout)
+    return FlowDefault().plan_for(flow.with_shift(scale), grid_spec)
 
 
 def fitted_from_dict(document: Mapping[str, Any]) -> Plan | Profile:
@@ -284,7 +285,7 @@ def fitted_from_dict(document: Mapping[str, Any]) -> Plan | Profile:
 
 def _read_profile(document: Mapping[str, Any]) -> Profile:
     """Return the profile in a document whose format and version are known to be right."""
-    if plan_format.sealed(document)["sha256"] != document["sha256"]:
+    if plan_file.with_checksum(document)["sha256"] != document["sha256"]:
         raise ValueError("its checksum does not match")
 
     path = ReferencePath(**_decode_tables(document["path"]))

@@ -19,10 +19,10 @@ from flowsolve.calibration.surrogate import CONVERSION_STEP
 from flowsolve.equations.base import ODE
 from flowsolve.equations.frames import Form
 from flowsolve.equations.settings import Setting
+from flowsolve.errors import SolveError
 from flowsolve.files import write_atomically
+from flowsolve.plans.compiled import CompiledPlan
 from flowsolve.plans.plan import Plan
-from flowsolve.plans.program import Program
-from flowsolve.results import SolveError
 
 Observer = Callable[[Array, Array], None]
 """Receives the state and the model's output at each call."""
@@ -88,7 +88,7 @@ class Runner:
         states = values[:-1:2]
         outputs = values[1::2]
 
-        times = Program(plan, self._ode).query_times
+        times = CompiledPlan(plan, self._ode).query_times
         for call, t in enumerate(times):
             _, c, d = self._ode.query(self._form, t, CONVERSION_STEP)
             outputs[call] = c * states[call] + d * outputs[call]
@@ -189,9 +189,9 @@ class ResumingRunner(Runner):
 def _plan_key(plan: Plan) -> str:
     """Return the hash that names a plan's runs. Stored folders depend on this exact text."""
     steps = [
-        f"Row(form={step.form!r}, next={step.next!r}, reached={step.reached!r}, "
+        f"Row(form={step.form!r}, next={step.next_state!r}, reached={step.node_states!r}, "
         f"noise={step.noise!r})"
-        for step in plan.rows
+        for step in plan.coefficients
     ]
     trailing_comma = "," if len(steps) == 1 else ""
     text = f"({plan.query_times!r}, ({', '.join(steps)}{trailing_comma}))"

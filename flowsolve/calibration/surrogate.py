@@ -20,8 +20,8 @@ import numpy as np
 
 from flowsolve.arrays.aliases import Array
 from flowsolve.equations.base import ODE
+from flowsolve.plans.coefficients import run_on_host
 from flowsolve.plans.plan import Plan
-from flowsolve.plans.tape import run_on_host
 
 TEST_EQUATIONS = 12
 """The number of coordinates, at the end of each vector, that hold linear test equations.
@@ -250,7 +250,7 @@ def predicted_error(plan: Plan, surrogate: Surrogate) -> float:
         return point.output + surrogate.response(position, x - point.state) / point.sigma
 
     start = path.at(path.position(plan.times[0])).state
-    *_, end = run_on_host(plan.rows, start, output)
+    *_, end = run_on_host(plan.coefficients, start, output)
     return float(np.linalg.norm(end - path.end))
 
 
@@ -289,11 +289,11 @@ def _roundoff_sensitivity(plan: Plan, surrogate: Surrogate, ode: ODE) -> float:
         position = path.position(t)
         point = path.at(position)
         slope = surrogate.mean_slope(position) / point.sigma
-        _, c, _ = ode.query(plan.rows[call].form, t, CONVERSION_STEP)
+        _, c, _ = ode.query(plan.coefficients[call].form, t, CONVERSION_STEP)
 
         input_error = (slope - c) * point.state
         output_error = point.output - c * point.state
         return slope * x + math.hypot(*input_error, *output_error) * unit_errors[call]
 
-    *_, changes = run_on_host(plan.rows, np.zeros(plan.calls), output)
+    *_, changes = run_on_host(plan.coefficients, np.zeros(plan.calls), output)
     return float(changes @ changes)

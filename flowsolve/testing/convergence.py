@@ -15,11 +15,11 @@ from flowsolve.arrays.aliases import Array, Span
 from flowsolve.arrays.host import to_host
 from flowsolve.checks import positive_number
 from flowsolve.equations.schedules import Schedule
+from flowsolve.errors import SolveError
 from flowsolve.plans.grids import Grid
 from flowsolve.plans.solver import Solver
-from flowsolve.results import SolveError
 from flowsolve.solvers import SOLVERS
-from flowsolve.solvers.stepwise import StepSolver
+from flowsolve.solvers.step_solver import StepSolver
 from flowsolve.solving import solve
 from flowsolve.testing.problems import Problem, rms
 from flowsolve.testing.report import OrderReport

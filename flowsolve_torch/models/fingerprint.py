@@ -47,7 +47,7 @@ def _read_network(net: nn.Module) -> Fingerprint:
 
     stride = len(names) // _MAX_TENSORS + 1
     try:
-        parts = [_read_parameter(net, name) for name in names[::stride]]
+        parts = [_read_parameter(net, name, parameters[name]) for name in names[::stride]]
     except (AssertionError, RuntimeError, TypeError, ValueError):
         # A tensor subclass may lack any operation, and a meta tensor has no values.
         return UNREADABLE
@@ -58,16 +58,17 @@ def _read_network(net: nn.Module) -> Fingerprint:
     return Fingerprint(weights, is_quantised=any(part.is_quantised for part in parts))
 
 
-def _read_parameter(net: nn.Module, name: str) -> Fingerprint:
+def _read_parameter(net: nn.Module, name: str, parameter: Tensor) -> Fingerprint:
     """Return the first values of one parameter, which is fetched first if it is offloaded."""
-    if not net.get_parameter(name).is_meta:
-        return _read_tensor(net.get_parameter(name))
+    if not parameter.is_meta:
+        return _read_tensor(parameter)
 
     from accelerate.utils import align_module_device  # slow to import, and seldom needed
 
-    owner_name, _, _ = name.rpartition(".")
-    with align_module_device(net.get_submodule(owner_name)):
-        return _read_tensor(net.get_parameter(name))
+    owner_name, _, attribute = name.rpartition(".")
+    owner = net.get_submodule(owner_name)
+    with align_module_device(owner):
+        return _read_tensor(getattr(owner, attribute))
 
 
 def _read_tensor(weight: Tensor) -> Fingerprint:

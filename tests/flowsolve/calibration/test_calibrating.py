@@ -63,7 +63,7 @@ def test_several_budgets_share_their_references():
 @pytest.mark.parametrize("history", [2, 3])
 def test_history_bounds_what_a_plan_holds(history):
     plan = calibrate(MIXTURE.model(), NOISE[:16], calls=6, history=history)
-    assert max(len(row.next) for row in plan.rows) == history + 1
+    assert max(len(step.next_state) for step in plan.coefficients) == history + 1
 
 
 def test_the_default_is_kept_when_the_fit_does_not_carry_over():

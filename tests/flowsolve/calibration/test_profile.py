@@ -23,9 +23,9 @@ def profile():
     return calibrate(FLOW, NOISE)
 
 
-def gain(profile, ode=FLOW, x=FRESH, start=0.0, kwargs=None, **layout):
+def gain(profile, ode=FLOW, x=FRESH, start=0.0, kwargs=None, **grid):
     truth = fs.solve(ode, x, solver="rk4", steps=100, span=(start, 1), kwargs=kwargs).x
-    ends = (fs.solve(ode, x, solver=each, kwargs=kwargs, **layout).x for each in (None, profile))
+    ends = (fs.solve(ode, x, solver=each, kwargs=kwargs, **grid).x for each in (None, profile))
     default, fitted = (float((((end - truth) ** 2).mean(1) ** 0.5).mean()) for end in ends)
     return default / fitted
 
@@ -50,10 +50,10 @@ def test_the_callers_nodes_are_kept(profile):
 
 
 def test_a_long_imposed_step_is_not_extrapolated_with_wild_weights(profile):
-    layout = {"steps": 12, "grid": fs.Shifted(17)}
-    rows = fs.make_plan(FLOW, solver=profile, **layout).rows
-    assert max(sum(abs(weight) for _, weight in row.next) for row in rows) <= 20
-    assert gain(profile, **layout) > 2
+    grid = {"steps": 12, "grid": fs.Shifted(17)}
+    coefficients = fs.make_plan(FLOW, solver=profile, **grid).coefficients
+    assert max(sum(abs(weight) for _, weight in step.next_state) for step in coefficients) <= 20
+    assert gain(profile, **grid) > 2
 
 
 def test_a_plan_costs_no_call_and_is_cached(profile):
@@ -64,11 +64,11 @@ def test_a_plan_costs_no_call_and_is_cached(profile):
 
 
 @pytest.mark.parametrize(
-    "layout",
+    "grid",
     [{"steps": 2}, {"steps": 80}, {"steps": 6, "span": (1, 0)}, {"steps": 6, "span": (0, 0.5)}],
 )
-def test_what_no_run_covers_is_left_to_the_default(profile, layout):
-    assert fs.make_plan(FLOW, solver=profile, **layout) == fs.make_plan(FLOW, **layout)
+def test_what_no_run_covers_is_left_to_the_default(profile, grid):
+    assert fs.make_plan(FLOW, solver=profile, **grid) == fs.make_plan(FLOW, **grid)
 
 
 def test_a_profile_that_fails_on_the_held_out_samples_is_the_default():

@@ -107,10 +107,12 @@ HOLDERS = {
     "float64": lambda net: net.double(),
     "float8": lambda net: net.to(torch.float8_e4m3fn),
     "int8": quantised,
+    "TorchScript": lambda net: torch.jit.trace(net, (NOISE, torch.zeros(4))),
     "offloaded": lambda net: accelerate.cpu_offload(net, torch.device("cpu")),
 }
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.trace")
 @pytest.mark.parametrize("hold", HOLDERS.values(), ids=HOLDERS)
 def test_the_network_is_told_from_another_however_its_weights_are_held(net, hold):
     assert is_recognised(hold(net))
@@ -146,6 +148,7 @@ def test_another_network_gets_an_error_or_the_default(net):
 
 def test_weights_that_cannot_be_read_match_nothing(net):
     assert_not_used_on(net.to("meta"), "cannot read")
+    assert fingerprint_of(nn.LazyLinear(2)) == UNREADABLE
     assert not UNREADABLE.matches(UNREADABLE.weights)
 
 
@@ -174,3 +177,12 @@ def test_a_compiled_graph_sees_the_real_weights(net):
     graph = torch.compile(scaled, fullgraph=True, backend="eager")
     assert torch.equal(graph(NOISE, net), 2 * NOISE)
     assert torch.equal(graph(NOISE, Net(seed=1)), NOISE)
+
+
+def test_a_solve_with_a_fitted_plan_compiles_to_one_graph(net):
+    ode = ft.wrap(net)
+    torch.compiler.reset()
+    graph = torch.compile(
+        lambda x: fs.solve(ode, x, solver=PLAN).x, fullgraph=True, backend="eager"
+    )
+    torch.testing.assert_close(graph(NOISE), torch.tensor(SAMPLES["plan"]))
