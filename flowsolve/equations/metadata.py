@@ -68,8 +68,6 @@ def _own_metadata(layer: object) -> Metadata:
         return metadata
 
     buffer = getattr(layer, BUFFER, None)
-    if isinstance(buffer, dict):  # RENAMED: WrappedNetwork.flowsolve_record
-        return buffer  # type: ignore[return-value]
     return {} if buffer is None else decode_buffer(buffer)
 
 
@@ -135,11 +133,3 @@ def schedule_of(metadata: Metadata) -> Schedule:
     schedule = Schedule(alpha, sigma, name=stored["name"])
     schedule.last_time = stored["last_time"]
     return schedule
-
-
-def first_buffer(layers: Iterable[object]) -> Any:  # RENAMED: goes once `metadata_in` is used
-    for layer in layers:
-        for name in (ATTRIBUTE, BUFFER):
-            if getattr(layer, name, None) is not None:
-                return getattr(layer, name)
-    return None

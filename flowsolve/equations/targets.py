@@ -1,20 +1,26 @@
-"""A flow's state and its model's ideal output, as sums of one sample and its noise."""
+"""The training target of a flow, as a weighted sum of one sample and its noise."""
 
 from flowsolve.equations.flow import FlowODE
 from flowsolve.equations.frames import DATA, NOISE
 
-_MARGIN = 1e-5  # at an end of t, a score or a velocity may be unbounded or tell nothing
+# Training keeps this far from both ends of t, where a score or a velocity may be unbounded.
+_ENDPOINT_EPSILON = 1e-5
 
 
 def trained_span(flow: FlowODE) -> tuple[float, float]:
-    return _MARGIN, min(flow.schedule.last_time, 1 - _MARGIN)
+    """Return the first and the last time at which a network is trained."""
+    return _ENDPOINT_EPSILON, min(flow.schedule.last_time, 1 - _ENDPOINT_EPSILON)
 
 
 def target_weights(flow: FlowODE, t: float) -> tuple[float, float, float, float]:
-    """Of (data, noise), in x and in the output. Solves `FlowODE`'s c x + d output = form."""
+    """Return (alpha, sigma, a, b), for x = alpha data + sigma noise and target = a data + b noise.
+
+    The flow converts its model's output by c x + d output = p data + q noise, for the data or for
+    the noise. Solving this for the output gives a and b.
+    """
     alpha, sigma = flow.schedule.scales(t)
     for p, q in (DATA, NOISE):
         c, d = flow.conversion((p, q), t) or (0, 0)
-        if d:
+        if d != 0:
             return alpha, sigma, (p - c * alpha) / d, (q - c * sigma) / d
     raise ValueError(f"{flow.prediction} is undefined at t = {t:g}; leave that time out")

@@ -1,1 +1,1 @@
-"""Rectified-flow training: one loss and one loop, for training, reflow and distillation."""
+"""Training of rectified flows. `train`, `reflow` and `distill` share one loss and one loop."""

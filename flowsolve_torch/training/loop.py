@@ -1,166 +1,320 @@
-"""The one training loop."""
+"""The training loop that `train`, `reflow` and `distill` share, and its validation."""
 
-import json
 import sys
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import nn
 
-from flowsolve.equations.records import Record, record_of
-from flowsolve_torch.training import models
-from flowsolve_torch.training.batches import Batches, Draw
-from flowsolve_torch.training.conditioning import check_not_inverted
-from flowsolve_torch.training.history import HISTORY, History, Log
+from flowsolve.arrays.conditions import take
+from flowsolve.equations.metadata import Metadata, metadata_of
+from flowsolve_torch.models.built_in import adapt_to_data
+from flowsolve_torch.training.checkpoints import (
+    CHECKPOINT,
+    is_finished,
+    set_metadata,
+)
+from flowsolve_torch.training.conditioning import Mask, check_mask_polarity
+from flowsolve_torch.training.config import GridTimes, TrainingConfig
+from flowsolve_torch.training.data import (
+    BatchParser,
+    BatchRequest,
+    BatchSource,
+    StreamLoader,
+    as_batch_source,
+    concatenate,
+)
+from flowsolve_torch.training.history import History, TrackerLog
 from flowsolve_torch.training.inputs import (
     Columns,
+    as_columns,
     check_unit_scale,
     conditions_in,
     parameters_of,
-    placed,
+    to_device,
+    to_tensor,
     working_dtype,
 )
+from flowsolve_torch.training.losses import resolve_times
 from flowsolve_torch.training.objective import Objective, check_labelled
-from flowsolve_torch.training.processes import on_device, processes, progress_bar
-from flowsolve_torch.training.randomness import derive, seeded
-from flowsolve_torch.training.recipe import Recipe
+from flowsolve_torch.training.processes import device_of, on_device, processes, progress_bar
+from flowsolve_torch.training.randomness import CPU, derive_seed, seeded
+from flowsolve_torch.training.resume import Fingerprint, load_result, save_result, sketch
 from flowsolve_torch.training.sources import Source
-from flowsolve_torch.training.storage import SETTINGS, load_tensors, save_tensors
-from flowsolve_torch.training.trainer import Trainer
-from flowsolve_torch.training.validation import Validation
+from flowsolve_torch.training.trainer import Trainer, describe_optimizer
 
-CHECKPOINT = "checkpoint.safetensors"
+_MAX_VALIDATION_BATCHES = 100
+_EXAMPLE_ROWS = 8  # few enough to fit on any one device that can train the network
+_SKETCHED_TIMES = 64  # fixed by the folders that exist
+
+
+class Validation:
+    """Scores a network: by the user's function, or by the loss on held-out data.
+
+    Every score uses the same noise and times, so that two of them can be compared.
+    """
+
+    def __init__(
+        self,
+        config: TrainingConfig,
+        objective: Objective,
+        parser: BatchParser,
+        source: Source | None = None,
+    ) -> None:
+        self.objective = replace(objective, uncond=None)
+        self.source = source
+        self.batch_size = config.batch_size
+        self.example: Columns | None = None
+        self.score: Callable[[nn.Module], float] = self._held_out_loss
+        if callable(config.validation):
+            self.score = config.validation
+            return
+
+        match config.validation:
+            case (data, Mapping() as conditions) if not isinstance(data, Mapping):
+                self.data = as_batch_source(data, conditions, self.batch_size, parser)
+            case data:
+                self.data = as_batch_source(data, None, self.batch_size, parser)
+        if isinstance(self.data, StreamLoader) and self.data.holds_iterator():
+            raise ValueError("validation= is read for every score, but this stream only once")
+
+        with seeded(0):
+            self.example = self.data.example()
+        if objective.coupling == "given" and "noise" not in self.example:
+            raise ValueError("validation= needs held-out pairs here, as from make_pairs(seed=1)")
+
+    def check_conditions(self, batch: Columns) -> None:
+        """Raise now, and not at the first score, if the held-out data lacks a condition."""
+        if self.example is None:
+            return
+        missing = conditions_in(batch).keys() - conditions_in(self.example).keys()
+        if missing:
+            name = min(missing)
+            raise ValueError(f"validation= needs its own {name}, as in (x, {{{name!r}: ...}})")
+
+    @torch.no_grad()
+    def __call__(self, net: nn.Module) -> float:
+        group = processes()
+        with seeded(derive_seed(0, "validation", group.rank), device_of(net)):
+            return group.mean(torch.tensor(float(self.score(net)), device=group.device))
+
+    def _held_out_loss(self, net: nn.Module) -> float:
+        group = processes()
+        request = BatchRequest(self.batch_size, seed=0, rank=group.rank, processes=group.count)
+        total = 0.0
+        rows = 0
+        for batch in islice(self.data.epoch(request), _MAX_VALIDATION_BATCHES):
+            size = len(batch["data"])
+            batch = _prepare(batch, self.source, device_of(net), working_dtype(net))
+            loss = self.objective(net, batch["data"], batch.get("noise"), conditions_in(batch))
+            total += size * float(loss)
+            rows += size
+        return total / rows
 
 
 @dataclass(frozen=True)
 class Stage:
-    """What sets one stage apart from another."""
+    """What sets one use of the loop apart from another."""
 
     name: str
-    data: Callable[[], Batches]
-    """Called only if there are steps to take."""
+    make_data: Callable[[], BatchSource]
+    """Called only if there are steps to take, since it may have to make pairs."""
     objective: Objective
-    record: Record
+    metadata: Metadata
     """What the network carries afterwards."""
+    example: Columns | None = None
+    """The batch on which the output of the result is stored, from `example_batch`."""
     validation: Validation | None = None
     source: Source | None = None
     checks_scale: bool = False
-    set_mode: Callable[[nn.Module], None] | None = None
-    """Adjusts the network once it is in training mode, for batches of several kinds."""
+    adjust_mode: Callable[[nn.Module], None] | None = None
+    """Called after `net.train()`, to take some modules out of training mode again."""
 
 
-def fit(net: nn.Module, stage: Stage, recipe: Recipe, folder: Path | None) -> History:
-    """Train in place, from whatever `folder` holds, and leave the result there."""
-    state, history = processes(), History()
-    if folder and models.is_finished(folder):
-        history, asked = _load_finished(net, folder, recipe.steps)
-        if asked == recipe.steps:
-            models.set_record(net, stage.record)  # a file of version 1 holds only a part
-            if recipe.progress:
-                state.print(f"loaded the finished run in {folder}; nothing to train", sys.stderr)
+def fit(net: nn.Module, stage: Stage, config: TrainingConfig, folder: Path | None) -> History:
+    """Train a network in place, and store the result in `folder`, which the caller has claimed.
+
+    A result in the folder is loaded, and trained further only if `config` has more steps. A
+    checkpoint there is continued.
+    """
+    group = processes()
+    history = History()
+    if folder and is_finished(folder):
+        history, planned_steps = load_result(net, folder, config.steps, stage.example)
+        if planned_steps == config.steps:
+            set_metadata(net, stage.metadata)  # a file of version 1 holds only a part of it
+            if config.progress:
+                group.print(f"loaded the finished run in {folder}; nothing to train", sys.stderr)
             return history
-    data, record = stage.data(), record_of(net)
+
+    data = stage.make_data()
     with on_device(net), torch.inference_mode(False), torch.enable_grad():
-        is_dense = not (stage.set_mode or stage.objective.uncond)
-        trainer = Trainer(net, recipe, stage.objective, history, is_dense)
-        start = history.steps
-        try:
-            models.set_record(net, stage.record)
-            if folder and (folder / CHECKPOINT).exists():
-                trainer.restore(folder / CHECKPOINT)
-            _take_steps(trainer, data, stage, folder)
-        finally:
-            if trainer.history.steps == start:  # it failed, and the weights are as they were
-                models.set_record(net, record)
-        trainer.finish()
+        history = _train(net, data, stage, config, history, folder)
     net.eval()
-    if folder and state.is_main:
-        save_tensors(folder / HISTORY, "history", trainer.history.tensors())
-        models.save(net, folder, steps=recipe.steps, step=trainer.history.steps)
-        (folder / CHECKPOINT).unlink(missing_ok=True)
-    state.wait_for_all()
+
+    if folder and group.is_main:
+        save_result(net, folder, config.steps, history, stage.example)
+    group.wait_for_all()
+    return history
+
+
+def _train(
+    net: nn.Module,
+    data: BatchSource,
+    stage: Stage,
+    config: TrainingConfig,
+    history: History,
+    folder: Path | None,
+) -> History:
+    """Take the remaining steps, from the checkpoint if there is one, and return the history."""
+    uses_all_weights = not (stage.adjust_mode or stage.objective.uncond)
+    trainer = Trainer(net, config, stage.objective, history, uses_all_weights)
+
+    metadata_before = metadata_of(net)
+    try:
+        set_metadata(net, stage.metadata)
+        if folder and (folder / CHECKPOINT).exists():
+            trainer.load_checkpoint(folder / CHECKPOINT)
+        _take_steps(trainer, data, stage, folder)
+    finally:
+        if trainer.history.steps == trainer.first_step:  # it failed before any weight changed
+            set_metadata(net, metadata_before)
+
+    trainer.finish()
     return trainer.history
 
 
-def _take_steps(trainer: Trainer, data: Batches, stage: Stage, folder: Path | None) -> None:
-    state, net, recipe, history = processes(), trainer.net, trainer.recipe, trainer.history
-    first, dtype = history.steps * recipe.accumulate, working_dtype(net)
-    batches = data.batches(Draw(recipe.batch_size, recipe.seed, first, state.rank, state.count))
-    bar = progress_bar(stage.name, recipe.steps, recipe.progress, history.steps)
-    with bar, Log(recipe.log_with, stage.name, folder) as log:
-        for index in range(first, recipe.steps * recipe.accumulate):
-            batch, ends_step = next(batches), (index + 1) % recipe.accumulate == 0
-            with seeded(derive(recipe.seed, f"step {state.rank}", index), state.device):
-                if stage.source:
-                    batch = batch | {"noise": stage.source(len(batch["data"]))}
-                batch = placed(batch, state.device, dtype)
-                if index == first or not net.training:  # a callback may have called eval
+def _take_steps(trainer: Trainer, data: BatchSource, stage: Stage, folder: Path | None) -> None:
+    group = processes()
+    net = trainer.net
+    config = trainer.config
+    history = trainer.history
+    device = device_of(net)
+    dtype = working_dtype(net)
+
+    first_batch = history.steps * config.accumulate
+    request = BatchRequest(config.batch_size, config.seed, first_batch, group.rank, group.count)
+    batches = data.batches(request)
+
+    bar = progress_bar(stage.name, config.steps, config.progress, history.steps)
+    with bar, TrackerLog(config.log_with, stage.name, folder) as log:
+        for index in range(first_batch, config.steps * config.accumulate):
+            batch = next(batches)
+
+            # Seeded by the batch's index, so that a resumed run draws the same noise and dropout.
+            with seeded(derive_seed(config.seed, f"step {group.rank}", index), device):
+                batch = _prepare(batch, stage.source, device, dtype)
+                if index == first_batch or not net.training:  # validation ends in eval mode
                     net.train()
-                    if stage.set_mode:
-                        stage.set_mode(net)
+                    if stage.adjust_mode:
+                        stage.adjust_mode(net)
                 if index == 0:
-                    _check_start(stage, net, batch)
+                    _inspect_first_batch(net, batch, stage)
+
                 trainer.accumulate(batch)
-                if not ends_step:
+                if (index + 1) % config.accumulate != 0:
                     continue
                 trainer.step()
-            if stage.validation and recipe.validates_at(history.steps):
-                with trainer.averaged():
+
+            if stage.validation and config.validates_at(history.steps):
+                with trainer.averaged_weights():
                     history.validation[history.steps] = stage.validation(net)
-            if folder and state.is_main and history.steps % recipe.checkpoint_every == 0:
-                trainer.save(folder / CHECKPOINT)
+            if folder and group.is_main and history.steps % config.checkpoint_every == 0:
+                trainer.save_checkpoint(folder / CHECKPOINT)
+
             bar.set_postfix_str(f"loss {history.loss[-1]:.4g}", refresh=False)
             bar.update()
-            stops = state.any(_asks_to_stop(recipe.callback, history))
-            log.update(history, is_last=stops or history.steps == recipe.steps)
+            stops = group.any(_run_callback(config.callback, history))
+            log.update(history, is_last=stops or history.steps == config.steps)
             if stops:
                 return
 
 
-def _check_start(stage: Stage, net: nn.Module, batch: Columns) -> None:
-    """Before any weight changes."""
-    mask, conditions = stage.objective.mask, conditions_in(batch)
+def _prepare(
+    batch: Columns, source: Source | None, device: torch.device, dtype: torch.dtype
+) -> Columns:
+    """Return the batch on the device, with starting points from the source if there is one."""
+    if source:
+        batch = batch | {"noise": source(len(batch["data"]))}
+    return to_device(batch, device, dtype)
+
+
+def _inspect_first_batch(net: nn.Module, batch: Columns, stage: Stage) -> None:
+    """Raise for a mistake that the first batch shows, and tell a built-in network its scale."""
+    mask = stage.objective.mask
+    conditions = conditions_in(batch)
     check_labelled(net, mask.for_network(conditions))
+
     real = mask.real_entries(batch["data"], conditions)
     if real is not None:
-        check_not_inverted(real)
+        check_mask_polarity(real)
+        batch = batch | {"data": batch["data"].where(real, 0)}
+
     if stage.checks_scale:
-        check_unit_scale(batch if real is None else batch | {"data": batch["data"].where(real, 0)})
+        check_unit_scale(batch)
     if stage.validation:
-        stage.validation.check_like(batch)
+        stage.validation.check_conditions(batch)
+
+    # Every process passes the rows of all, so that their networks stay equal.
+    own_rows = to_device(
+        {"data": batch["data"], "noise": batch.get("noise")}, CPU, working_dtype(net)
+    )
+    own_rows["real"] = None if real is None else real.cpu()
+    all_rows = concatenate(processes().gather([own_rows]))
+    adapt_to_data(net, all_rows["data"], all_rows["noise"], all_rows["real"])
 
 
-def _asks_to_stop(callback: Callable[..., object] | None, history: History) -> bool:
+def _run_callback(callback: Callable[..., object] | None, history: History) -> bool:
+    """Call the user's callback, and return whether it asks to stop."""
     if callback is None:
         return False
+
     parameter = parameters_of(callback).get("history")
-    wants_history = parameter is not None and parameter.default is parameter.empty
-    with suppress(StopIteration):
-        callback(history.steps, history.loss[-1], **({"history": history} if wants_history else {}))
-        return False
-    return True
+    needs_history = parameter is not None and parameter.default is parameter.empty
+    keywords = {"history": history} if needs_history else {}
+    try:
+        callback(history.steps, history.loss[-1], **keywords)
+    except StopIteration:
+        return True
+    return False
 
 
-def _load_finished(net: nn.Module, folder: Path, steps: int) -> tuple[History, int]:
-    """Fill the network with the result in `folder`. Also gives the steps that were asked of it."""
-    _, facts = load_tensors(folder / models.MODEL, "model")
-    asked = facts.get("steps") or first_steps(folder, steps)
-    if asked > steps:
-        raise ValueError(
-            f"{folder} holds a run that differs in its steps, of which it has {asked}; ask for as "
-            "many to load it, or for more to extend it"
-        )
-    models.load(folder, net)
-    stored = load_tensors(folder / HISTORY, "history")[0] if (folder / HISTORY).exists() else {}
-    return History.from_tensors(stored, facts.get("step") or asked), asked
+def example_batch(rows: Columns, config: TrainingConfig, mask: Mask) -> Columns:
+    """Return a batch for `network_output`, from some rows of the training data."""
+    size = min(config.batch_size, _EXAMPLE_ROWS)
+    batch = take(rows, np.arange(size) % len(rows["data"]))
+    return as_columns(mask.for_network(conditions_in(batch)), data=batch["data"])
 
 
-def first_steps(folder: Path | None, steps: int) -> int:
-    """The steps that identify a run. Once it has finished, they stay as it is extended."""
-    if folder and models.is_finished(folder):
-        with suppress(OSError, ValueError, KeyError):  # claiming the folder says what is wrong
-            return int(json.loads((folder / SETTINGS).read_bytes())["steps"])
-    return steps
+def config_fingerprint(config: TrainingConfig, net: nn.Module, mask: Mask) -> Fingerprint:
+    """Return the options that bear on the weights."""
+    settings: dict[str, object] = {
+        "steps": config.steps,
+        "batch_size": config.batch_size,
+        "learning_rate": config.learning_rate,
+        "weight_decay": config.weight_decay,
+        "ema": config.ema,
+        "seed": config.seed,
+        "accumulate": None if config.accumulate == 1 else config.accumulate,
+        "optimizer": config.optimizer and describe_optimizer(config.optimizer, net),
+        "mask": mask.name,
+    }
+    unchecked = set()
+
+    if isinstance(config.times, str | GridTimes):
+        with seeded(0):  # stored folders hold some draws, and not the name
+            settings["times"] = sketch(to_tensor(resolve_times(config.times)(_SKETCHED_TIMES)))
+    else:
+        unchecked.add("times")
+
+    if isinstance(config.loss, str):
+        settings["loss"] = config.loss
+    else:
+        settings["loss"] = getattr(config.loss, "__name__", type(config.loss).__name__)
+        unchecked.add("loss")
+
+    return Fingerprint(settings, unchecked=frozenset(unchecked))

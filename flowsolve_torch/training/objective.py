@@ -1,32 +1,91 @@
-"""The flow-matching loss of one batch."""
+"""The flow-matching loss of one batch: the state at time t, and what the network should return."""
 
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from flowsolve.checks import one_of
-from flowsolve.equations.schedules import Schedule
-from flowsolve_torch.models.blanks import describe_uncond
-from flowsolve_torch.networks import Network, built_in
-from flowsolve_torch.training.conditioning import Mask, dropped
-from flowsolve_torch.training.couplings import transported
-from flowsolve_torch.training.fingerprints import digest, sketch
-from flowsolve_torch.training.inputs import Conditions, parameters_of
-from flowsolve_torch.training.losses import Loss, Times, resolve_loss, resolve_times
-from flowsolve_torch.training.runs import Identity
-from flowsolve_torch.training.targets import Target
+from flowsolve.equations.flow import FlowODE
+from flowsolve.equations.metadata import Metadata, describe_schedule, metadata_of, schedule_of
+from flowsolve.equations.schedules import RF, Schedule
+from flowsolve.equations.targets import target_weights, trained_span
+from flowsolve_torch.models.built_in import Network, built_in
+from flowsolve_torch.models.conditions import encode_uncond
+from flowsolve_torch.training.checkpoints import digest
+from flowsolve_torch.training.conditioning import Mask, drop_conditions, resolve_mask
+from flowsolve_torch.training.couplings import optimal_transport
+from flowsolve_torch.training.inputs import Conditions, output_of
+from flowsolve_torch.training.losses import Loss, Times, compute_loss, resolve_times
+from flowsolve_torch.training.resume import Fingerprint, sketch
 
 UNCOND_SHARE = 0.1
+_SCHEDULE_TOLERANCE = 1e-4  # a stored schedule is a spline, which is about this accurate
+
+
+class Target:
+    """A noise schedule and a prediction type. Each defaults to that in the metadata of `net`."""
+
+    def __init__(
+        self, net: object, schedule: str | Schedule | None = None, prediction: str | None = None
+    ) -> None:
+        metadata = metadata_of(net)
+        # Only the flow's conversions are used, and never its model.
+        self.flow = FlowODE(
+            lambda x, t: x,
+            schedule or schedule_of(metadata),
+            prediction or metadata.get("prediction", "velocity"),
+        )
+        is_rectified = isinstance(self.flow.schedule, RF)
+        self.is_rectified_velocity = is_rectified and self.flow.prediction == "velocity"
+
+    def metadata(self) -> Metadata:
+        """Return what a network that was trained for this target must remember."""
+        if self.is_rectified_velocity:
+            return Metadata()
+        schedule = describe_schedule(self.flow.schedule)
+        return Metadata(schedule=schedule, prediction=self.flow.prediction)
+
+    def matches(self, other: "Target") -> bool:
+        """Return whether both have the same prediction type and schedule."""
+        return self.flow.prediction == other.flow.prediction and np.allclose(
+            other.flow.schedule.fingerprint,
+            self.flow.schedule.fingerprint,
+            atol=_SCHEDULE_TOLERANCE,
+        )
+
+    def interpolate(self, data: Tensor, noise: Tensor, t: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return x = alpha data + sigma noise, its time, and what the network should return."""
+        if self.is_rectified_velocity:
+            velocity = data - noise
+            return torch.addcmul(noise, _per_sample(t, data), velocity), t, velocity
+
+        t = t.clamp(*trained_span(self.flow))
+        rows = [target_weights(self.flow, time) for time in t.tolist()]
+        columns = torch.tensor(rows, dtype=t.dtype).to(t.device).T
+        alpha, sigma, data_weight, noise_weight = (_per_sample(each, data) for each in columns)
+        return alpha * data + sigma * noise, t, data_weight * data + noise_weight * noise
+
+    def rescale(self, output: Tensor, target: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
+        """Return both as the loss compares them. A score needs sigma for a finite variance."""
+        if self.flow.prediction != "score":
+            return output, target
+        sigma = t.new_tensor([self.flow.schedule.scales(time)[1] for time in t.tolist()])
+        return _per_sample(sigma, output) * output, _per_sample(sigma, target) * target
+
+
+def _per_sample(values: Tensor, x: Tensor) -> Tensor:
+    """Return one value for each sample, shaped to broadcast against x."""
+    return values.reshape(-1, *[1] * (x.ndim - 1)).to(x.dtype)
 
 
 @dataclass(frozen=True)
 class Objective:
-    """The options that `flow_loss` documents."""
+    """Computes the loss of a batch. `flow_loss` documents the options."""
 
     times: str | Times | Tensor
     loss: str | Loss
@@ -43,67 +102,64 @@ class Objective:
         if not 0 < self.uncond_share < 1:
             raise ValueError(f"uncond_share must lie between 0 and 1, not {self.uncond_share}")
 
-    def identity(self) -> Identity:
-        """Of the options that `train` alone has."""
-        record = self.target.record()
-        scales = torch.tensor(self.target.flow.schedule.fingerprint)
-        uncond = digest([], json.dumps(describe_uncond(self.uncond))) if self.uncond else None
-        return Identity(
-            {
-                "schedule": sketch(scales) if record else None,
-                "prediction": record.get("prediction"),
-                "coupling": None if self.coupling == "independent" else self.coupling,
-                "uncond": uncond,
-                "uncond_share": self.uncond_share if self.uncond else None,
-            }
-        )
-
     def __call__(
         self, net: Callable[..., object], data: Tensor, noise: Tensor | None, conditions: Conditions
     ) -> Tensor:
-        if noise is None and self.coupling == "given":
-            raise ValueError('coupling="given" needs the noise that goes with each sample')
-        noise = torch.randn_like(data) if noise is None else noise
-        t = self._times(len(data))
+        if noise is None:
+            if self.coupling == "given":
+                raise ValueError('coupling="given" needs the noise that goes with each sample')
+            noise = torch.randn_like(data)
+        t = self._draw_times(len(data))
         if noise.shape != data.shape or t.shape != data.shape[:1]:
             raise ValueError(
-                f"data of the shape {tuple(data.shape)} needs noise of that shape and one t a "
-                f"sample, not the shapes {tuple(noise.shape)} and {tuple(t.shape)}"
+                f"data of the shape {tuple(data.shape)} needs noise of that shape and one t for "
+                f"each sample, not the shapes {tuple(noise.shape)} and {tuple(t.shape)}"
             )
         t = t.to(data.device, torch.promote_types(data.dtype, torch.float32))
-        if (real := self.mask.real_entries(data, conditions)) is not None:
+
+        real = self.mask.real_entries(data, conditions)
+        if real is not None:
             data = data.where(real, 0)
         if self.coupling == "ot":
-            noise = transported(noise, data, conditions)
+            noise = optimal_transport(noise, data, conditions)
+
         conditions = self.mask.for_network(conditions)
         if self.uncond:
-            conditions = dropped(conditions, self.uncond, self.uncond_share, len(data))
-        x, t, target = self.target.mix(data, noise, t)
-        with _leaving_labels(net) if self.uncond else nullcontext():
-            output = output_of(net(x, t, **conditions), x)
-        output, target = self.target.balanced(output, target, t)
-        if real is None:
-            return self._measure(output, target, x, t)
-        loss = self._measure(output.where(real, 0), target.where(real, 0), x, t)
-        return loss * (real.numel() / real.sum().clamp(min=1))
+            conditions = drop_conditions(conditions, self.uncond, self.uncond_share, len(data))
 
-    def _times(self, count: int) -> Tensor:
-        times = self.times
-        t = times if isinstance(times, Tensor) else torch.as_tensor(resolve_times(times)(count))
-        if not isinstance(times, str) and t.is_cpu and ((t < 0) | (t > 1)).any():
+        x, t, target = self.target.interpolate(data, noise, t)
+        with _without_label_dropout(net) if self.uncond else nullcontext():
+            output = output_of(net(x, t, **conditions), x)
+        output, target = self.target.rescale(output, target, t)
+        return compute_loss(self.loss, output, target, x=x, t=t, mask=real)
+
+    def _draw_times(self, count: int) -> Tensor:
+        if isinstance(self.times, Tensor):
+            t = self.times
+        else:
+            t = torch.as_tensor(resolve_times(self.times)(count))
+
+        # Only the user's times are checked, and only where that reads nothing back from a device.
+        if not isinstance(self.times, str) and t.is_cpu and ((t < 0) | (t > 1)).any():
             raise ValueError(
                 f"times= gave t from {t.min():g} to {t.max():g}; it must run from 0 (noise) to 1"
             )
         return t
 
-    def _measure(self, output: Tensor, target: Tensor, x: Tensor, t: Tensor) -> Tensor:
-        measure = resolve_loss(self.loss)
-        extras = {"x": x, "t": t} if self._wants_state else {}
-        return measure(output, target, **extras).mean()
-
-    @cached_property
-    def _wants_state(self) -> bool:
-        return {"x", "t"} <= set(list(parameters_of(resolve_loss(self.loss)))[2:])
+    def fingerprint(self) -> Fingerprint:
+        """Return the options that only `train` has. Each is None at its default."""
+        settings: dict[str, object] = dict.fromkeys(
+            ["schedule", "prediction", "coupling", "uncond", "uncond_share"]
+        )
+        if not self.target.is_rectified_velocity:
+            settings["schedule"] = sketch(torch.tensor(self.target.flow.schedule.fingerprint))
+            settings["prediction"] = self.target.flow.prediction
+        if self.coupling != "independent":
+            settings["coupling"] = self.coupling
+        if self.uncond:
+            settings["uncond"] = digest([], json.dumps(encode_uncond(self.uncond)))
+            settings["uncond_share"] = self.uncond_share
+        return Fingerprint(settings)
 
 
 def flow_loss(
@@ -121,61 +177,90 @@ def flow_loss(
     uncond_share: float = UNCOND_SHARE,
     mask: str | Tensor | None = None,
 ) -> Tensor:
-    """loss(net(x, t, **conditions), target) at x = alpha data + sigma noise, for one batch.
+    """Return the flow-matching loss of one batch, for a training loop of your own.
+
+    It is loss(net(x, t, **conditions), target) at x = alpha(t) data + sigma(t) noise. By default
+    x = t data + (1 - t) noise and the target is data - noise. See Lipman, Chen, Ben-Hamu, Nickel
+    and Le, "Flow Matching for Generative Modeling" (arXiv:2210.02747), and Liu, Gong and Liu, "Flow
+    Straight and Fast: Learning to Generate and Transfer Data with Rectified Flow"
+    (arXiv:2209.03003).
 
     Args:
-        noise: the partner of each sample; by default fresh Gaussian noise.
-        times: "uniform", "logit-normal", "u-shaped", "early", a function of the count, or a
-            tensor with one t a sample.
-        loss: "mse", "pseudo-huber", "keep-spread", or a function of (output, target). If that
-            has further parameters named `x` and `t`, it is passed those too.
-        schedule, prediction: as in `wrap`. By default those that the network remembers, or else
-            the rectified flow's velocity, data - noise.
-        coupling: "ot" pairs noise and data by optimal transport, among samples with equal
-            conditions.
-        uncond: as in `wrap`. It replaces the conditions of a share `uncond_share` of the samples.
-        mask: true where the data is real and false in padding, over the data's first axes; or the
-            name of the condition that says so. The network gets it if it has such an argument.
+        net: A network or function of (x, t, **conditions), with one t for each sample.
+        data: A batch of samples.
+        noise: The starting point of each sample. By default fresh Gaussian noise.
+        times: "uniform", "logit-normal", "u-shaped", "early", a function from a count to that many
+            times in [0, 1], or a tensor with one t for each sample.
+        loss: "mse", "pseudo-huber", "keep-spread", or a function of (output, target). A function
+            with further parameters named `x` and `t`, or `mask`, is passed those too.
+        conditions: The network's keyword arguments.
+        schedule: The noise schedule, as in `wrap`. By default the one in the network's metadata,
+            or else the rectified flow's.
+        prediction: What the network predicts, as in `wrap`. By default what its metadata says, or
+            else "velocity".
+        coupling: "independent", "given", or "ot" to pair noise and data by optimal transport,
+            among samples with equal conditions.
+        uncond: The null conditions for classifier-free guidance, as in `wrap`.
+        uncond_share: The fraction of the samples that are given the null conditions.
+        mask: True where the data is real and false in padding, over the data's first axes. Or the
+            name of such a condition. The network gets it if it has an argument of that name.
+
+    Returns:
+        A scalar tensor, on which to call `backward`.
+
+    Raises:
+        ValueError: If the shapes do not match, an option is invalid, or an `MLP` or `UNet` is
+            asked for another schedule or prediction than `train` gave it.
+        TypeError: If `uncond` is not a mapping.
+
+    Example:
+        >>> import torch
+        >>> import flowsolve_torch as ft
+        >>> data, noise = torch.full((4, 2), 3.0), torch.ones(4, 2)
+        >>> ft.flow_loss(lambda x, t: torch.zeros_like(x), data, noise)
+        tensor(4.)
     """
-    masking, conditions = Mask.of(mask, net, conditions)
-    check_labelled(net, masking.for_network(conditions or {}))
+    padding, conditions = resolve_mask(mask, net, conditions)
+    conditions = conditions or {}
+    check_labelled(net, padding.for_network(conditions))
+
     target = Target(net, schedule, prediction)
-    if (schedule or prediction) and built_in(net) is not None and not target.is_kept_by(net):
+    if (schedule or prediction) and built_in(net) is not None and not target.matches(Target(net)):
         raise ValueError(
             "an MLP or UNet gives the output that it remembers, at first a rectified flow's "
             "velocity; set another with train(net, data, schedule=, prediction=, steps=1)"
         )
-    objective = Objective(times, loss, target, masking, coupling, uncond, uncond_share)
-    return objective(net, data, noise, conditions or {})
+
+    objective = Objective(times, loss, target, padding, coupling, uncond, uncond_share)
+    return objective(net, data, noise, conditions)
+
+
+def _built_ins_in_training(net: object) -> list[Network]:
+    modules = net.modules() if isinstance(net, nn.Module) else ()
+    return [module for module in modules if isinstance(module, Network) and module.training]
 
 
 @contextmanager
-def _leaving_labels(net: object) -> Iterator[None]:
-    """Stop flowsolve's own networks from dropping labels, where `uncond` does it for them."""
-    modules = net.modules() if isinstance(net, nn.Module) else ()
-    dropping = [each for each in modules if isinstance(each, Network) and each.training]
-    for each in dropping:
-        each.training = False
+def _without_label_dropout(net: object) -> Iterator[None]:
+    """Stop the built-in networks from dropping labels themselves, where `uncond` does that."""
+    networks = _built_ins_in_training(net)
+    for network in networks:
+        network.training = False
     try:
         yield
     finally:
-        for each in dropping:
-            each.training = True
+        for network in networks:
+            network.training = True
 
 
 def check_labelled(net: object, conditions: Conditions) -> None:
-    modules = net.modules() if isinstance(net, nn.Module) and not conditions else ()
-    if labelled := [m for m in modules if isinstance(m, Network) and m.classes and m.training]:
-        name = type(labelled[0]).__name__
-        raise ValueError(
-            f"this {name} has classes but would be trained without labels, and learn "
-            'no class; pass conditions={"label": labels}, or build it without classes='
-        )
-
-
-def output_of(returned: object, x: Tensor) -> Tensor:
-    output = getattr(returned, "sample", returned)  # diffusers' models return a record
-    if not isinstance(output, Tensor) or output.shape != x.shape:
-        found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
-        raise ValueError(f"the network must return x's shape {tuple(x.shape)}, not {found}")
-    return output
+    """Raise if a built-in network with classes would be trained without labels."""
+    if conditions:
+        return
+    for network in _built_ins_in_training(net):
+        if network.classes:
+            raise ValueError(
+                f"this {type(network).__name__} has classes but would be trained without labels, "
+                'and learn no class; pass conditions={"label": labels}, or build it without '
+                "classes="
+            )

@@ -5,22 +5,24 @@ import random
 import threading
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from typing import TypeVar
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 
 import numpy as np
 import torch
 
 CPU = torch.device("cpu")
-_Value = TypeVar("_Value")
-# By process, as a forked worker would inherit a lock that another thread holds.
+
+# One lock for each process id, as a forked worker would inherit a lock that another thread holds.
 _locks: defaultdict[int, threading.RLock] = defaultdict(threading.RLock)
 _locks[os.getpid()] = threading.RLock()
 
 
-def derive(seed: int, purpose: str, position: int = 0) -> int:
-    """A seed for one place in one stream. Positions never collide in torch's 32 bits of seed."""
+def derive_seed(seed: int, purpose: str, position: int = 0) -> int:
+    """Return the seed for one position in the random stream of one purpose.
+
+    The position is added after hashing, so two positions never collide in torch's 32 bits of seed.
+    """
     return (zlib.crc32(f"{seed} {purpose}".encode()) + position) % 2**32
 
 
@@ -28,23 +30,32 @@ def derive(seed: int, purpose: str, position: int = 0) -> int:
 def seeded(seed: int, device: torch.device = CPU) -> Iterator[None]:
     """Seed the global generators, which dropout and users' code draw on, then restore them.
 
-    Threads take turns, since they share those generators.
+    They include those of `device` and of torch's default device. Threads take turns, since they
+    share the generators.
     """
-    with _locks[os.getpid()], nullcontext() if device.type == "cpu" else _seeded_on(device, seed):
-        saved = torch.get_rng_state(), np.random.get_state(legacy=False), random.getstate()
+    with _locks[os.getpid()], ExitStack() as stack:
+        for each in {device, torch.get_default_device()}:
+            if each.type not in ("cpu", "meta"):
+                stack.enter_context(_seeded_on(each, seed))
+
+        torch_state = torch.get_rng_state()
+        numpy_state = np.random.get_state(legacy=False)
+        python_state = random.getstate()
+
         torch.default_generator.manual_seed(seed)
         np.random.seed(seed)
         random.seed(seed)
         try:
             yield
         finally:
-            torch.set_rng_state(saved[0])
-            np.random.set_state(saved[1])
-            random.setstate(saved[2])
+            torch.set_rng_state(torch_state)
+            np.random.set_state(numpy_state)
+            random.setstate(python_state)
 
 
 @contextmanager
 def _seeded_on(device: torch.device, seed: int) -> Iterator[None]:
+    """Seed the generator of one accelerator, then restore it."""
     backend = torch.get_device_module(device)
     with torch.random.fork_rng([device], device_type=device.type):
         # manual_seed reaches only the current device. MPS has one, and no way to select it.
@@ -53,8 +64,4 @@ def _seeded_on(device: torch.device, seed: int) -> Iterator[None]:
         yield
 
 
-def if_repeatable(fingerprint: Callable[[], _Value], device: torch.device = CPU) -> _Value | None:
-    """Its value under a fixed seed; None if that varies, as with a generator of the user's own."""
-    values = (seeded(0, device)(fingerprint)() for _ in range(5))
-    first = next(values)
-    return first if all(other == first for other in values) else None
+derive = derive_seed  # RENAMED

@@ -58,26 +58,26 @@ class Reads(Watcher):
         return self.gain * x
 
 
-def test_uncond_replaces_all_of_a_samples_conditions_in_its_share_of_them():
+def test_uncond_replaces_all_of_a_samples_conditions_in_the_given_fraction():
     conditions = {"text": {"ids": 1 + ROWS.long(), "scale": 1 + ROWS}, "speed": LABELS}
     uncond = {"text": {"ids": 0, "scale": torch.tensor([-1.0, -2.0])}}
     ft.train(net := Reads(), ROWS, conditions=conditions, uncond=uncond, uncond_share=0.25, steps=9)
     ids, scale = (
         torch.cat([text[name] for text, _ in net.seen["calls"]]) for name in uncond["text"]
     )
-    speed, is_blank = torch.cat([speed for _, speed in net.seen["calls"]]), ids[:, 0] == 0
-    assert is_blank.float().mean() == pytest.approx(0.25, abs=0.03)
-    assert (scale[is_blank] == torch.tensor([-1, -2])).all()
-    assert torch.equal(scale[~is_blank], 1 + ROWS[speed[~is_blank]])
-    assert len(speed[is_blank].unique()) == 12
+    speed, is_null = torch.cat([speed for _, speed in net.seen["calls"]]), ids[:, 0] == 0
+    assert is_null.float().mean() == pytest.approx(0.25, abs=0.03)
+    assert (scale[is_null] == torch.tensor([-1, -2])).all()
+    assert torch.equal(scale[~is_null], 1 + ROWS[speed[~is_null]])
+    assert len(speed[is_null].unique()) == 12
 
 
-@pytest.mark.parametrize("blank", [None, torch.zeros(1, 5)])
-def test_a_blank_that_fits_no_row_replaces_whole_batches(blank):
-    options = {"uncond": {"text": blank}, "uncond_share": 0.3, "batch_size": 4, "steps": 100}
+@pytest.mark.parametrize("null", [None, torch.zeros(1, 5)])
+def test_a_null_condition_that_cannot_be_stacked_replaces_whole_batches(null):
+    options = {"uncond": {"text": null}, "uncond_share": 0.3, "batch_size": 4, "steps": 100}
     ft.train(net := Reads(), ROWS, conditions={"text": ROWS}, **options)
-    blanks = [text is None or text.shape == (4, 5) for text, _ in net.seen["calls"]]
-    assert 18 < sum(blanks) < 42
+    dropped = [text is None or text.shape == (4, 5) for text, _ in net.seen["calls"]]
+    assert 18 < sum(dropped) < 42
 
 
 class Texts(nn.Module):
@@ -140,7 +140,8 @@ def test_what_fills_the_padding_changes_no_weight():
 
 class Attends(Watcher):
     def forward(self, x, t, mask=None):
-        return super().forward(x, t, mask=mask)
+        self.note(mask=mask)  # as a teacher too
+        return self.gain * x
 
 
 def test_a_network_that_names_the_mask_gets_it_in_every_stage():

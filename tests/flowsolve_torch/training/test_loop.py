@@ -88,7 +88,7 @@ def test_what_a_callback_returns_stops_nothing():
 
 
 def training(**options):
-    ft.train(net := Noisy(), TensorDataset(ROWS), batch_size=4, **options)
+    ft.train(net := Noisy(), TensorDataset(ROWS), batch_size=4, resume=True, **options)
     return net
 
 
@@ -116,8 +116,9 @@ def test_a_finished_run_is_extended_and_the_extension_resumes(run, tmp_path):
 def test_an_extension_starts_from_the_result(tmp_path):
     options = {"out": tmp_path, "optimizer": partial(torch.optim.SGD, lr=1e-9)}
     ft.train(Watcher(), ROWS, steps=1, **options)
-    (other := Watcher()).gain.data += 5  # as one number may be a draw
-    ft.train(other, ROWS, steps=2, **options)
+    other = Watcher()
+    other.gain.data += 5
+    ft.train(other, ROWS, steps=2, resume=True, **options)
     assert other.gain.item() == pytest.approx(0, abs=1e-6)
 
 
@@ -162,7 +163,7 @@ def test_numpys_numbers_serve_as_options(tmp_path):
 
 
 class Tee:
-    """What scripts put in the place of stderr. It has no `isatty`."""
+    """Takes the place of stderr, as in a script that keeps a log."""
 
     text = ""
 
@@ -171,6 +172,9 @@ class Tee:
 
     def flush(self):
         pass
+
+    def isatty(self):
+        return False
 
 
 class Terminal(Tee):

@@ -8,7 +8,6 @@ from torch.utils.data import TensorDataset
 import flowsolve as fs
 import flowsolve_torch as ft
 from flowsolve_torch.training import pairs as pairs_module
-from flowsolve_torch.training import shards
 from tests import gaussian
 from tests.flowsolve_torch.training.toys import (
     Interrupt,
@@ -79,7 +78,7 @@ def test_an_interrupted_run_makes_only_the_missing_shards(tmp_path):
             watch(len(x))
             return -x
 
-        return ft.make_pairs(teacher, shape=(2,), pairs=5000, solver_steps=1, out=out)
+        return ft.make_pairs(teacher, shape=(2,), pairs=5000, solver_steps=1, out=out, resume=True)
 
     with pytest.raises(Interrupt):
         make(interrupt_at(16), tmp_path)
@@ -98,18 +97,18 @@ def test_the_shards_in_memory_do_not_grow_with_the_pairs(pairs, tmp_path, monkey
         alive.append(weakref.ref(shard["data"]))
         counts.append(sum(reference() is not None for reference in alive))
 
-    def save(path, kind, shard, real=shards.save_tensors, **facts):
+    def save(path, kind, shard, real=pairs_module.save_tensors, **header):
         note(shard)
-        real(path, kind, shard, **facts)
+        real(path, kind, shard, **header)
 
-    def load(path, kind, real=shards.load_tensors):
-        shard, facts = real(path, kind)
+    def load(path, kind, real=pairs_module.load_tensors):
+        shard, header = real(path, kind)
         note(shard)
-        return shard, facts
+        return shard, header
 
     monkeypatch.setattr(pairs_module, "_SHARD_ROWS", 100)
-    monkeypatch.setattr(shards, "save_tensors", save)
-    monkeypatch.setattr(shards, "load_tensors", load)
+    monkeypatch.setattr(pairs_module, "save_tensors", save)
+    monkeypatch.setattr(pairs_module, "load_tensors", load)
     watcher = Watcher()
     options = {"pairs": pairs, "steps": pairs // 60, "batch_size": 60, "solver_steps": 1}
     ft.reflow(

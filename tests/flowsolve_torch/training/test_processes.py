@@ -59,7 +59,7 @@ def test_two_killed_processes_resume_to_the_same_weights(notes):
 def test_two_processes_end_with_the_weights_on_disk(folder, notes):
     for name, weight in ft.load(folder / "student", Noisy()).state_dict().items():
         assert all(torch.equal(each[name], weight) for each in notes), name
-    assert torch.equal(*(each["two branches"] for each in notes))
+    assert torch.equal(*(each["with extra pairs"] for each in notes))
 
 
 @pytest.mark.parametrize("kind", ["tensor", "dataset"])

@@ -183,7 +183,7 @@ RUNS = {
 def test_the_seed_alone_decides_and_an_interrupted_run_resumes(run, tmp_path):
     whole, steps = run(seed=1), []
     assert not same_weights(run(seed=2), whole)
-    options = {"seed": 1, "out": tmp_path, "checkpoint_every": 2}
+    options = {"seed": 1, "out": tmp_path, "checkpoint_every": 2, "resume": True}
     with pytest.raises(Interrupt):
         run(callback=interrupt_at(11), **options)
     assert same_weights(run(callback=lambda step, loss: steps.append(step), **options), whole)
@@ -217,7 +217,7 @@ def test_a_non_finite_step_leaves_the_last_good_checkpoint(spoil, tmp_path):
             error = (velocity - target).square()
             return spoil(error) if next(calls) == bad_call else error
 
-        ft.train(net, points(10), steps=9, loss=loss, out=out, checkpoint_every=2)
+        ft.train(net, points(10), steps=9, loss=loss, out=out, checkpoint_every=2, resume=True)
         return net
 
     net = small_mlp()
@@ -257,6 +257,7 @@ def train(data=ROWS, net=None, **options):
         (lambda: ft.make_pairs(Noisy(), steps=3), TypeError, "solver_steps"),
         (lambda: train(lr=1), TypeError, "learning_rate"),
         (lambda: train(callback=[print]), TypeError, "one function"),
+        (lambda: train(resume="last.ckpt"), TypeError, "True or False.*out="),
         (lambda: train(ema=1), ValueError, "ema"),
         (lambda: train(source=points(5, 3)), ValueError, "noise of that shape"),
         (lambda: ft.Pairs(ROWS, ROWS[:, :1]), ValueError, "one shape"),

@@ -48,7 +48,8 @@ class Watcher(nn.Module):
         self.seen = {}
 
     def forward(self, x, t, **conditions):
-        self.note(**conditions)
+        if torch.is_grad_enabled():  # not in the passes that identify a run
+            self.note(**conditions)
         return self.gain * x
 
     def loss(self, velocity, target, x, t):

@@ -102,7 +102,7 @@ def together(folder):
     student = ft.distill(net, shape=(2,), pairs=100, steps=5, out=folder / "student")
     notes |= student.state_dict()
     labelled = {"conditions": {"label": [0, 1]}, "shape": (2,), "pairs": 20, "steps": 6}
-    notes["two branches"] = ft.distill(small_mlp(classes=2), **labelled).labels.weight.detach()
+    notes["with extra pairs"] = ft.distill(small_mlp(classes=2), **labelled).labels.weight.detach()
     save_file(notes, folder / f"notes-{os.environ['RANK']}")
     torch.distributed.destroy_process_group()
 

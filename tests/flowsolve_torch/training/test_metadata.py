@@ -1,6 +1,9 @@
 """What a network remembers of its training."""
 
 import copy
+import io
+import json
+import pickle
 from functools import partial
 
 import pytest
@@ -10,7 +13,7 @@ from torch import nn
 
 import flowsolve as fs
 import flowsolve_torch as ft
-from flowsolve.equations.records import record_of
+from flowsolve.equations.metadata import metadata_of
 from tests.flowsolve_torch.training.toys import Noisy, points, same_weights, small_mlp
 
 TINY = {"shape": (2,), "pairs": 8, "steps": 2, "solver_steps": 1}
@@ -55,14 +58,33 @@ def vp_trained(net):
 
 
 @pytest.mark.parametrize("train", [partial(ft.distill, **TINY), vp_trained])
-def test_a_users_class_cannot_lose_through_its_state_dict_how_it_is_sampled(train):
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_users_state_dict_loads_strictly_and_gives_load_the_metadata(train, compiled):
     net = train(Noisy())
-    with pytest.raises(RuntimeError, match="flowsolve_record"):
-        filled(Noisy(), net)
-    assert record_of(ft.load(net.state_dict(), copied := Noisy())) == record_of(net) != {}
-    assert same_weights(copied, net)
-    assert record_of(ft.load(Noisy().state_dict(), copied)) == {}
+    assert same_weights(filled(Noisy(), net), net)
+    assert dict(net.named_buffers()).keys() == dict(Noisy().named_buffers()).keys()
     assert not net._forward_pre_hooks
+
+    file = io.BytesIO()
+    torch.save((torch.compile(net) if compiled else copy.deepcopy(net)).state_dict(), file)
+    file.seek(0)
+    copied = ft.load(torch.load(file, weights_only=True), Noisy())
+    assert metadata_of(copied) == metadata_of(net) != {}
+    assert same_weights(copied, net)
+    assert metadata_of(ft.load(Noisy().state_dict(), copied)) == {}
+
+
+def test_the_metadata_can_be_carried_by_hand_as_json():
+    student = ft.distill(Noisy(), sample_steps=2, **TINY)
+    copied = filled(Noisy(), student)
+    copied.flowsolve_metadata = json.loads(json.dumps(student.flowsolve_metadata))
+    assert fs.solve(ft.wrap(copied), points(3)).calls == 2
+
+
+def test_a_plain_flow_leaves_nothing_on_a_users_module():
+    ft.train(net := Noisy(), points(9), steps=1)
+    assert vars(net).keys() == vars(Noisy()).keys()
+    assert b"flowsolve_torch.training.checkpoints" not in pickle.dumps(net)
 
 
 def test_a_users_class_keeps_its_own_keys_where_it_is_sampled_as_any_other():
@@ -70,7 +92,7 @@ def test_a_users_class_keeps_its_own_keys_where_it_is_sampled_as_any_other():
     assert same_weights(filled(Noisy(), net), net)
 
 
-def test_a_shells_state_dict_carries_the_record_of_its_mlp():
+def test_a_shells_state_dict_carries_the_metadata_of_its_mlp():
     copied = filled(Shell(small_mlp()), vp_trained(Shell(small_mlp())))
     assert ft.wrap(copied).prediction == ft.wrap(copied.net).prediction == "noise"
 

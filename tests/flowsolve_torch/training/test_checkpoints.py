@@ -52,8 +52,11 @@ def test_a_users_class_is_filled_in(tmp_path):
         ({}, {"seed": 1}),
         ({}, {"data": points(9, seed=1)}),
         ({}, {"net": Noisy()}),
-        ({"data": TensorDataset(points(9))}, {"data": TensorDataset(2 * points(9))}),
-        ({"times": lambda n: torch.rand(n)}, {"times": lambda n: torch.rand(n) ** 2}),
+        ({"data": TensorDataset(points(9))}, {"data": TensorDataset(points(10))}),
+        ({"data": TensorDataset(points(9))}, {"data": points(9)}),
+        ({}, {"data": TensorDataset(points(9))}),
+        ({}, {"times": "early"}),
+        ({}, {"times": torch.rand}),
         ({"source": points(5)}, {"source": 2 * points(5)}),
     ],
 )
@@ -62,7 +65,7 @@ def test_a_folder_of_another_run_is_refused(first, second, tmp_path):
     ft.train(**options | first)
     before = contents(tmp_path)
     with pytest.raises(ValueError, match=f"differs in its {next(iter(second))}"):
-        ft.train(**options | second)
+        ft.train(**options | second, resume=True)
     assert contents(tmp_path) == before
 
 
@@ -110,7 +113,7 @@ def test_a_run_resumes_though_its_source_and_times_never_repeat(stage, tmp_path)
     options |= {"steps": 4, "checkpoint_every": 1, "out": tmp_path}
     with pytest.raises(Interrupt):
         stage(callback=interrupt_at(2), **options)
-    stage(callback=lambda step, _: steps.append(step), **options)
+    stage(callback=lambda step, _: steps.append(step), resume=True, **options)
     assert steps == [3, 4]
 
 

@@ -27,7 +27,7 @@ def teacher():
     return net
 
 
-def shares(net, steps=None, **conditions):
+def class_fractions(net, steps=None, **conditions):
     x = fs.solve(ft.wrap(net), NOISE, steps=steps, kwargs=conditions).x
     return (torch.cdist(x, CENTERS).argmin(dim=1).bincount(minlength=3) / len(x)).tolist()
 
@@ -47,10 +47,10 @@ def shares(net, steps=None, **conditions):
     ],
     ids=["distill", "reflow", "no labels given", "ready pairs"],
 )
-def test_a_student_has_both_of_its_teachers_branches(teacher, teach, steps):
+def test_a_student_has_its_teachers_samples_with_and_without_a_label(teacher, teach, steps):
     student = teach(teacher)
-    assert shares(student, steps) == pytest.approx(shares(teacher, 20), abs=0.03)
-    assert shares(student, steps, label=2)[2] > 0.99
+    assert class_fractions(student, steps) == pytest.approx(class_fractions(teacher, 20), abs=0.03)
+    assert class_fractions(student, steps, label=2)[2] > 0.99
 
 
 class Shifts(nn.Module):
@@ -72,7 +72,7 @@ class Optional(Shifts):
 
 
 @pytest.mark.parametrize("teacher", [ft.wrap(Shifts(), uncond={"label": 2}), Optional()])
-def test_a_users_class_learns_its_unconditional_branch_from_the_teachers(teacher):
+def test_a_users_class_learns_its_unconditional_model_from_the_teachers(teacher):
     student = type(getattr(getattr(teacher, "model", None), "net", teacher))()
     nn.init.zeros_(student.shifts.weight)
     options = {"pairs": 40, "steps": 200, "batch_size": 8, "learning_rate": 0.3, "weight_decay": 0}
@@ -82,7 +82,7 @@ def test_a_users_class_learns_its_unconditional_branch_from_the_teachers(teacher
     assert student.shifts.weight[:, 0].tolist() == pytest.approx([-1, 1, 5], abs=0.1)
 
 
-def test_a_branch_that_no_teacher_could_teach_is_refused(tmp_path):
+def test_a_model_that_no_teacher_could_teach_is_refused(tmp_path):
     options = {"student": small_mlp(classes=3), "shape": (2,), "pairs": 9, "steps": 1}
     with pytest.raises(ValueError, match="would learn none"):
         ft.distill(lambda x, t: x, **options)
@@ -98,7 +98,7 @@ def test_a_teachers_conditions_cannot_be_left_out_unnoticed():
         ft.distill(ft.wrap(Optional(), uncond={"label": 2}), shape=(1,))
 
 
-def test_an_mlp_whose_blank_is_one_of_its_classes_passes_that_on(tmp_path):
+def test_an_mlp_whose_null_label_is_one_of_its_classes_passes_that_on(tmp_path):
     net, options = small_mlp(classes=3), {"conditions": {"label": [0, 1]}, "steps": 1}
     ft.train(net, points(2), uncond={"label": 2}, **options)
     student = ft.distill(net, shape=(2,), pairs=8, solver_steps=1, out=tmp_path, **options)
@@ -106,7 +106,7 @@ def test_an_mlp_whose_blank_is_one_of_its_classes_passes_that_on(tmp_path):
     assert ft.wrap(student).model.guidance.uncond == {"label": 2}
 
 
-def test_a_run_with_two_branches_resumes_to_the_same_weights(teacher, tmp_path):
+def test_a_run_with_extra_pairs_resumes_to_the_same_weights(teacher, tmp_path):
     options = {"shape": (2,), "conditions": LABELS, "pairs": 50, "steps": 12, "batch_size": 8}
     options |= {"solver_steps": 1, "checkpoint_every": 7}
     with pytest.raises(Interrupt):
