@@ -79,7 +79,10 @@ class PlacementFinder:
             device = first.device
             dtype = self._dtype_of_weights(first)
 
-        # Offloaded weights wait on "meta", and their hooks fetch the inputs from any device.
+        execution_device = _execution_device(modules)
+        if execution_device is not None:
+            return Placement(execution_device, dtype)
+        # Other kinds of offloading leave weights on "meta", and fetch the inputs from any device.
         return Placement(x.device if device.type == "meta" else device, dtype)
 
     def _dtype_of_weights(self, first: Tensor) -> torch.dtype:
@@ -94,6 +97,27 @@ class PlacementFinder:
         """Search all weights. This is repeated only after the first or the main one is cast."""
         self._main_weight = _main_weight(self._net, default=first)
         self._seen_dtypes = (self._main_weight.dtype, first.dtype)
+
+
+def _execution_device(modules: Sequence[nn.Module]) -> torch.device | None:
+    """Return the device to which Accelerate brings the first weights for a call, if it does."""
+    for module in modules:
+        for hook in _accelerate_hooks(module):
+            device = getattr(hook, "execution_device", None)
+            if device is not None:
+                return torch.device(device)
+        if next(module.parameters(recurse=False), None) is not None:
+            break
+    return None
+
+
+def _accelerate_hooks(module: nn.Module) -> Sequence[object]:
+    """Return the hooks that Accelerate has attached to a module."""
+    # Accelerate has no public accessor for them. diffusers' pipelines read the same attribute.
+    hook = getattr(module, "_hf_hook", None)
+    if hook is None:
+        return ()
+    return getattr(hook, "hooks", (hook,))  # a SequentialHook holds several
 
 
 def _first_weight(net: nn.Module) -> Tensor | None:
