@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
 from typing import NamedTuple
 
@@ -45,12 +44,6 @@ class Placement(NamedTuple):
         if isinstance(t, Tensor):
             return t.to(self.device, dtype).expand(samples).clone()
         return torch.full((samples,), t, dtype=dtype, device=self.device)
-
-    def autocast(self) -> AbstractContextManager[object]:
-        """Let t keep its precision up to the first layer that needs the weights' dtype."""
-        if self.dtype in HALF_DTYPES and self.device.type != "meta":
-            return torch.autocast(self.device.type, self.dtype)
-        return nullcontext()
 
 
 class PlacementFinder:

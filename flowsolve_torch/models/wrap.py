@@ -27,7 +27,7 @@ from flowsolve_torch.models.conventions import (
 from flowsolve_torch.models.fingerprint import can_read, fingerprint_of
 from flowsolve_torch.models.guidance import Guidance, Rule, ScaleLike
 from flowsolve_torch.models.modes import EvalMode, RaiseInBackward, keep_eval_mode_in_backward
-from flowsolve_torch.models.placement import Placement, PlacementFinder, map_tensors
+from flowsolve_torch.models.placement import HALF_DTYPES, Placement, PlacementFinder, map_tensors
 
 
 def wrap(
@@ -51,6 +51,9 @@ def wrap(
     The network runs in eval mode. It receives x on its own device and in its own dtype, and one t
     for each sample, in float32 or better. The state may be a tuple or a dict of tensors, if the
     network returns the same structure.
+
+    Autocast is on only if the caller has turned it on. So a network in half precision must cast t
+    itself, as diffusers' networks do, and needs its conditions in a dtype that it accepts.
 
     Args:
         net: The network. It is never moved or cast.
@@ -275,8 +278,17 @@ class _PreparedNetwork:
         tensors = _batched_tensors(x)
         placed = trees.with_leaves(x, [placement.copy(tensor) for tensor in tensors])
         timesteps = model.clock(placement.times(t, samples=tensors[0].shape[0]))
-        with placement.autocast():
+        try:
             prediction = model.guidance(model.run_network, placed, t, timesteps, conditions)
+        except RuntimeError as error:
+            if placement.dtype in HALF_DTYPES:
+                error.add_note(
+                    f"The network received x in {placement.dtype}, t in float32, and its kwargs "
+                    "as you passed them. If dtypes clash, solve inside `with torch.autocast("
+                    f'"{placement.device.type}", {placement.dtype}):`, or cast the kwargs, and t '
+                    "with clock= or in the network."
+                )
+            raise
 
         if any(tensor.device != placement.device for tensor in tensors):
             return map_tensors(_to_device_of, prediction, x)

@@ -43,6 +43,7 @@ def test_wan_in_bf16_keeps_some_weights_in_float32(tmp_path):
     tiny.pipe.transformer.save_pretrained(tmp_path)
     net = diffusers.WanTransformer3DModel.from_pretrained(tmp_path, torch_dtype=torch.bfloat16)
     assert next(net.parameters()).dtype == torch.float32
+    kwargs["encoder_hidden_states"] = kwargs["encoder_hidden_states"].bfloat16()  # as its pipeline
     end = fs.solve(ft.from_diffusers(net, tiny.config), x, solver="euler", steps=1, kwargs=kwargs).x
     torch.testing.assert_close(end, expected, atol=0.05, rtol=0)
 

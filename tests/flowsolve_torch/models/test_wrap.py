@@ -44,13 +44,21 @@ def test_any_precision_in_eval_mode_without_autograd(dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_a_half_network_may_feed_t_to_a_layer(dtype):
+def test_a_half_network_that_feeds_t_to_a_layer_is_told_how_to_cast_it(dtype):
     layer = nn.Linear(3, 2)
     net = Net(lambda x, t: layer(torch.cat([x, t[:, None]], 1)))
     net.layer = layer
     full = fs.solve(ft.wrap(net), torch.ones(4, 2), steps=5).x
-    half = fs.solve(ft.wrap(net.to(dtype)), torch.ones(4, 2, dtype=dtype), steps=5).x
-    torch.testing.assert_close(half.float(), full, atol=0.05, rtol=0)
+    net.to(dtype)
+    x = torch.ones(4, 2, dtype=dtype)
+    with pytest.raises(RuntimeError, match=r"torch\.autocast.*clock="):
+        fs.solve(ft.wrap(net), x, steps=5)
+
+    with torch.autocast("cpu", dtype):
+        under_autocast = fs.solve(ft.wrap(net), x, steps=5).x
+    with_cast_time = fs.solve(ft.wrap(net, clock=lambda t: t.to(dtype)), x, steps=5).x
+    for half in (under_autocast, with_cast_time):
+        torch.testing.assert_close(half.float(), full, atol=0.05, rtol=0)
 
 
 @pytest.mark.parametrize("arguments", [{"steps": 100}, {"solver": "dopri5", "adjoint": True}])
