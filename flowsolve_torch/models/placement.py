@@ -72,6 +72,9 @@ class PlacementFinder:
             device = first.device
             dtype = self._dtype_of_weights(first)
 
+        if _is_storage_only(dtype):
+            dtype = self._dtype_beside_float8(first, modules, x)
+
         execution_device = _execution_device(modules)
         if execution_device is not None:
             return Placement(execution_device, dtype)
@@ -79,9 +82,31 @@ class PlacementFinder:
         return Placement(x.device if device.type == "meta" else device, dtype)
 
     def _dtype_of_weights(self, first: Tensor) -> torch.dtype:
-        """Return the dtype of the first weight if that is half precision, else of most weights."""
-        if first.dtype in HALF_DTYPES:
+        """Return the first weight's dtype if that is below float32, and else most weights'."""
+        if first.dtype.itemsize < torch.float32.itemsize:
             return first.dtype
+        return self._main_dtype(first)
+
+    def _dtype_beside_float8(
+        self, first: Tensor, modules: Sequence[nn.Module], x: Tensor
+    ) -> torch.dtype:
+        """Return the dtype in which a network computes, if its weights are stored in float8.
+
+        Layerwise casting states it. Without that, the other weights show it, or else x does.
+        """
+        for module in modules:
+            stated = [getattr(hook, "compute_dtype", None) for hook in _accelerate_hooks(module)]
+            if hasattr(module, "config"):
+                stated.append(getattr(module, "dtype", None))
+            for dtype in stated:
+                if isinstance(dtype, torch.dtype) and not _is_storage_only(dtype):
+                    return dtype
+
+        dtype = self._main_dtype(first)
+        return x.real.dtype if _is_storage_only(dtype) else dtype
+
+    def _main_dtype(self, first: Tensor) -> torch.dtype:
+        """Return the dtype of most weights."""
         if self._seen_dtypes != (self._main_weight.dtype, first.dtype):
             self._find_main_weight(first)
         return self._main_weight.dtype
@@ -90,6 +115,11 @@ class PlacementFinder:
         """Search all weights. This is repeated only after the first or the main one is cast."""
         self._main_weight = _main_weight(self._net, default=first)
         self._seen_dtypes = (self._main_weight.dtype, first.dtype)
+
+
+def _is_storage_only(dtype: torch.dtype) -> bool:
+    """Return whether a dtype, such as float8, only holds weights that are widened for each call."""
+    return dtype.itemsize == 1
 
 
 def _execution_device(modules: Sequence[nn.Module]) -> torch.device | None:
@@ -125,13 +155,14 @@ def _main_weight(net: nn.Module, default: Tensor) -> Tensor:
     """Return the largest weight in the commonest dtype.
 
     A network in half precision often keeps a few weights in float32. Embedding tables do not
-    count, because they may be large but never meet the input.
+    count, because they may be large but never meet the input. Nor do weights in float8.
     """
     tables = {id(module.weight) for module in net.modules() if isinstance(module, nn.Embedding)}
     weights = [
         weight
         for weight in net.parameters()
         if weight.is_floating_point()
+        and not _is_storage_only(weight.dtype)
         and id(weight) not in tables
         and not nn.parameter.is_lazy(weight)
     ]

@@ -3,6 +3,7 @@
 import diffusers
 import pytest
 import torch
+from accelerate.big_modeling import attach_layerwise_casting_hooks
 from torch import nn
 
 import flowsolve as fs
@@ -59,3 +60,83 @@ def test_the_built_in_networks_need_no_autocast(build, dtype):
     net.to(dtype)
     half = fs.solve(ode, x, steps=4, kwargs={"label": 1}).x
     torch.testing.assert_close(half, full, atol=0.05, rtol=0)
+
+
+class Widening(nn.Module):
+    """Stores a matrix in float8, and computes in the dtype of its input."""
+
+    def __init__(self, storage, bias_dtype=None):
+        super().__init__()
+        self.weight = nn.Parameter(torch.eye(4).to(storage), requires_grad=False)
+        self.bias = None if bias_dtype is None else nn.Parameter(torch.zeros(4, dtype=bias_dtype))
+
+    def forward(self, x, t):
+        return nn.functional.linear(x, self.weight.to(x.dtype), self.bias)
+
+
+X = torch.tensor([[0.11, 0.23, 0.37, 0.59]])
+
+
+@pytest.mark.parametrize("storage", [torch.float8_e4m3fn, torch.float8_e5m2])
+@pytest.mark.parametrize("bias_dtype", [None, torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("states_its_dtype", [False, True])
+def test_the_state_is_not_rounded_to_float8(storage, bias_dtype, states_its_dtype):
+    net = Widening(storage, bias_dtype)
+    if states_its_dtype:  # as transformers' models do, from their first weight
+        net.config, net.dtype = {"width": 4}, storage
+    ode, compute = ft.wrap(net), bias_dtype or torch.float32
+    assert torch.equal(ode.velocity(X, 0.5), X.to(compute).float())
+    assert ode.model.compute_dtype == compute
+
+
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(4, 4, bias=False)
+        nn.init.eye_(self.linear.weight)
+
+    def forward(self, x, t):
+        return self.linear(x)
+
+
+@pytest.mark.parametrize("compute", [torch.float32, torch.bfloat16])
+def test_layerwise_casting_decides_the_dtype(compute):
+    net = Layer()
+    ode = ft.wrap(net)
+    attach_layerwise_casting_hooks(net, torch.float8_e4m3fn, compute)
+    assert net.linear.weight.dtype == torch.float8_e4m3fn
+    assert torch.equal(ode.velocity(X, 0.5), X.to(compute).float())
+
+
+class Packed(torch.Tensor):
+    """A quantised weight as torchao's are: it reports a float dtype, and serves only `linear`."""
+
+    @staticmethod
+    def __new__(cls, integers, dtype):
+        tensor = torch.Tensor._make_wrapper_subclass(cls, integers.shape, dtype=dtype)
+        tensor.integers = integers
+        return tensor
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        if function is nn.functional.linear:
+            return function(args[0], args[1].integers.to(args[1].dtype))
+        return super().__torch_function__(function, types, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
+        if function is not torch.ops.aten.detach.default:
+            raise NotImplementedError(function)
+        return cls(args[0].integers, args[0].dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_weights_that_are_not_plain_tensors(dtype):
+    net = Layer()
+    ode = ft.wrap(net)
+    weight = Packed(2 * torch.eye(4, dtype=torch.int8), dtype)
+    net.linear.weight = nn.Parameter(weight, requires_grad=False)
+    for each in (ode, ft.wrap(net)):
+        assert torch.equal(each.velocity(X, 0.5), 2 * X.to(dtype).float())
+        end = fs.solve(each, X, rtol=1e-3).x
+        torch.testing.assert_close(end, X * torch.e**2, rtol=0.02, atol=0)
