@@ -47,28 +47,30 @@ class ConditionPair:
         conditions: The keyword arguments that the user passed.
         uncond: The null conditions.
         shared: The paths of the conditions that all samples share.
-        samples: The batch size.
+        x: A tensor of the state, as the network receives it. Conditions that are not tensors
+            become tensors on its device.
 
     Attributes:
         conditional: The keyword arguments of the conditional batch.
     """
 
     def __init__(
-        self, conditions: Conditions, uncond: Conditions, shared: Collection[str], samples: int
+        self, conditions: Conditions, uncond: Conditions, shared: Collection[str], x: Tensor
     ) -> None:
         for name in uncond:
             if name not in conditions:
                 raise ValueError(f"guidance needs the condition {name!r}; pass it in kwargs=")
 
-        self._samples = samples
+        self._x = x
+        self._samples = x.shape[0]
         self._shared_paths = _paths_under(shared, conditions)
         self._has_ambiguous_list = any(
-            _contains_list_of(samples, value)
+            _contains_list_of(self._samples, value)
             for name, value in conditions.items()
             if name not in shared
         )
         self.conditional = {
-            name: _labels_as_tensor(value, uncond.get(name), samples)
+            name: _labels_as_tensor(value, uncond.get(name), x)
             for name, value in conditions.items()
         }
         self._leaves = {
@@ -126,7 +128,7 @@ class ConditionPair:
 
         try:
             if not is_batched_tensor:
-                value = torch.as_tensor(value)
+                value = _as_tensor(value, self._x)
                 value = value.expand(self._samples, *value.shape[1:])
             null = _null_like(_Leaf(path, value, null))
             return torch.cat([value, null.expand_as(value)])
@@ -173,12 +175,33 @@ def _contains_list_of(length: int, condition: Any) -> bool:
     return any(_is_list_of(length, node) for node in nodes)
 
 
-def _labels_as_tensor(value: Any, null: Any, samples: int) -> Any:
+def _labels_as_tensor(value: Any, null: Any, x: Tensor) -> Any:
     """Convert a list of one number a sample to a tensor, if its null is a number or a tensor."""
-    is_labels = _is_list_of(samples, value) and all(isinstance(label, _NUMBER) for label in value)
+    is_labels = _is_list_of(x.shape[0], value) and all(
+        isinstance(label, _NUMBER) for label in value
+    )
     if is_labels and isinstance(null, (*_NUMBER, Tensor)):
-        return torch.tensor(value)
+        return _as_tensor(value, x)
     return value
+
+
+def _as_tensor(value: Any, x: Tensor) -> Tensor:
+    """Return a condition as a tensor that can meet x wherever the condition itself could.
+
+    Numbers have no device and no precision of their own, so they take x's. A tensor stays where
+    it is, unless it is a scalar on the CPU, which torch accepts beside any device.
+    """
+    if isinstance(value, Tensor):
+        return value.to(x.device) if value.ndim == 0 and value.is_cpu else value
+    if isinstance(value, np.ndarray):
+        return torch.as_tensor(value, device=x.device)
+
+    numbers = trees.leaves(value)
+    has_floats = any(isinstance(number, float | np.floating) for number in numbers)
+    dtype = x.real.dtype if has_floats else None
+    if isinstance(value, int | float):
+        return torch.full((), value, dtype=dtype, device=x.device)  # needs no copy from the host
+    return torch.tensor(value, dtype=dtype, device=x.device)
 
 
 def _null_like(leaf: _Leaf) -> Any:

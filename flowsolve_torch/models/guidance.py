@@ -23,10 +23,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from flowsolve.arrays import trees
 from flowsolve.arrays.aliases import State, Time
 from flowsolve.checks import finite_numbers
 from flowsolve_torch.models.conditions import ConditionPair, Conditions
-from flowsolve_torch.models.placement import map_tensors
+from flowsolve_torch.models.placement import Placement, map_tensors
 
 Scale = float | Sequence[float] | Tensor
 """A guidance scale: one number, or one for each sample."""
@@ -88,7 +89,7 @@ class Guidance:
             return predict(x, timesteps, conditions)
 
         samples = timesteps.shape[0]
-        pair = ConditionPair(conditions, self.uncond, self.shared, samples)
+        pair = ConditionPair(conditions, self.uncond, self.shared, trees.leaves(x)[0])
         combine = partial(self._combine, scale, t)
         if pair.can_concatenate():
             output = predict(map_tensors(_doubled, x), _doubled(timesteps), pair.concatenated())
@@ -123,6 +124,22 @@ class Guidance:
         whole = self.scale
         guidance = copy.copy(self)
         guidance.scale = (lambda t: sliced(whole(t))) if callable(whole) else sliced(whole)
+        return guidance
+
+    def placed(self, placement: Placement, conditions: Conditions) -> "Guidance":
+        """Return a copy whose tensors are on their devices, so that no step has to send them.
+
+        A tensor that needs a gradient is left, since its copy must be made inside each graph.
+        """
+        guidance = copy.copy(self)
+        if _must_move(self.scale, placement.device):
+            guidance.scale = torch.as_tensor(self.scale).to(placement.device, placement.wide_dtype)
+
+        guidance.uncond = dict(self.uncond)
+        for name, null in self.uncond.items():
+            value = conditions.get(name)
+            if isinstance(value, Tensor) and _must_move(null, value.device):
+                guidance.uncond[name] = null.to(value.device)
         return guidance
 
     def _scale_at(self, t: Time) -> float | Tensor:
@@ -172,13 +189,18 @@ def _read_scale(scale: Scale) -> float | Tensor:
     if type(scale) is float and abs(scale) < math.inf:
         return scale
     if isinstance(scale, Sequence) or getattr(scale, "ndim", 0) > 0:
-        return torch.tensor(finite_numbers("guidance", scale), dtype=torch.float64)
+        return torch.tensor(finite_numbers("guidance", scale), dtype=torch.float64, device="cpu")
     return finite_numbers("guidance", [scale])[0]
 
 
 def _is_one(scale: object) -> bool:
     """Return whether a scale is the number 1. A tensor is never read from its device."""
     return type(scale) is float and scale == 1
+
+
+def _must_move(value: object, device: torch.device) -> bool:
+    """Return whether a value is a constant tensor on another device."""
+    return isinstance(value, Tensor) and value.device != device and not value.requires_grad
 
 
 def _doubled(x: Tensor) -> Tensor:

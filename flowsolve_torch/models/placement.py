@@ -27,6 +27,11 @@ class Placement(NamedTuple):
     device: torch.device
     dtype: torch.dtype
 
+    @property
+    def wide_dtype(self) -> torch.dtype:
+        """The dtype for times and predictions, which is float32 or better."""
+        return torch.float64 if self.dtype is torch.float64 else torch.float32
+
     def matches(self, x: State) -> bool:
         """Return whether x is one tensor whose device and dtype suit the input and the times."""
         if not isinstance(x, Tensor) or self.dtype in HALF_DTYPES:
@@ -40,7 +45,7 @@ class Placement(NamedTuple):
 
     def times(self, t: float | Tensor, samples: int) -> Tensor:
         """Return one t a sample, in float32 or better: bfloat16 rounds timestep 999 to 1000."""
-        dtype = torch.float64 if self.dtype is torch.float64 else torch.float32
+        dtype = self.wide_dtype
         if isinstance(t, Tensor):
             return t.to(self.device, dtype).expand(samples).clone()
         return torch.full((samples,), t, dtype=dtype, device=self.device)

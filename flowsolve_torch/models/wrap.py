@@ -238,6 +238,7 @@ class _PreparedNetwork:
         self._model = model
         self._eval_mode = EvalMode(model.net)
         self._placement: Placement | None = None
+        self._guidance = model.guidance
         self._has_fast_path = False
 
     def __enter__(self) -> Self:
@@ -268,6 +269,8 @@ class _PreparedNetwork:
         if self._placement is None:
             self._placement = model.find_placement(_batched_tensors(x)[0], self._eval_mode.modules)
             self._has_fast_path = self._placement.matches(x) and not model.guidance.is_enabled
+            if model.guidance.is_enabled:
+                self._guidance = model.guidance.placed(self._placement, conditions)
 
         # For a small network, the general path below would be a large part of the time.
         if self._has_fast_path and type(t) is float:
@@ -279,7 +282,7 @@ class _PreparedNetwork:
         placed = trees.with_leaves(x, [placement.copy(tensor) for tensor in tensors])
         timesteps = model.clock(placement.times(t, samples=tensors[0].shape[0]))
         try:
-            prediction = model.guidance(model.run_network, placed, t, timesteps, conditions)
+            prediction = self._guidance(model.run_network, placed, t, timesteps, conditions)
         except RuntimeError as error:
             if placement.dtype in HALF_DTYPES:
                 error.add_note(

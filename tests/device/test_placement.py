@@ -2,6 +2,7 @@
 
 import accelerate
 import diffusers
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -9,6 +10,7 @@ from torch import nn
 import flowsolve as fs
 import flowsolve_torch as ft
 from tests.device.helpers import CPU, Network, normal
+from tests.support.simulated_device import count_transfers
 
 
 class Shell(nn.Module):
@@ -57,3 +59,57 @@ def test_the_network_of_an_offloaded_pipeline(offload, device):
     getattr(pipe, offload)(device=device)
     end = fs.solve(ft.from_diffusers(unet, pipe.scheduler), x.to(device), steps=3).x
     torch.testing.assert_close(end.cpu(), expected)
+
+
+class Gain(nn.Linear):
+    def forward(self, x, t, gain):
+        return super().forward(x * gain[:, None])
+
+
+def identity_with_gain():
+    net = Gain(2, 2, bias=False)
+    nn.init.eye_(net.weight)
+    return net
+
+
+@pytest.mark.parametrize(
+    ("gain", "dtype"),
+    [
+        (2, torch.float32),
+        (2.0, torch.bfloat16),
+        (np.float64(2), torch.float32),
+        (np.int64(2), torch.float32),
+        ([2, 2, 2], torch.float32),
+        ((2.0, 2, 2), torch.float16),
+        (np.full(3, 2, np.float32), torch.float32),
+        (torch.tensor(2.0), torch.float32),
+    ],
+)
+def test_conditions_that_are_not_on_a_device_join_the_state(gain, dtype, device):
+    ode = ft.wrap(identity_with_gain().to(device, dtype), guidance=3, uncond={"gain": 1})
+    velocity = ode.velocity(torch.ones(3, 2, device=device), 0.5, gain=gain)
+    assert velocity.tolist() == [[4, 4]] * 3
+
+
+def test_a_condition_that_the_user_left_on_the_cpu_stays_there(device):
+    class Lengths(nn.Linear):
+        def forward(self, x, t, lengths):
+            assert lengths.is_cpu
+            return 0 * x + lengths.to(x)[:, None]
+
+    ode = ft.wrap(Lengths(1, 1).to(device), guidance=3, uncond={"lengths": torch.tensor([1])})
+    velocity = ode.velocity(torch.ones(2, 1, device=device), 0.5, lengths=torch.tensor([2, 3]))
+    assert velocity.tolist() == [[4], [7]]
+
+
+@pytest.mark.parametrize("scale", [[1.0, 2.0, 3.0], torch.tensor([1.0, 2.0, 3.0])])
+def test_scales_and_null_conditions_go_to_the_device_once(scale, device):
+    ode = ft.wrap(identity_with_gain().to(device), guidance=scale, uncond={"gain": torch.ones(1)})
+    x, gain = torch.ones(3, 2, device=device), torch.full((3,), 2.0, device=device)
+
+    def uploads(steps):
+        with count_transfers() as counted:
+            fs.solve(ode, x, steps=steps, kwargs={"gain": gain})
+        return counted.uploads
+
+    assert uploads(3) == uploads(7)
