@@ -14,6 +14,7 @@ from flowsolve.equations.flow import FlowODE, Projection
 from flowsolve.equations.metadata import Metadata, layers_of, metadata_in, metadata_of
 from flowsolve.equations.schedules import Schedule
 from flowsolve.equations.settings import Setting
+from flowsolve_torch.models.built_in import built_in
 from flowsolve_torch.models.conditions import Conditions, decode_uncond
 from flowsolve_torch.models.conventions import (
     ClockLike,
@@ -60,7 +61,7 @@ def wrap(
         schedule: The noise schedule. The default is the one that `train` stored, or else "rf".
         prediction: What the network predicts. The default is what `train` stored, or else
             "velocity".
-        shift: The scale of the data, as in `FlowODE`.
+        shift: The scale of the data, as in `FlowODE`. A built-in network knows its own.
         clock: The time that the network takes. "forward" is t itself. "reversed" is 1000 at noise
             and 0 at data. A pair gives the values at noise and at data. If such a clock decreases,
             a predicted velocity is taken to be noise - data. A function of t is applied as it is.
@@ -108,6 +109,10 @@ def wrap(
     guide = Guidance(
         guidance, uncond=uncond, shared=shared, interval=interval, rescale=rescale, rule=rule
     )
+
+    if shift is None:
+        network = built_in(net)
+        shift = None if network is None else network.shift
 
     predicted = metadata.get("prediction", "velocity") if prediction is None else prediction
     output = OutputFormat(predicted, is_reversed=is_decreasing(clock))

@@ -269,3 +269,10 @@ def test_torch_func_is_told_that_no_gradient_was_recorded():
     ode = ft.wrap(Net())
     with pytest.raises(RuntimeError, match="grad=True"):
         torch.func.grad(lambda x: fs.solve(ode, x, steps=2).x.sum())(torch.ones(1, 2))
+
+
+def test_a_built_in_network_passes_on_the_scale_of_its_data():
+    net = ft.MLP(1, width=4, depth=1)
+    net.set_moments(torch.tensor([[0.0], [14], [0], [1]]))
+    assert ft.wrap(net).shift == 14
+    assert ft.wrap(net, shift=2).shift == 2
