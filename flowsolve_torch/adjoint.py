@@ -26,7 +26,8 @@ from torch.autograd.graph import get_gradient_edge
 
 from flowsolve.arrays import trees
 from flowsolve.arrays.aliases import Model, Span, State
-from flowsolve.results import Solution, SolveError
+from flowsolve.errors import SolveError
+from flowsolve.solution import Solution
 from flowsolve.solvers.adaptive.course import Course
 from flowsolve.solving import solve
 
@@ -156,7 +157,7 @@ class Adjoint:
             rtol=loop.tolerance.rtol,
             max_calls=min(max_calls, loop.settings.max_calls),
             max_step=loop.settings.max_step,
-            breaks=loop.ivp.layout.breaks.times,
+            breaks=loop.ivp.grid_spec.breaks.times,
             **options,
         )
 

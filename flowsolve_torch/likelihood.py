@@ -35,8 +35,8 @@ from flowsolve.checks import one_of, whole_number
 from flowsolve.equations.base import ODE, BoundODE
 from flowsolve.equations.frames import StraightFrame
 from flowsolve.equations.settings import HALF_ROUNDOFFS
+from flowsolve.errors import SolveError
 from flowsolve.plans.solver import Solver, choose_solver
-from flowsolve.results import SolveError
 from flowsolve.solvers.adaptive.adams import Adams
 from flowsolve.solvers.adaptive.course import sliver_for
 from flowsolve.solvers.adaptive.roundoff import model_roundoff

@@ -188,7 +188,8 @@ class WrappedNetwork:
     def flowsolve_setting(self) -> Setting:
         """What a fitted solver checks, once a solve, to recognise the model it was fitted to."""
         scale_range = self.guidance.scale_range() if can_read() else ()
-        return Setting(scale_range, fingerprint_of(self.net)).with_dtypes(self.compute_dtype)
+        setting = Setting(guidance=scale_range, network=fingerprint_of(self.net))
+        return setting.with_dtypes(self.compute_dtype)
 
     def for_samples(self, index: slice, samples: int) -> "WrappedNetwork":
         """Return the model for a slice of a batch, whose samples may differ in guidance."""
