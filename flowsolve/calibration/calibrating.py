@@ -10,18 +10,18 @@ from typing import Any, TypedDict, Unpack, overload
 import numpy as np
 
 from flowsolve.arrays import trees
-from flowsolve.arrays.aliases import Array, Model, State
-from flowsolve.arrays.backends import Backend
+from flowsolve.arrays.backend import Backend
 from flowsolve.arrays.conditions import check_lengths, take
 from flowsolve.arrays.dispatch import backend_for, is_one_array
+from flowsolve.arrays.types import Array, Model, State
 from flowsolve.calibration.budget import choose_config, held_out_count, read_call_counts
 from flowsolve.calibration.calibrator import Calibration
 from flowsolve.calibration.profile import Profile
 from flowsolve.calibration.runner import Batch, Folder, Observer
 from flowsolve.checks import whole_number
-from flowsolve.equations.base import ODE, BoundODE, as_ode
 from flowsolve.equations.flow import FlowODE
 from flowsolve.equations.metadata import metadata_of
+from flowsolve.equations.ode import ODE, BoundODE, as_ode
 from flowsolve.equations.settings import Setting, setting_of
 from flowsolve.plans.grids import GridSpec
 from flowsolve.plans.plan import Plan

@@ -18,7 +18,7 @@ from flowsolve.calibration.profile import Profile, baseline_plan
 from flowsolve.calibration.runner import Batch, Folder, ResumingRunner, Runner
 from flowsolve.calibration.surrogate import Secants, Surrogate, max_roundoff
 from flowsolve.calibration.validation import Comparison, ProfileReport
-from flowsolve.equations.base import ODE
+from flowsolve.equations.ode import ODE
 from flowsolve.errors import SolveError
 from flowsolve.plans.grids import GridSpec
 from flowsolve.plans.plan import Plan

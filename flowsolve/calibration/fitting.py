@@ -24,9 +24,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flowsolve.arrays.aliases import Array
+from flowsolve.arrays.types import Array
 from flowsolve.calibration.surrogate import TEST_EQUATIONS, TINY, Secants, Surrogate
-from flowsolve.equations.frames import Form
+from flowsolve.equations.coordinates import Parameterisation
 from flowsolve.plans.coefficients import Coefficients, by_lag, output_position, state_position
 from flowsolve.plans.plan import Plan
 
@@ -370,7 +370,7 @@ def _orthonormalise(vectors: Array) -> Array:
     return np.linalg.solve(np.linalg.cholesky(_ridge_gram(vectors)), vectors)
 
 
-def _step_coefficients(form: Form, call: int, weights: Array) -> Coefficients:
+def _step_coefficients(form: Parameterisation, call: int, weights: Array) -> Coefficients:
     """Return the weights of (x_k, N_k, N_(k-1), ...) as one step of a plan."""
     weight_of_x, *output_weights = weights.tolist()
     weighted_sum = {state_position(call): weight_of_x}

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flowsolve.arrays.aliases import Array
+from flowsolve.arrays.types import Array
 from flowsolve.calibration.surrogate import TEST_EQUATIONS, TINY, ReferencePath, Secants, Surrogate
 from flowsolve.equations.schedules import Schedule
 

@@ -9,8 +9,8 @@ from typing import Any, cast
 
 import numpy as np
 
-from flowsolve.arrays.aliases import Array
 from flowsolve.arrays.host import untraced
+from flowsolve.arrays.types import Array
 from flowsolve.calibration.fitting import FitProblem
 from flowsolve.calibration.surrogate import (
     ReferencePath,
@@ -20,8 +20,8 @@ from flowsolve.calibration.surrogate import (
     predicted_error,
 )
 from flowsolve.calibration.validation import Check, ProfileReport
-from flowsolve.equations.base import ODE
 from flowsolve.equations.flow import FlowODE
+from flowsolve.equations.ode import ODE
 from flowsolve.plans import plan_file
 from flowsolve.plans.coefficients import check_schedule
 from flowsolve.plans.compiled import CompiledPlan

@@ -12,12 +12,12 @@ from zipfile import BadZipFile
 
 import numpy as np
 
-from flowsolve.arrays.aliases import Array
 from flowsolve.arrays.host import to_host
+from flowsolve.arrays.types import Array
 from flowsolve.calibration.observations import Trace, rms_distances
 from flowsolve.calibration.surrogate import CONVERSION_STEP
-from flowsolve.equations.base import ODE
-from flowsolve.equations.frames import Form
+from flowsolve.equations.coordinates import Parameterisation
+from flowsolve.equations.ode import ODE
 from flowsolve.equations.settings import Setting
 from flowsolve.errors import SolveError
 from flowsolve.files import write_atomically
@@ -68,7 +68,11 @@ class Runner:
     """
 
     def __init__(
-        self, ode: ODE, form: Form, batches: Sequence[Batch], spend: Callable[[int], None]
+        self,
+        ode: ODE,
+        form: Parameterisation,
+        batches: Sequence[Batch],
+        spend: Callable[[int], None],
     ) -> None:
         self._ode = ode
         self._form = form
@@ -146,7 +150,7 @@ class ResumingRunner(Runner):
     def __init__(
         self,
         ode: ODE,
-        form: Form,
+        form: Parameterisation,
         batches: Sequence[Batch],
         spend: Callable[[int], None],
         folder: Path,

@@ -18,8 +18,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flowsolve.arrays.aliases import Array
-from flowsolve.equations.base import ODE
+from flowsolve.arrays.types import Array
+from flowsolve.equations.ode import ODE
 from flowsolve.plans.coefficients import run_on_host
 from flowsolve.plans.plan import Plan
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from flowsolve.equations.base import ODE
+from flowsolve.equations.ode import ODE
 from flowsolve.equations.settings import UNREADABLE, Setting, roundoff_of, setting_of
 
 _GUIDANCE_MARGIN = 0.1  # a fit is trusted this fraction beyond the guidance scales that it saw

@@ -6,8 +6,8 @@ from itertools import pairwise, product
 
 import numpy as np
 
-from flowsolve.arrays.aliases import Array, Model, Span, Time
 from flowsolve.arrays.host import to_host
+from flowsolve.arrays.types import Array, Model, Span, Time
 from flowsolve.equations.flow import PREDICTIONS
 from flowsolve.equations.schedules import SCHEDULES, Schedule
 from flowsolve.plans.grids import Grid

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flowsolve.arrays.aliases import Array, Span
 from flowsolve.arrays.host import to_host
+from flowsolve.arrays.types import Array, Span
 from flowsolve.checks import positive_number
 from flowsolve.equations.schedules import Schedule
 from flowsolve.errors import SolveError

@@ -6,13 +6,13 @@ from functools import cached_property
 
 import numpy as np
 
-from flowsolve.arrays.aliases import Array, Model, Span, Time
 from flowsolve.arrays.dispatch import backend_for
 from flowsolve.arrays.host import to_host
+from flowsolve.arrays.types import Array, Model, Span, Time
 from flowsolve.checks import one_of, positive_number, whole_number
-from flowsolve.equations.base import ODE, as_ode
 from flowsolve.equations.flow import PREDICTIONS, FlowODE
 from flowsolve.equations.linear import LinearODE
+from flowsolve.equations.ode import ODE, as_ode
 from flowsolve.equations.schedules import SCHEDULES, Schedule
 
 KINDS = ("bare", "flow", "linear", "varying")
@@ -132,7 +132,7 @@ class GaussianMixture:
 
         def gaussian_mixture(x: Array, t: Time) -> Array:
             output = self._predict(to_host(x), float(t), schedule, prediction)
-            return output if isinstance(x, np.ndarray) else backend_for(x).narrow(output)
+            return output if isinstance(x, np.ndarray) else backend_for(x).downcast(output)
 
         return gaussian_mixture
 
@@ -297,7 +297,7 @@ class Problem:
         def flat_velocity(t: float, flat: Array) -> Array:
             nonlocal calls
             calls += 1
-            x = backend.narrow(flat.reshape(start.shape))
+            x = backend.downcast(flat.reshape(start.shape))
             velocity = to_host(ode.velocity(x, t)).ravel()
             if calls > _MAX_REFERENCE_CALLS or not np.isfinite(velocity).all():
                 raise failure
