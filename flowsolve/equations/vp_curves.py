@@ -102,7 +102,8 @@ class TableCurve:
         pieces = PchipInterpolator(np.arange(len(gaps)), gaps).c.T
         # One more piece starts at t = 0, so that both ends of the table are exact.
         end_slope = pieces[-1, :3] @ [3, 2, 1]
-        self._pieces = np.vstack([pieces, [0, 0, end_slope, gaps[-1]]])
+        extra_piece = np.array([0, 0, end_slope, gaps[-1]])
+        self._pieces = np.vstack([pieces, extra_piece])
         self._piece_list = self._pieces.tolist()  # quicker to read for a float
 
     def _piece_at(self, t: Time) -> tuple[Time, Any]:
