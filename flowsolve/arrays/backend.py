@@ -182,6 +182,7 @@ class Backend:
         """Return the model's unchecked output for a state in the working dtype.
 
         The model gets a copy, because it may write to its input, and the solver still needs x.
+        A write cannot be detected instead: one through `x.numpy()` or `x.data` leaves no trace.
         """
         if getattr(model, "copies_state", False):
             return model(self.downcast(x), t, **kwargs)

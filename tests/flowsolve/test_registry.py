@@ -96,7 +96,7 @@ def test_a_new_grid_works_by_name():
         (fs.register_grid, "uniform", fs.Karras()),
     ],
 )
-def test_taken_names_and_wrong_kinds_are_refused(register, name, entry):
+def test_taken_names_and_wrong_kinds_raise(register, name, entry):
     register("mine", entry)
     for taken in (name, "mine"):
         with pytest.raises(ValueError, match="replace=True"):
@@ -135,7 +135,7 @@ def test_an_entry_point_cannot_take_a_name(install):
     assert fs.solve(lambda x, t: x, 1.0, solver="heun", steps=1).x == 2.5
 
 
-def test_a_name_from_two_packages_is_refused(install):
+def test_a_name_from_two_packages_raises(install):
     install("one", "[flowsolve.solvers]\ntwice = flowsolve.solvers.unipc:DDIM\n")
     install("two", "[flowsolve.solvers]\ntwice = flowsolve.solvers.unipc:DPMPP\n")
     with pytest.raises(ImportError, match="is both"):

@@ -41,7 +41,7 @@ def test_a_table_takes_traced_times():
     assert jax.jit(schedule.alpha)(jnp.array(0.5)) == pytest.approx(schedule.alpha(0.5), rel=1e-5)
 
 
-def test_a_traced_span_or_A_is_refused():
+def test_a_traced_span_or_A_raises():
     with pytest.raises(ValueError, match="span is read on the host"):
         jax.grad(lambda T: fs.solve(lambda x, t: -x, jnp.ones(()), steps=2, span=(0, T)).x)(0.5)
     with pytest.raises(ValueError, match="A is traced"):

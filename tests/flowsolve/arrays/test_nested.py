@@ -12,6 +12,7 @@ import torch
 import flowsolve as fs
 import flowsolve_torch as ft
 from flowsolve.arrays import trees
+from flowsolve.arrays.dispatch import backend_for
 from tests.gaussian import SCHEDULES, exact, flow, velocity
 
 Pair = namedtuple("Pair", "q p")
@@ -155,3 +156,25 @@ def test_calibration():
     assert plan.report.state_shape == (3,)
     end = fs.solve(model, noise, solver=plan).x
     np.testing.assert_allclose(end["b"], exact() * noise["b"], rtol=1e-2)
+
+
+@pytest.mark.parametrize("array", [np.asarray, torch.tensor, jnp.asarray])
+@pytest.mark.parametrize(
+    ("batch_ndim", "expected"), [(0, [1, 2, 3, 4, 5j, 6j]), (1, [[1, 2, 5j], [3, 4, 6j]])]
+)
+def test_a_state_is_flattened_and_restored(array, batch_ndim, expected):
+    x = {"real": array([[1.0, 2.0], [3.0, 4.0]]), "complex": array([5j, 6j])}
+    backend = backend_for(x)
+    flat = backend.flatten(backend.start, batch_ndim)
+    assert flat.tolist() == expected
+
+    restored = backend.to_tree(backend.unflatten(flat))
+    for key in x:
+        assert restored[key].dtype == x[key].dtype
+        assert restored[key].tolist() == x[key].tolist()
+
+
+def test_a_number_is_flattened_and_restored():
+    backend = backend_for(2.0)
+    assert backend.flatten(2.0).tolist() == [2.0]
+    assert repr(backend.unflatten(np.array([3.0]))) == "3.0"

@@ -74,7 +74,7 @@ def test_a_large_sparse_A_stays_sparse(form, options):
     np.testing.assert_allclose(solution.x, np.exp(rate) * mode, atol=1e-6)
 
 
-def test_what_would_be_dense_or_endless_is_refused():
+def test_what_would_be_dense_or_endless_raises():
     A, mode, _ = heat(30_000)
     with pytest.raises(ValueError, match=r'sparse with 30,000 rows.*"rk4"'):
         fs.solve(fs.LinearODE(lambda t: A), mode, steps=10)

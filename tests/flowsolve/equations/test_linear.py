@@ -168,7 +168,7 @@ def test_saved_states_follow_a_stiff_transient():
 
 
 @pytest.mark.parametrize("solver", [*EXPONENTIAL, "rk4"])
-def test_equal_steps_share_their_rows(solver):
+def test_equal_steps_share_their_coefficients(solver):
     short, long = (fs.make_plan(fs.LinearODE(B, 1), solver=solver, steps=n) for n in (30, 3000))
     assert len(set(map(id, long.rows))) == len(set(map(id, short.rows)))
 
@@ -187,7 +187,7 @@ def test_steps_in_the_eigenbasis_equal_dense_steps(A, solver, convert):
     np.testing.assert_allclose(ours.trajectory.tolist(), truth.trajectory.tolist(), atol=tolerance)
 
 
-def test_A_gets_the_right_gradient_or_a_refusal():
+def test_A_gets_the_right_gradient_or_an_error():
     a = torch.tensor(0.5, dtype=torch.float64, requires_grad=True)
     x = torch.ones(1, dtype=torch.float64)
     for A in (a, lambda t: a):
@@ -252,12 +252,12 @@ def test_a_float32_A_is_followed_to_its_own_precision():
 def test_a_used_ode_can_be_copied_and_changed():
     ode = fs.LinearODE(np.polynomial.Polynomial([-1.0]))
     assert fs.solve(ode, 1.0, steps=1).x == pytest.approx(math.exp(-1))
-    for twin in (copy.deepcopy(ode), pickle.loads(pickle.dumps(ode))):
-        twin.A.coef *= 3
-        assert fs.solve(twin, 1.0, steps=1).x == pytest.approx(math.exp(-3))
+    for clone in (copy.deepcopy(ode), pickle.loads(pickle.dumps(ode))):
+        clone.A.coef *= 3
+        assert fs.solve(clone, 1.0, steps=1).x == pytest.approx(math.exp(-3))
 
 
-def test_a_forward_mode_gradient_of_A_is_refused_too():
+def test_a_forward_mode_gradient_of_A_raises_too():
     with torch.autograd.forward_ad.dual_level():
         A = torch.autograd.forward_ad.make_dual(torch.tensor(0.5), torch.tensor(1.0))
         with pytest.raises(ValueError, match="rk4"):
@@ -298,6 +298,6 @@ def test_a_saved_time_that_is_a_node_but_for_round_off_is_free():
 
 
 def test_a_copy_reads_its_own_A():
-    twin = copy.copy(fs.LinearODE(lambda t: -1.0))
-    twin.A = lambda t: -2.0
-    assert twin.propagator(1, 0) == pytest.approx(math.exp(-2))
+    clone = copy.copy(fs.LinearODE(lambda t: -1.0))
+    clone.A = lambda t: -2.0
+    assert clone.propagator(1, 0) == pytest.approx(math.exp(-2))

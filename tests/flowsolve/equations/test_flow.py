@@ -36,7 +36,7 @@ def test_the_stepper_and_the_callback_see_the_projection():
 
 @pytest.mark.parametrize("steps", [3, 10, 40])
 @pytest.mark.parametrize("eta", [0, 1])
-def test_what_is_pinned_comes_out_exactly(steps, eta):
+def test_what_is_projected_comes_out_exactly(steps, eta):
     def pin(data, t):
         return {"known": np.full(7, 0.25), "free": data["free"]}
 
