@@ -1,13 +1,13 @@
-from .calibrating import calibrate_pipeline as calibrate_pipeline
-from .k_sampling import k_sampler as k_sampler
+from .pipelines.calibration import calibrate_pipeline as calibrate_pipeline
+from .pipelines.k_diffusion import k_sampler as k_sampler
 from .likelihood import log_likelihood as log_likelihood
-from .models.wrapping import wrap as wrap
-from .networks import MLP as MLP
+from .models.wrap import wrap as wrap
+from .models.mlp import MLP as MLP
 from .scheduler import Scheduler as Scheduler
-from .scheduling.preconditioning import from_diffusers as from_diffusers
+from .pipelines.networks import from_diffusers as from_diffusers
 from .training.history import History as History
-from .training.measures import Straightness as Straightness
-from .training.measures import straightness as straightness
+from .training.metrics import Straightness as Straightness
+from .training.metrics import straightness as straightness
 from .training.models import load as load
 from .training.objective import flow_loss as flow_loss
 from .training.pairs import Pairs as Pairs
@@ -15,4 +15,4 @@ from .training.pairs import make_pairs as make_pairs
 from .training.stages import distill as distill
 from .training.stages import reflow as reflow
 from .training.stages import train as train
-from .unet import UNet as UNet
+from .models.unet import UNet as UNet

@@ -12,10 +12,10 @@ __all__ = ["Scheduler", "SchedulerMixin"]  # diffusers learns from the second ho
 if TYPE_CHECKING:
     from diffusers.schedulers.scheduling_utils import SchedulerMixin
 
-    from flowsolve_torch.scheduling.scheduler import Scheduler
+    from flowsolve_torch.pipelines.scheduler import Scheduler
 else:
 
     def __getattr__(name: str) -> type:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module("flowsolve_torch.scheduling.scheduler"), name)
+        return getattr(import_module("flowsolve_torch.pipelines.scheduler"), name)

@@ -21,8 +21,8 @@ class Tiny:
 
     def __post_init__(self):
         self.pipe.set_progress_bar_config(disable=True)
-        self.config = self.pipe.scheduler.config
-        """The stock scheduler's."""
+        self.original = self.pipe.scheduler
+        self.config = self.original.config
 
     def __call__(self, scheduler=None, steps=None, seed=0, **arguments):
         """The final latents."""

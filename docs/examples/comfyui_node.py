@@ -15,7 +15,9 @@ def sample(model, x, sigmas, *, solver, eta, **arguments):
     # KSAMPLER wraps the guider, which wraps the model.
     sampling = model.inner_model.inner_model.model_sampling
     is_flow = isinstance(sampling, comfy.model_sampling.CONST)
-    return ft.k_sampler(solver, flow=is_flow, eta=eta)(model, x, sigmas, **arguments)
+    noise_scale = getattr(sampling, "noise_scale", 1.0)
+    sampler = ft.k_sampler(solver, flow=is_flow, eta=eta, noise_scale=noise_scale)
+    return sampler(model, x, sigmas, **arguments)
 
 
 class FlowsolveSampler:

@@ -1,0 +1,1 @@
+"""The solvers inside other libraries' sampling loops: diffusers, k-diffusion and ComfyUI."""

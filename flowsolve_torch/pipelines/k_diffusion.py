@@ -1,0 +1,165 @@
+"""Any solver that has a plan, in the calling convention of k-diffusion and ComfyUI."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm.auto import trange
+
+from flowsolve.arrays.aliases import Array
+from flowsolve.arrays.dispatch import backend_for
+from flowsolve.arrays.noise import Noise
+from flowsolve.checks import finite_numbers, positive_number
+from flowsolve.equations.schedules import RF
+from flowsolve.plans.grids import GridSpec, checked_times
+from flowsolve.plans.ivp import IVP
+from flowsolve.plans.solver import SOLVERS, Eta, Solver
+from flowsolve.plans.stepper import Stepper
+from flowsolve_torch.pipelines.denoisers import VE, Denoiser, NoModel
+
+
+def k_sampler(
+    solver: str | Solver = "default",
+    *,
+    flow: bool = False,
+    eta: Eta = 0.0,
+    shift: float | None = None,
+    noise_scale: float = 1.0,
+) -> Callable[..., Tensor]:
+    """Make a sampler function for k-diffusion, or for ComfyUI's `KSAMPLER`.
+
+    Args:
+        solver: A name, a solver, a plan or a profile, as in `flowsolve.solve`.
+        flow: Whether x = (1 - sigma) data + sigma noise. Otherwise x = data + sigma noise.
+        eta: The amount of noise in the steps: 0 for the ODE, and 1 for the reverse-time SDE.
+        shift: The data's scale, as in `flowsolve.FlowODE`.
+        noise_scale: The standard deviation of the model's noise, which `eta` draws too.
+
+    Returns:
+        `sample(denoiser, x, sigmas, extra_args=None, callback=None, disable=None,
+        noise_sampler=None)`. There `denoiser(x, sigma, **extra_args)` predicts the data, and
+        `sigmas` are the nodes. Noise comes from `noise_sampler`, or else from the seed that ComfyUI
+        puts in `extra_args`, or else from torch's global generator.
+
+    Raises:
+        ValueError: If the solver is unknown, or cannot add noise to its steps.
+
+    Example:
+        >>> import torch
+        >>> import flowsolve_torch as ft
+        >>> def denoiser(x, sigma):  # for data of deviation 1
+        ...     return x / (1 + sigma**2)
+        >>> sigmas = torch.cat([torch.logspace(1, -2, 20), torch.zeros(1)])
+        >>> sample = ft.k_sampler("default")
+        >>> round(sample(denoiser, torch.tensor([10.0]), sigmas, disable=True).item(), 1)
+        1.0
+    """
+    chosen = SOLVERS.resolve(solver)
+    if eta:
+        chosen = chosen.with_noise(eta)
+    return _KSampler(chosen, flow, shift, positive_number("noise_scale", noise_scale)).sample
+
+
+@dataclass(frozen=True)
+class _KSampler:
+    solver: Solver
+    flow: bool
+    shift: float | None
+    noise_scale: float
+
+    @torch.no_grad()
+    def sample(
+        self,
+        model: Callable[..., Tensor],
+        x: Tensor,
+        sigmas: Array,
+        extra_args: Mapping[str, Any] | None = None,
+        callback: Callable[[dict[str, Any]], object] | None = None,
+        disable: bool | None = None,
+        noise_sampler: Callable[[Tensor, Tensor], Tensor] | None = None,
+    ) -> Tensor:
+        # A grid that is picked from a table may repeat a sigma.
+        given = [sigma for sigma, _ in groupby(finite_numbers("sigmas", sigmas))]
+        if len(given) < 2:
+            return x
+        self._check_sigmas(given)
+
+        sigma_max = 1.0 if self.flow else max(given)
+        schedule = RF() if self.flow else VE(sigma_max)
+        ode = Denoiser(NoModel(), schedule, _predicts_data, self.shift).for_shape(x.shape)
+        times = [1 - sigma / sigma_max for sigma in given]
+        if self.solver.is_fitted and self.solver.fixed_steps:  # its nodes were fitted too
+            grid_spec = GridSpec(len(times) - 1, span=(times[0], times[-1]))
+        else:
+            grid_spec = GridSpec(times=times)
+
+        compiled = self.solver.compile(ode, grid_spec)
+        backend = backend_for(x)
+        stepper = Stepper.over(IVP(ode, backend, grid_spec), compiled)
+        extra_args = extra_args or {}
+        noise = Noise(backend, extra_args.get("seed"), start_time=times[0])
+        nodes = torch.tensor([sigma_max * (1 - t) for t in compiled.nodes], device=x.device)
+
+        calls = len(compiled.query_times)
+        steps = len(nodes) - 1
+        reported_step = -1
+        for call in trange(calls, disable=disable):
+            step = call * steps // calls
+            x = stepper.x
+            sigma = sigma_max * (1 - stepper.query_time)
+            arguments = _with_sigma_in_grid(extra_args, given, sigma)
+            denoised = model(x, stepper.state.new_full(x.shape[:1], sigma), **arguments)
+
+            if callback and step > reported_step:
+                reported_step = step
+                info = {"x": x, "i": step, "denoised": denoised}
+                callback({**info, "sigma": nodes[step], "sigma_hat": nodes[step]})
+
+            draw = None
+            if compiled.instructions[call].draws:
+                draw = (
+                    noise_sampler(nodes[step], nodes[step + 1]) if noise_sampler else noise.draw()
+                )
+                draw = self.noise_scale * draw
+            stepper.advance(denoised, draw)
+
+        result: Tensor = stepper.solution.x
+        return result
+
+    def _check_sigmas(self, sigmas: Sequence[float]) -> None:
+        if min(checked_times("sigmas", sigmas)) < 0 or (self.flow and max(sigmas) > 1):
+            raise ValueError(
+                f"sigmas run from {sigmas[0]:g} to {sigmas[-1]:g}, but none may be negative, and a "
+                "flow's end at 1; for x = data + sigma noise, pass flow=False"
+            )
+
+
+def _predicts_data(alpha: float, sigma: float) -> tuple[float, float]:
+    return 0.0, 1.0
+
+
+def _with_sigma_in_grid(
+    extra_args: Mapping[str, Any], grid: Sequence[float], sigma: float
+) -> Mapping[str, Any]:
+    """Return the model's arguments for a call whose sigma may lie between two nodes.
+
+    ComfyUI's context windows learn the step by finding the call's sigma in `sample_sigmas`, and
+    fail if it is not there. So in a copy, the sigma replaces the node at which its step began.
+    """
+    model_options = extra_args.get("model_options") or {}
+    transformer_options = model_options.get("transformer_options", {})
+    listed = transformer_options.get("sample_sigmas")
+    if listed is None or any(math.isclose(sigma, node, rel_tol=1e-6) for node in grid):
+        return extra_args
+
+    is_falling = grid[0] > grid[-1]
+    passed = [node for node in grid if (node > sigma) == is_falling]
+    step_start = passed[-1] if passed else grid[0]
+    listed = torch.where(torch.isclose(listed, listed.new_tensor(step_start)), sigma, listed)
+    transformer_options = {**transformer_options, "sample_sigmas": listed}
+    model_options = {**model_options, "transformer_options": transformer_options}
+    return {**extra_args, "model_options": model_options}

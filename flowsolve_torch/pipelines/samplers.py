@@ -1,0 +1,532 @@
+"""Who takes the steps of a run: the original scheduler, or one of our solvers.
+
+`set_timesteps` makes a sampler, and `Scheduler.step` hands each model output to it.
+"""
+
+import copy
+import math
+import warnings
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from flowsolve.arrays.aliases import Time
+from flowsolve.arrays.noise import Rng
+from flowsolve.equations.flow import FlowODE, Projection
+from flowsolve.plans.plan import Plan
+from flowsolve.plans.solver import Solver
+from flowsolve.solving import make_plan
+from flowsolve_torch.pipelines.model_types import ModelType
+from flowsolve_torch.pipelines.originals import (
+    DiffusersScheduler,
+    arguments_of,
+    has_special_steps,
+    own_argument,
+)
+from flowsolve_torch.pipelines.runs import (
+    CalledAtNodes,
+    PerTokenRun,
+    Run,
+    RunPlan,
+    StepOutput,
+    data_weights,
+    weighted_sum,
+)
+from flowsolve_torch.pipelines.timesteps import TimestepSchedule, without_repeats
+
+
+class StepOptions(NamedTuple):
+    """The optional arguments of `Scheduler.step`."""
+
+    generator: Rng = None
+    eta: float | None = None
+    variance_noise: Tensor | None = None
+    use_clipped_model_output: bool | None = None
+    prev_timestep: Time = None
+    pred_original_sample: Tensor | None = None
+    per_token_timesteps: Tensor | None = None
+
+
+class Sampler(ABC):
+    """The schedule of one run, and the position in it.
+
+    Attributes:
+        timesteps: What the pipeline reads as `scheduler.timesteps`. Likewise `sigmas`, `order`,
+            `init_noise_sigma`, `begin_index` and `step_index`.
+    """
+
+    timesteps: Tensor
+    sigmas: Tensor
+    order: int
+    init_noise_sigma: float
+    step_index: int | None = None
+    begin_index: int | None = None
+    plan: Plan | None = None
+
+    def __init__(self, model: ModelType, ode: FlowODE, schedule: TimestepSchedule) -> None:
+        self.model = model
+        self.ode = ode
+        self.schedule = schedule
+        self._values: list[float] = schedule.timesteps.tolist()
+
+    @abstractmethod
+    def set_begin_index(self, index: int) -> None:
+        """Begin the run at this call."""
+
+    @abstractmethod
+    def scale_model_input(self, sample: Tensor, timestep: Time) -> Tensor:
+        """Return the network's input for the call that `step` is about to take."""
+
+    @abstractmethod
+    def step(
+        self, output: Tensor, timestep: Time, sample: Tensor, options: StepOptions
+    ) -> StepOutput:
+        """Take in one model output, and return the next latent."""
+
+    @abstractmethod
+    def undo_step(self) -> None:
+        """Go back to where the run was before the latest step."""
+
+    @abstractmethod
+    def is_deterministic(self, options: StepOptions) -> bool:
+        """Tell whether each call is one step along the model's ODE, with nothing else done."""
+
+    def find_call(self, timestep: float) -> int | None:
+        """Return the call that has this timestep, or None if there is none.
+
+        Several calls may have it. The run's current call comes first, then one that opens a step.
+        """
+        current = self.begin_index if self.step_index is None else self.step_index
+
+        def rank(call: int) -> tuple[float, bool, int]:
+            distance = abs(self._values[call] - timestep)
+            return distance, call != current, call % self.schedule.calls_per_step
+
+        call = min(range(len(self._values)), key=rank)
+        return call if self._has_timestep(call, timestep) else None
+
+    def _has_timestep(self, call: int, timestep: float) -> bool:
+        """Compare timesteps, allowing for a pipeline that rounds to an integer or to bfloat16."""
+        value = self._values[call]
+        return abs(value - timestep) <= abs(value) / 256 or timestep in (round(value), int(value))
+
+    def require_call(self, timestep: float) -> int:
+        """Return the call that has this timestep, or raise if there is none."""
+        call = self.find_call(timestep)
+        if call is None:
+            raise ValueError(
+                f"the timestep {timestep:g} is not one of scheduler.timesteps; pass those to step"
+            )
+        return call
+
+    def current_call(self, timestep: Time) -> int:
+        """Return the call that `step` is about to take. Only a run's first reads the timestep."""
+        for index in (self.step_index, self.begin_index):
+            if index is not None and index < len(self._values):
+                return index
+        return self.require_call(float(torch.as_tensor(timestep).max()))
+
+    def latent_weights(self, timestep: float) -> tuple[float, float]:
+        """Return the weights of data and of noise in the pipeline's latent at any timestep."""
+        call = self._noise_level_call(timestep)
+        if call is None:
+            return latent_weights(self.model, timestep)
+        scale = self.model.latent_scale(self.query_time(call))
+        alpha, sigma = self.model.schedule.scales(self.schedule.times[call])
+        return scale * alpha, scale * sigma
+
+    def _noise_level_call(self, timestep: float) -> int | None:
+        """Return the call whose latent is meant, or None for a level that is not on the grid."""
+        if timestep in self._values:
+            return self.find_call(timestep)
+        current = self.begin_index if self.step_index is None else self.step_index
+        if current is None or current == len(self._values):
+            return None
+        return current if self._has_timestep(current, timestep) else None
+
+    def input_scale(self, call: int) -> float:
+        """Return the network's input divided by the pipeline's latent, at this call."""
+        return float(self.model.input_scale(self.model.sigma_at(self.query_time(call))))
+
+    def query_time(self, call: int) -> float:
+        """Return the time that the model receives at this call."""
+        return self.schedule.times[call]
+
+    def step_each_sample(
+        self, output: Tensor, timestep: Time, sample: Tensor, options: StepOptions
+    ) -> StepOutput:
+        """Step each sample from its own timestep to the next one of the schedule.
+
+        The samples share no history, so the step is DDIM's, which for a flow is Euler's:
+
+            x_next = (sigma_next / sigma) (x - alpha data) + alpha_next data
+        """
+        if not self.is_deterministic(options):
+            raise ValueError(
+                "a timestep for each sample needs plain ODE steps of one call each; leave out eta= "
+                "and project=, or give each timestep a copy.deepcopy of the scheduler"
+            )
+        timesteps = torch.as_tensor(timestep).flatten().tolist()
+        if len(timesteps) not in (1, len(sample)):
+            raise ValueError(
+                f"step got {len(timesteps)} timesteps for {len(sample)} samples; pass one "
+                "timestep, or one for each sample"
+            )
+
+        output = self.model.output.without_variance(output, sample.shape)
+        dtype = torch.promote_types(sample.dtype, torch.float32)
+        weights = [self._first_order_weights(self.require_call(t)) for t in timesteps]
+        columns = torch.tensor(weights, dtype=dtype, device=sample.device).T
+        columns = columns.reshape(4, len(timesteps), *[1] * (sample.ndim - 1))
+
+        data = columns[0] * sample + columns[1] * output
+        following = columns[2] * sample + columns[3] * data
+        return StepOutput((following.to(sample.dtype), lambda: data.to(sample.dtype)))
+
+    def _first_order_weights(self, call: int) -> tuple[float, float, float, float]:
+        """Return the weights of (latent, output) in the data, and of (latent, data) in the next."""
+        times = self.schedule.times
+        t = times[call]
+        t_next = next((later for later in times[call:] if later != t), t)
+        alpha, sigma = self.model.schedule.scales(t)
+        alpha_next, sigma_next = self.model.schedule.scales(t_next)
+
+        ratio = sigma_next / sigma if sigma else 1.0
+        scale_next = self.model.latent_scale(t_next)
+        of_latent = scale_next * ratio / self.model.latent_scale(self.query_time(call))
+        of_data = scale_next * (alpha_next - ratio * alpha)
+        return *data_weights(self.ode, self.model, self.query_time(call)), of_latent, of_data
+
+
+def latent_weights(model: ModelType, timestep: float) -> tuple[float, float]:
+    """Return the weights of data and of noise in a pipeline's latent, by the model's clock."""
+    clock = model.clock
+    t = clock.time_at(timestep)
+    if not 0 <= t <= 1:
+        raise ValueError(f"timesteps must lie between {clock.noise:g} and {max(clock.data, 0):g}")
+    alpha, sigma = model.schedule.scales(t)
+    return model.latent_scale(t) * alpha, model.latent_scale(t) * sigma
+
+
+class OriginalSampler(Sampler):
+    """Hands each step to the original scheduler, whose `set_timesteps` has run.
+
+    Args:
+        eta: The value for a `step` to which the pipeline passes none, as TCD's gamma.
+    """
+
+    def __init__(
+        self,
+        model: ModelType,
+        ode: FlowODE,
+        schedule: TimestepSchedule,
+        original: DiffusersScheduler,
+        eta: Any,
+    ) -> None:
+        super().__init__(model, ode, schedule)
+        self.timesteps = original.timesteps
+        self.sigmas = getattr(original, "sigmas", schedule.sigmas)
+        self.order = schedule.calls_per_step
+        self.init_noise_sigma = float(getattr(original, "init_noise_sigma", 1))
+        self._original = original
+        self._eta = eta
+
+    def set_begin_index(self, index: int) -> None:
+        self.begin_index = index
+        if hasattr(self._original, "set_begin_index"):
+            self._original.set_begin_index(index)
+
+    def _locate(self, timestep: Time) -> tuple[int, Tensor]:
+        """Return the call that is next, and its timestep in the form that the original accepts."""
+        if not hasattr(self._original, "step_index"):  # like DDIM, it goes by the timestep alone
+            call = self.require_call(float(timestep))
+            return call, self.schedule.timesteps[call]
+
+        call = self.current_call(timestep)
+        if self._original.step_index is None:
+            self._original.set_begin_index(call)
+        return call, self.timesteps[call]
+
+    def scale_model_input(self, sample: Tensor, timestep: Time) -> Tensor:
+        scaled: Tensor = self._original.scale_model_input(sample, self._locate(timestep)[1])
+        return scaled
+
+    def step(
+        self, output: Tensor, timestep: Time, sample: Tensor, options: StepOptions
+    ) -> StepOutput:
+        original = self._original
+        call, timestep = self._locate(timestep)
+        prediction = self.model.output.without_variance(output, sample.shape)
+        if own_argument(original, "variance_type") is None:  # it would not expect the variance
+            output = prediction
+
+        result = original.step(output, timestep, sample, **self._arguments(options))
+        self.step_index = call + 1
+
+        data = result.get("pred_original_sample", result.get("denoised"))
+        if data is None:
+            weights = data_weights(self.ode, self.model, self.query_time(call))
+            data = weighted_sum(weights, sample, prediction).to(sample.dtype)
+        return StepOutput((result.prev_sample, lambda: data))
+
+    def _arguments(self, options: StepOptions) -> dict[str, Any]:
+        """Return the arguments that a pipeline would have passed to the original's `step`."""
+        if not options.eta and self._eta is not None:
+            options = options._replace(eta=self._eta)
+        given = {name: value for name, value in options._asdict().items() if value is not None}
+        # Pipelines pass these two if the signature has them, and ours always does.
+        for name in {"eta", "generator"} - arguments_of(type(self._original).step):
+            given.pop(name, None)
+        return given
+
+    def undo_step(self) -> None:
+        assert self.step_index is not None
+        self.step_index -= 1
+        self._original._step_index -= 1  # the very statement of the pipeline, passed on
+
+    def is_deterministic(self, options: StepOptions) -> bool:
+        is_plain = self.order == 1 and self.model.project is None and not options.eta
+        return is_plain and not has_special_steps(self._original)
+
+
+@dataclass(frozen=True)
+class Method:
+    """How `SolverSampler` steps."""
+
+    solver: Solver
+    """Without noise."""
+    plan: Plan
+    """For the whole run, with the noise that the config asks for."""
+    eta: Any
+    """The config's."""
+    project: Projection | None
+    late_start_error: str | None
+    """Why the run may begin only at its first call, if that is so."""
+    can_undo: bool
+    """Whether to keep what `undo_step` needs."""
+
+
+class SolverSampler(Sampler):
+    """Takes the steps with a solver's plan.
+
+    The first `step` opens a `Run` over the plan. A run that begins later, or whose latent changes
+    its shape, has no history, so the solver makes a new plan for the calls that are left.
+    """
+
+    def __init__(
+        self, model: ModelType, ode: FlowODE, schedule: TimestepSchedule, method: Method
+    ) -> None:
+        super().__init__(model, ode, schedule)
+        self.timesteps = schedule.timesteps.clone()
+        self.sigmas = schedule.sigmas.clone()
+        self.order = schedule.calls_per_step
+        self.plan = method.plan
+        self.run: Run | None = None
+
+        self._method = method
+        self._whole_plan = RunPlan(method.plan, ode, model, method.project)
+        self._eta: float | None = None
+        """The pipeline's, which replaces the config's."""
+        self._first_call = 0
+        self._awaits_input_scaling = model.scales_input
+        self._idle_calls = self._find_repeats()
+        self._before_step: tuple[Run | None, int | None] = None, None
+
+        # An idle call receives the time of the next call that moves.
+        moving = iter(self._whole_plan.query_times)
+        self._query_times = [
+            schedule.times[call] if call in self._idle_calls else next(moving)
+            for call in range(schedule.calls)
+        ]
+        self.init_noise_sigma = math.hypot(schedule.sigmas[0], 1) if model.scales_input else 1.0
+
+    def _find_repeats(self) -> set[int]:
+        """Return the calls that go nowhere because the schedule repeats a time, as PNDM's does."""
+        if self._method.plan.calls == self.schedule.calls:
+            return set()
+        return {call for call, (s, t) in enumerate(pairwise(self.schedule.times)) if s == t}
+
+    def query_time(self, call: int) -> float:
+        return self._query_times[call]
+
+    def set_begin_index(self, index: int) -> None:
+        self._check_start(index)
+        self.begin_index = index
+        self.step_index = None
+        self.run = None
+
+    def scale_model_input(self, sample: Tensor, timestep: Time) -> Tensor:
+        self._awaits_input_scaling = False
+        return sample * self.input_scale(self.current_call(timestep))
+
+    def _check_start(self, call: int) -> None:
+        if call > 0 and self._method.late_start_error:
+            raise ValueError(f"the run begins at call {call}, {self._method.late_start_error}")
+
+    def step(
+        self, output: Tensor, timestep: Time, sample: Tensor, options: StepOptions
+    ) -> StepOutput:
+        if self._method.can_undo:
+            self._before_step = copy.deepcopy(self.run), self.step_index
+
+        call = self.step_index
+        run = self.run
+        if call is None or call == len(self._values):
+            call = self._begin(timestep, options.eta)
+            run = None
+        else:
+            self._check_turn(call, timestep)
+
+        if run is not None and sample.shape == run.shape and call not in self._idle_calls:
+            result = self._advance(run, output, sample, options)
+        elif self._is_idle(call, sample):
+            result = self._stay(call, output, sample)
+        else:
+            self.run = self._open_run(call, sample, options)
+            result = self._advance(self.run, output, sample, options)
+
+        self.step_index = call + 1
+        if self.step_index == len(self._values):
+            self.run = None  # which frees the history
+        return result
+
+    def _begin(self, timestep: Time, eta: float | None) -> int:
+        """Find and check a run's first call."""
+        if self.step_index is None:
+            call = self.current_call(timestep)
+        else:  # like DDIM, a finished run may be repeated without `set_timesteps`
+            call = self._first_call
+            if not self._has_timestep(call, float(timestep)):
+                raise ValueError(
+                    "the run is over: step takes one call for each of scheduler.timesteps; call "
+                    "set_timesteps to begin another"
+                )
+        self._check_start(call)
+        if self._awaits_input_scaling:  # the original scheduler warns of this too
+            warnings.warn(
+                "multiply the first latents by scheduler.init_noise_sigma, and pass the network's "
+                "input through scheduler.scale_model_input",
+                stacklevel=4,
+            )
+
+        self._first_call = call
+        self._idle_calls = self._find_repeats()
+        self._eta = eta or None  # pipelines pass 0 by default, which must not undo the config's
+        return call
+
+    def _is_idle(self, call: int, sample: Tensor) -> bool:
+        """Tell whether a call that no open run takes should leave the latent where it is."""
+        if self._method.can_undo and self.run is not None:
+            # Cosmos passes both halves of guidance to learn their data, and then undoes the step.
+            batch, *rest = self.run.shape
+            if sample.shape == (2 * batch, *rest):
+                return True
+
+        # A Runge-Kutta step that is joined in its middle may have two stages at one time.
+        times = self.schedule.times
+        for stage in range(call, self._next_node_call(call)):
+            if times[stage] == times[stage + 1]:
+                self._idle_calls.add(stage)
+        return call in self._idle_calls
+
+    def _next_node_call(self, call: int) -> int:
+        """Return the first call from this one on that opens a step."""
+        stages = self.schedule.calls_per_step
+        return math.ceil(call / stages) * stages
+
+    def _check_turn(self, call: int, timestep: Time) -> None:
+        """Raise for a timestep that skips or repeats a call, if it can be read without waiting."""
+        if isinstance(timestep, Tensor):
+            if not timestep.is_cpu or torch.compiler.is_compiling():
+                return
+            timestep = timestep.item()
+        if timestep is None or timestep == self._values[call]:
+            return
+        is_another_call = timestep in self._values
+        if self._has_timestep(call, timestep) and not is_another_call:
+            return
+        raise ValueError(
+            f"the run is at timesteps[{call}], and was given {timestep:g}; step takes one call for "
+            "each of scheduler.timesteps, in order. To begin again call set_timesteps, and to try "
+            "a step out, take it on copy.deepcopy(scheduler)"
+        )
+
+    def _stay(self, call: int, output: Tensor, sample: Tensor) -> StepOutput:
+        """Return the latent unchanged, with the data that the output predicts."""
+        weights = data_weights(self.ode, self.model, self._query_times[call])
+        output = self.model.output.without_variance(output, sample.shape)
+        data = weighted_sum(weights, sample, output).to(sample.dtype)
+        return StepOutput((sample.expand_as(data), lambda: data))
+
+    def _advance(
+        self, run: Run, output: Tensor, sample: Tensor, options: StepOptions
+    ) -> StepOutput:
+        if options.pred_original_sample is not None:
+            output = run.plan.output_predicting(run.calls, sample, options.pred_original_sample)
+        if options.per_token_timesteps is None:
+            return run.step(output, sample, options.generator, options.variance_noise)
+
+        if not isinstance(run, PerTokenRun):
+            raise ValueError("per_token_timesteps must be passed from a run's first step on")
+        sigmas = options.per_token_timesteps / self.model.clock.noise
+        return run.step_tokens(output, sample, sigmas, options.generator)
+
+    def _open_run(self, call: int, sample: Tensor, options: StepOptions) -> Run:
+        is_whole_run = self._idle_calls.issuperset(range(call))
+        plan = self._whole_plan if is_whole_run and not self._eta else self._plan_from(call)
+        self.plan = plan.plan
+        return (Run if options.per_token_timesteps is None else PerTokenRun)(plan, sample)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _plan_from(self, first: int) -> RunPlan:
+        """Plan the calls from `first` on, at the timesteps that the pipeline already holds."""
+        method = self._method
+        whole = method.plan
+        stages = self.schedule.calls_per_step
+        if first > 0 and method.late_start_error == WHOLE_RUNS_ONLY:
+            raise ValueError(f"the run begins again at call {first}, {WHOLE_RUNS_ONLY}")
+
+        times = self.schedule.times
+        node_call = self._next_node_call(first)
+        ode = CalledAtNodes(self.ode)
+
+        # The calls that are left of a Runge-Kutta step reach its end by DDIM.
+        lead_in = without_repeats(times[first : node_call + 1])
+        coefficients = [
+            make_plan(ode, solver="ddim", times=pair).coefficients[0] for pair in pairwise(lead_in)
+        ]
+
+        nodes = without_repeats([*times[node_call:-1:stages], times[-1]])
+        if len(nodes) > 1:
+            eta = self._eta or method.eta or 0.0
+            coefficients += make_plan(ode, solver=method.solver, times=nodes, eta=eta).coefficients
+
+        calls = [call for call in range(first, len(self._values)) if call not in self._idle_calls]
+        if len(coefficients) != len(calls):  # start="full" wants more calls than are listed
+            raise ValueError(f"the run begins at call {first}, {WHOLE_RUNS_ONLY}")
+        plan = replace(
+            whole,
+            times=(*lead_in[:-1], *nodes),
+            query_times=tuple(self._query_times[call] for call in calls),
+            coefficients=tuple(coefficients),
+        )
+        return RunPlan(plan, ode, self.model, method.project)
+
+    def undo_step(self) -> None:
+        if not self._method.can_undo:
+            raise ValueError("a step can be undone only on the config of an EDMEulerScheduler")
+        self.run, self.step_index = self._before_step
+
+    def is_deterministic(self, options: StepOptions) -> bool:
+        is_noisy = bool(options.eta or self._method.eta)
+        return self.schedule.calls_per_step == 1 and self.model.project is None and not is_noisy
+
+
+WHOLE_RUNS_ONLY = (
+    'but a plan, or a solver with start="full", holds for whole runs only; use solver="default" '
+    "here, or strength=1"
+)

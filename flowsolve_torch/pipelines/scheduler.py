@@ -1,0 +1,555 @@
+"""`Scheduler`: any solver that has a plan, behind the interface of a diffusers scheduler.
+
+A scheduler keeps the original scheduler that its config came from (`originals.py`).
+`set_timesteps` asks a planner (`planning.py`) for the run's sampler (`samplers.py`), which is
+either that original or one of our solvers. `step` hands each model output to the sampler.
+"""
+
+import os
+from collections.abc import Callable
+from numbers import Integral
+from typing import Any, Unpack
+
+import torch
+from diffusers.configuration_utils import ConfigMixin
+from diffusers.schedulers.scheduling_utils import SchedulerMixin
+from torch import Tensor
+
+from flowsolve.arrays.aliases import Array, Time
+from flowsolve.arrays.noise import Rng
+from flowsolve.checks import whole_number
+from flowsolve.equations.flow import FlowODE
+from flowsolve.plans.plan import Plan
+from flowsolve.plans.solver import Solver
+from flowsolve.solving import make_plan
+from flowsolve_torch.pipelines import overrides
+from flowsolve_torch.pipelines.config import (
+    Options,
+    build_original,
+    can_wrap,
+    check_can_save,
+    find_edits,
+    make_config,
+    read_settings,
+)
+from flowsolve_torch.pipelines.model_types import VPModel
+from flowsolve_torch.pipelines.originals import Config, DiffusersScheduler
+from flowsolve_torch.pipelines.planning import Planner, check_special_step_settings
+from flowsolve_torch.pipelines.runs import StepOutput
+from flowsolve_torch.pipelines.samplers import Sampler, StepOptions, latent_weights
+from flowsolve_torch.pipelines.timesteps import Request
+
+_ORIGINAL_ATTRIBUTES = frozenset(
+    {
+        "alphas",
+        "alphas_cumprod",
+        "betas",
+        "final_alpha_cumprod",
+        "precondition_inputs",
+        "precondition_noise",
+        "precondition_outputs",
+        "shift",
+        "sigma_max",
+        "sigma_min",
+        "_get_conditioning_c_in",  # Cosmos's pipelines call it
+        # ChronoEdit crops UniPC's history. These stay empty while one of our solvers steps.
+        "last_sample",
+        "model_outputs",
+    }
+)
+"""Attributes of the original scheduler that hold whoever takes the steps."""
+
+
+class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all of diffusers
+    """A diffusers scheduler that takes its steps with one of flowsolve's solvers.
+
+    Make one with `from_pipeline`, or with `from_config` for a loop of your own.
+
+    Under 10 steps a model may be step-distilled. So if the original scheduler is of first order,
+    it takes the steps there. For an ordinary model, pass `solver="default"` to get the gain.
+
+    Args:
+        config: The original scheduler or its config. Without one, the options describe the model.
+        solver: A name, a solver, a plan or a profile, as in `flowsolve.solve`.
+        grid: "auto" for the solver's own timesteps, "original" for the original scheduler's, or a
+            grid or its name, as in `flowsolve.solve`.
+        eta: The amount of noise in the steps: 0 for the ODE, and 1 for the reverse-time SDE.
+        inverse: Whether to run from data to noise.
+        project: A function of (data, t) that replaces the predicted data at each call.
+        schedule: A schedule or its name, in place of the config's betas.
+        whole_timesteps: Whether to round the nodes to integer timesteps.
+        plan_mu: The `mu` that a plan was made for, or the least and the greatest.
+        **options: Arguments of the original scheduler to replace, such as `shift`.
+
+    Attributes:
+        ode: The config's schedule and prediction, for `flowsolve.make_plan`. It has no model.
+
+    Raises:
+        ValueError: If an option does not suit the model, or the original scheduler is one whose
+            interface we cannot stand in for. `from_config` returns such a scheduler as it is.
+
+    Example:
+        >>> import diffusers, torch
+        >>> import flowsolve_torch as ft
+        >>> original = diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0)
+        >>> scheduler = ft.Scheduler.from_config(original.config, grid="auto")
+        >>> def network(x, timestep):  # noise - data, for data of deviation 0.5
+        ...     s = timestep / 1000
+        ...     return (1.25 * s - 0.25) * x / (s**2 + 0.25 * (1 - s) ** 2)
+        >>> scheduler.set_timesteps(20)
+        >>> latents = torch.ones(1)
+        >>> for t in scheduler.timesteps:
+        ...     latents = scheduler.step(network(latents, t), t, latents).prev_sample
+        >>> round(latents.item(), 2)
+        0.5
+    """
+
+    __module__ = "flowsolve_torch.scheduler"  # saved pipelines name this module
+
+    register_to_config: Callable[..., None]  # diffusers gives it no types
+    ode: FlowODE
+    pipeline_link: overrides.PipelineLink | None = None
+
+    def __init__(
+        self, config: DiffusersScheduler | Config | None = None, /, **options: Unpack[Options]
+    ) -> None:
+        self.register_to_config(**make_config({} if config is None else config, options))
+        if not can_wrap(self.config):
+            raise ValueError(
+                f"{self.config['original_class']} has steps of its own; keep it, or use "
+                "Scheduler.from_config, which returns it as it is"
+            )
+        self._read_config()
+        if options:  # a stored config must open, so its faults wait for `set_timesteps`
+            self._planner.check_settings()
+
+        self.num_inference_steps: int | None = None
+        self.mu: float | None = None
+        self._sampler: Sampler | None = None
+        self._latest: StepOutput | None = None
+        self._steps_each_sample = False
+
+    @classmethod
+    def from_config(  # type: ignore[override]
+        cls,
+        config: DiffusersScheduler | Config,
+        return_unused_kwargs: bool = False,
+        **options: Unpack[Options],
+    ) -> Any:
+        """Make a scheduler that has the original's timesteps and sigmas, with better weights.
+
+        The result depends on the arguments alone.
+
+        Args:
+            config: The original scheduler or its config.
+            return_unused_kwargs: Whether to return the pair (scheduler, {}), as diffusers can.
+            **options: Those of `Scheduler`. With `grid="auto"` the solver chooses the timesteps,
+                which gains more, but is for whole runs only.
+
+        Returns:
+            A `Scheduler`. For a scheduler with an interface of its own, such as
+            `DDPMWuerstchenScheduler`, it is an instance of that class.
+
+        Raises:
+            ValueError: If an option does not suit the model, or the config fits several classes.
+
+        Example:
+            >>> import diffusers
+            >>> import flowsolve_torch as ft
+            >>> scheduler = ft.Scheduler.from_config(diffusers.DDIMScheduler().config)
+            >>> scheduler.set_timesteps(10)
+            >>> scheduler.timesteps[:3]
+            tensor([900, 800, 700])
+        """
+        full_config = make_config(config, options)
+        if can_wrap(full_config):
+            scheduler = cls(config, **options)
+        else:
+            scheduler = _original_scheduler(config, full_config, options)
+        return (scheduler, {}) if return_unused_kwargs else scheduler
+
+    @classmethod
+    def from_pipeline(cls, pipe: overrides.Pipeline, **options: Unpack[Options]) -> Any:
+        """Make the best scheduler that is safe for this pipeline, to assign to `pipe.scheduler`.
+
+        It reads the pipeline's class, its call signature and its components' configs. The solver
+        chooses the timesteps, unless the pipeline has an argument such as `strength` that picks a
+        noise level by its index.
+
+        Args:
+            pipe: A diffusers pipeline, modular or not. It is left unchanged.
+            **options: Those of `Scheduler`.
+
+        Returns:
+            A `Scheduler`, or the original scheduler if the pipeline works with no other.
+
+        Raises:
+            ValueError: If an option does not suit the model or the pipeline.
+
+        Example:
+            >>> import diffusers
+            >>> import flowsolve_torch as ft
+            >>> pipe = diffusers.DDPMPipeline(unet=None, scheduler=diffusers.DDPMScheduler())
+            >>> pipe.scheduler = ft.Scheduler.from_pipeline(pipe, solver="heun")
+            >>> pipe.scheduler.set_timesteps(5)
+            >>> len(pipe.scheduler.timesteps)
+            10
+        """
+        source = getattr(pipe, "scheduler", None)
+        if source is None:
+            raise ValueError(
+                f"{type(pipe).__name__} has no scheduler; pass a pipeline whose components are "
+                "loaded, or for a combined pipeline, one of its parts such as pipe.decoder_pipe"
+            )
+        config = make_config(source, options)
+        if not can_wrap(config) or overrides.needs_original_scheduler(pipe):
+            return _original_scheduler(source, config, options)
+
+        scheduler = cls(source, **options)
+        is_own_grid_safe = not overrides.needs_original_timesteps(pipe)
+        may_hand_over = "denoising_end" in overrides.call_arguments(pipe)
+        # The config outlives the link, so it holds only what is safe without asking the pipeline.
+        scheduler.register_to_config(prefer_own_grid=is_own_grid_safe and not may_hand_over)
+        if may_hand_over or scheduler.solver.is_fitted:
+            scheduler.pipeline_link = overrides.PipelineLink(pipe, is_own_grid_safe)
+        return scheduler
+
+    @classmethod
+    def from_pretrained(  # type: ignore[override]
+        cls,
+        pretrained_model_name_or_path: str | os.PathLike[str],
+        subfolder: str | None = None,
+        return_unused_kwargs: bool = False,
+        *,
+        variant: str | None = None,
+        **options: Any,
+    ) -> Any:
+        """Load a saved scheduler, ours or diffusers', as `from_config` would convert it.
+
+        Args:
+            pretrained_model_name_or_path: A folder, or a repository on the Hugging Face Hub.
+            subfolder: The scheduler's folder inside it.
+            return_unused_kwargs: As in `from_config`.
+            variant: Unused, as a scheduler has no weights. Modular pipelines pass it.
+            **options: Those of `Scheduler`, and diffusers' options for downloading.
+        """
+        # Modular pipelines pass every component the options that were meant for any of them.
+        for name in ("trust_remote_code", "use_safetensors", "device_map", "low_cpu_mem_usage"):
+            options.pop(name, None)
+        return super().from_pretrained(
+            pretrained_model_name_or_path, subfolder, return_unused_kwargs, **options
+        )
+
+    def _read_config(self) -> None:
+        self._planner = Planner(build_original(self.config), read_settings(self.config))
+        self._config_read = dict(self.config)
+        self.ode = self._planner.model.ode()
+
+    def _follow_config_edits(self) -> None:
+        """Read the config again if a pipeline or the user has changed it."""
+        edits = find_edits(self.config, self._config_read)
+        if edits:
+            self.register_to_config(**edits)
+            self._read_config()
+
+    def _require_sampler(self) -> Sampler:
+        if self._sampler is None:
+            raise ValueError("no run is planned; call set_timesteps first")
+        return self._sampler
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]  # planning is NumPy's work
+    def set_timesteps(
+        self,
+        num_inference_steps: int | None = None,
+        device: str | torch.device | None = None,
+        sigmas: Array = None,
+        mu: float | None = None,
+        timesteps: Array = None,
+        shift: float | None = None,
+        use_kerras_sigma: bool = False,
+        original_inference_steps: int | None = None,
+        strength: float | None = None,
+    ) -> None:
+        """Plan a run. `timesteps` and `sigmas` then stay as they are until the next call.
+
+        The arguments are those of the original scheduler. `shift` and `use_kerras_sigma`, so
+        spelt, are Wan's and Cosmos's. `original_inference_steps` and `strength` are LCM's.
+        """
+        if num_inference_steps is None and sigmas is None and timesteps is None:
+            num_inference_steps = self.solver.fixed_steps
+        request = Request(
+            num_inference_steps=num_inference_steps,
+            device=device,
+            sigmas=sigmas,
+            mu=mu,
+            timesteps=timesteps,
+            shift=shift,
+            use_kerras_sigma=use_kerras_sigma,
+            original_inference_steps=original_inference_steps,
+            strength=strength,
+        )
+        self._follow_config_edits()
+        self._sampler = sampler = self._planner.make_sampler(request, self.pipeline_link)
+
+        self.ode = self._planner.model.ode(mu, shift)
+        self.mu = mu
+        self.num_inference_steps = num_inference_steps or len(sampler.schedule.nodes) - 1
+        self._latest = None
+        self._steps_each_sample = False
+
+    def set_begin_index(self, begin_index: int = 0) -> None:
+        """Begin the run at this index of `timesteps`, as image-to-image pipelines do."""
+        sampler = self._require_sampler()
+        sampler.set_begin_index(whole_number("begin_index", begin_index, 0, sampler.schedule.calls))
+
+    def scale_model_input(self, sample: Tensor, timestep: Time = None) -> Tensor:
+        """Return the network's input for this latent, as the original scheduler does."""
+        if not self._planner.model.scales_input:
+            return sample
+        sampler = self._require_sampler()
+        if not (self._steps_each_sample or _differs_between_samples(timestep)):
+            return sampler.scale_model_input(sample, timestep)
+
+        values = torch.as_tensor(timestep).flatten().tolist()
+        scales = [sampler.input_scale(sampler.require_call(value)) for value in values]
+        return (_column(scales, sample) * sample).to(sample.dtype)
+
+    def step(
+        self,
+        model_output: Tensor,
+        timestep: Time,
+        sample: Tensor,
+        return_dict: bool = True,
+        generator: Rng = None,
+        eta: float | None = None,
+        use_clipped_model_output: bool | None = None,
+        variance_noise: Tensor | None = None,
+        pred_original_sample: Tensor | None = None,
+        per_token_timesteps: Tensor | None = None,
+        prev_timestep: Time = None,
+    ) -> StepOutput:
+        """Take in one model output, and return the latent for the next model call.
+
+        Call it once for each entry of `timesteps`, in order. The arguments are those of diffusers'
+        schedulers. `timestep` may also have an entry for each sample. Only a run's first `eta` is
+        read.
+
+        Returns:
+            The pair (prev_sample, pred_original_sample). It also has those two attributes,
+            whatever `return_dict` says.
+        """
+        sampler = self._require_sampler()
+        if sampler.step_index is None:
+            self._check_first_step(return_dict, generator)
+        options = StepOptions(
+            generator,
+            eta,
+            variance_noise,
+            use_clipped_model_output,
+            prev_timestep,
+            pred_original_sample,
+            per_token_timesteps,
+        )
+        self._latest = None  # which frees its tensors before the step makes new ones
+
+        if isinstance(timestep, Tensor) and timestep.ndim > 0:
+            # Once the samples have been apart, they have no common history or position.
+            self._steps_each_sample |= _differs_between_samples(timestep)
+            if not self._steps_each_sample:
+                timestep = timestep.flatten()[0]
+
+        if self._steps_each_sample:
+            self._latest = sampler.step_each_sample(model_output, timestep, sample, options)
+        else:
+            self._latest = sampler.step(model_output, timestep, sample, options)
+        return self._latest
+
+    def _check_first_step(self, return_dict: object, generator: Rng) -> None:
+        # DDIM has eta in the place of return_dict, and DDPM has generator.
+        if not isinstance(return_dict, bool | None):
+            raise TypeError(
+                f"step got return_dict={return_dict!r}; pass eta= and generator= by name"
+            )
+        generators = generator if isinstance(generator, list | tuple) else [generator]
+        if any(isinstance(each, Integral) for each in generators):
+            raise TypeError(
+                "a seed would give every step the same noise; pass one "
+                "torch.Generator().manual_seed(seed) to all of them"
+            )
+
+        link = self.pipeline_link
+        if link is not None and self.solver.is_fitted and not link.is_in_pipeline():
+            raise ValueError(
+                "this scheduler's solver was fitted to a pipeline that does not hold it; use "
+                "ft.Scheduler.from_pipeline(pipe, solver=scheduler.solver), which checks the "
+                "model, or in a loop of your own, ft.Scheduler.from_config(scheduler.config)"
+            )
+
+    def add_noise(self, original_samples: Tensor, noise: Tensor, timesteps: Array) -> Tensor:
+        """Return the latent that holds this data and noise at a timestep, or at one per sample."""
+        values = torch.as_tensor(timesteps).flatten().tolist()
+        if self._sampler is None:
+            weights = [latent_weights(self._planner.model, value) for value in values]
+        else:
+            weights = [self._sampler.latent_weights(value) for value in values]
+
+        of_data = _column([pair[0] for pair in weights], original_samples)
+        of_noise = _column([pair[1] for pair in weights], original_samples)
+        return (of_data * original_samples + of_noise * noise).to(original_samples.dtype)
+
+    def scale_noise(self, sample: Tensor, timestep: Time, noise: Tensor) -> Tensor:
+        """Call `add_noise` with the argument order of diffusers' flow schedulers."""
+        return self.add_noise(sample, noise, timestep)
+
+    def get_velocity(self, sample: Tensor, noise: Tensor, timesteps: Array) -> Tensor:
+        """Return alpha noise - sigma data, which is the training target of v-prediction."""
+        model = self._planner.model
+        if not isinstance(model, VPModel):
+            raise ValueError(
+                "get_velocity is for VP models, and this config is not one; a flow's target is "
+                "noise - sample"
+            )
+        values = torch.as_tensor(timesteps).flatten().tolist()
+        scales = [model.schedule.scales(model.clock.time_at(value)) for value in values]
+        alpha = _column([pair[0] for pair in scales], sample)
+        sigma = _column([pair[1] for pair in scales], sample)
+        return (alpha * noise - sigma * sample).to(sample.dtype)
+
+    @property
+    def timesteps(self) -> Tensor:
+        """What the network receives, with one entry for each model call."""
+        timesteps: Tensor = (self._sampler or self._planner.original).timesteps
+        return timesteps
+
+    @timesteps.setter
+    def timesteps(self, timesteps: Tensor) -> None:
+        sampler = self._require_sampler()
+        _check_only_cast("timesteps", timesteps, sampler.schedule.timesteps)
+        sampler.timesteps = timesteps
+
+    @property
+    def sigmas(self) -> Tensor:
+        """The noise level of each call and of the end: sigma for a flow, and else sigma / alpha."""
+        sigmas: Tensor = (self._sampler or self._planner.original).sigmas
+        return sigmas
+
+    @sigmas.setter
+    def sigmas(self, sigmas: Tensor) -> None:
+        sampler = self._require_sampler()
+        _check_only_cast("sigmas", sigmas, sampler.schedule.sigmas)
+        sampler.sigmas = sigmas
+
+    @property
+    def order(self) -> int:
+        """The number of model calls in each step that the pipeline counts."""
+        if self._sampler is not None:
+            return self._sampler.order
+        if self._planner.settings.needs_our_solver:
+            return self._planner.calls_per_step
+        return int(getattr(self._planner.original, "order", 1))
+
+    @property
+    def init_noise_sigma(self) -> float:
+        """The standard deviation of the first latents."""
+        if self._sampler is not None:
+            return self._sampler.init_noise_sigma
+        if self._planner.model.scales_input:
+            return float(self._planner.original.init_noise_sigma)
+        return 1.0
+
+    @property
+    def begin_index(self) -> int | None:
+        """What `set_begin_index` was given, if it was called for this run."""
+        return self._sampler.begin_index if self._sampler else None
+
+    @property
+    def step_index(self) -> int | None:
+        """The index in `timesteps` of the next call. It is None before the run's first step."""
+        return self._sampler.step_index if self._sampler else None
+
+    @property
+    def _step_index(self) -> int | None:
+        return self.step_index
+
+    @_step_index.setter
+    def _step_index(self, index: int) -> None:
+        """Undo the latest step. Cosmos's pipelines do that with `scheduler._step_index -= 1`."""
+        if index + 1 != self.step_index:
+            raise ValueError("only the latest step can be undone; call set_timesteps")
+        self._require_sampler().undo_step()
+
+    @property
+    def pred_original_sample(self) -> Tensor | None:
+        """The data that the latest call predicted, as for a preview in `callback_on_step_end`."""
+        return None if self._latest is None else self._latest.pred_original_sample
+
+    @property
+    def solver(self) -> Solver:
+        """The solver that was named, such as a profile, or else the default."""
+        return self._planner.solver
+
+    @property
+    def plan(self) -> Plan | None:
+        """The plan of the current run, or None if the original scheduler takes the steps."""
+        if self._sampler is not None:
+            return self._sampler.plan
+        return make_plan(self.ode, solver=self.solver) if self.solver.fixed_steps else None
+
+    def __getattr__(self, name: str) -> Any:
+        if "_planner" in vars(self):  # it is not while a copy is being made
+            original = self._planner.original
+            if name in _ORIGINAL_ATTRIBUTES:
+                return getattr(original, name)
+            is_method = callable(getattr(type(original), name, None))
+            if is_method and not name.startswith("__"):
+                raise AttributeError(
+                    f"{name} belongs to the steps of {type(original).__name__}; keep that "
+                    "scheduler, or use ft.Scheduler.from_pipeline(pipe)"
+                )
+        return super().__getattr__(name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_latest": None}  # it holds a function
+
+    def to_json_file(self, json_file_path: str | os.PathLike[str]) -> None:
+        """Write the config, or raise before the file is opened if it cannot be stored."""
+        check_can_save(self.config)
+        super().to_json_file(json_file_path)
+
+    def __repr__(self) -> str:
+        grid = self._planner.settings.grid
+        on_grid = "" if grid is None else f" on the grid {grid!r}"
+        original = type(self._planner.original).__name__
+        return f"<{type(self).__name__} with {self.solver!r}{on_grid}, in place of {original}>"
+
+
+def _original_scheduler(
+    source: DiffusersScheduler | Config, config: Config, options: Options
+) -> DiffusersScheduler:
+    """Return the original scheduler itself, for a model or a pipeline that takes no other."""
+    is_original = hasattr(source, "step") and not isinstance(source, Scheduler)
+    if is_original and not options:
+        return source
+    original = build_original(config)
+    check_special_step_settings(original, read_settings(options))
+    return original
+
+
+def _check_only_cast(name: str, values: Tensor, planned: Tensor) -> None:
+    """Raise unless an assignment only changes the dtype or device, as Dance Diffusion's does."""
+    values = values.float().cpu()
+    if values.shape != planned.shape or not torch.allclose(values, planned.float(), rtol=1e-2):
+        raise ValueError(f"the run is already planned; pass other {name} to set_timesteps")
+
+
+def _differs_between_samples(timestep: Time) -> bool:
+    if not isinstance(timestep, Tensor) or timestep.numel() == 1:
+        return False
+    return len(set(timestep.flatten().tolist())) > 1
+
+
+def _column(values: list[float], like: Tensor) -> Tensor:
+    """Return one value for each sample, shaped to multiply a batch, in float32 or better."""
+    dtype = torch.promote_types(like.dtype, torch.float32)
+    column = torch.tensor(values, dtype=dtype, device=like.device)
+    return column.reshape(-1, *[1] * (like.ndim - 1))

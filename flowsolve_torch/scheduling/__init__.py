@@ -1,1 +1,0 @@
-"""The parts of `flowsolve_torch.Scheduler`."""
