@@ -8,11 +8,11 @@ from .pipelines.networks import from_diffusers as from_diffusers
 from .training.history import History as History
 from .training.metrics import Straightness as Straightness
 from .training.metrics import straightness as straightness
-from .training.models import load as load
+from .training.checkpoints import load as load
 from .training.objective import flow_loss as flow_loss
 from .training.pairs import Pairs as Pairs
 from .training.pairs import make_pairs as make_pairs
-from .training.stages import distill as distill
-from .training.stages import reflow as reflow
-from .training.stages import train as train
+from .training.distill import distill as distill
+from .training.reflow import reflow as reflow
+from .training.train import train as train
 from .models.unet import UNet as UNet

@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable
 from typing import NoReturn
 
-from flowsolve.arrays.aliases import Model, Time
+from flowsolve.arrays.types import Model, Time
+from flowsolve.equations.coordinates import Parameterisation
 from flowsolve.equations.flow import FlowODE
-from flowsolve.equations.frames import Form
 from flowsolve.equations.schedules import Schedule
 
 
@@ -69,7 +69,7 @@ class Denoiser(FlowODE):
     def cache_key(self) -> tuple[object, ...]:
         return super().cache_key(), self._coefficients
 
-    def conversion(self, form: Form, t: float) -> tuple[float, float] | None:
+    def conversion(self, form: Parameterisation, t: float) -> tuple[float, float] | None:
         alpha, sigma = self.schedule.scales(t)
         if sigma == 0:
             return None

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from tqdm.auto import trange
 
-from flowsolve.arrays.aliases import Array
 from flowsolve.arrays.dispatch import backend_for
 from flowsolve.arrays.noise import Noise
+from flowsolve.arrays.types import Array
 from flowsolve.checks import finite_numbers, positive_number
 from flowsolve.equations.schedules import RF
 from flowsolve.plans.grids import GridSpec, checked_times

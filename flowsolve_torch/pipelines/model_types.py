@@ -12,7 +12,7 @@ import numpy as np
 from array_api_compat import array_namespace
 from torch import Tensor
 
-from flowsolve.arrays.aliases import Array
+from flowsolve.arrays.types import Array
 from flowsolve.checks import one_of, positive_number, whole_number
 from flowsolve.equations.flow import FlowODE, Projection
 from flowsolve.equations.schedules import RF, VP, Schedule

@@ -11,7 +11,7 @@ from diffusers.pipelines.pipeline_utils import DiffusionPipeline
 from diffusers.utils.logging import disable_progress_bar
 from torch import Tensor, nn
 
-from flowsolve.arrays.aliases import Array
+from flowsolve.arrays.types import Array
 from flowsolve.equations.flow import FlowODE, Projection
 from flowsolve.equations.schedules import Schedule
 from flowsolve_torch.models.conventions import (

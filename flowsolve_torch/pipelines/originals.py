@@ -17,7 +17,7 @@ from diffusers.schedulers.scheduling_flow_match_euler_discrete import (
     FlowMatchEulerDiscreteScheduler,
 )
 
-from flowsolve.arrays.aliases import Array
+from flowsolve.arrays.types import Array
 
 Config = Mapping[str, Any]
 DiffusersScheduler: TypeAlias = Any

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from flowsolve.arrays.noise import Noise, Rng
 from flowsolve.arrays.torch_backend import TorchBackend
+from flowsolve.equations.coordinates import Parameterisation
 from flowsolve.equations.flow import FlowODE, Projection
-from flowsolve.equations.frames import Form
 from flowsolve.plans.coefficients import ENTRIES_PER_CALL, STATE_LAG
 from flowsolve.plans.compiled import CompiledPlan
 from flowsolve.plans.grids import GridSpec
@@ -75,7 +75,7 @@ class _Adapter(FlowODE):
     def cache_key(self) -> Hashable:
         return type(self).__name__, self._ode.cache_key()
 
-    def conversion(self, form: Form, t: float) -> tuple[float, float] | None:
+    def conversion(self, form: Parameterisation, t: float) -> tuple[float, float] | None:
         return self._ode.conversion(form, t)
 
     def magnifies_errors(self, t: float) -> bool:
@@ -107,7 +107,7 @@ class _InPipelineUnits(_Adapter):
     def cache_key(self) -> None:
         return None
 
-    def conversion(self, form: Form, t: float) -> tuple[float, float] | None:
+    def conversion(self, form: Parameterisation, t: float) -> tuple[float, float] | None:
         weights = self._ode.conversion(form, t)
         if weights is None:
             return None
@@ -206,7 +206,9 @@ class Run:
         if call > 0 and sample is not stepper.state:
             stepper.x = sample  # this keeps the precision that a half-precision latent dropped
 
-        finish: Callable[[Tensor], Tensor] | None = backend.narrow if backend.is_narrow else None
+        finish: Callable[[Tensor], Tensor] | None = (
+            backend.downcast if backend.is_low_precision else None
+        )
         if isinstance(output, Tensor) and output.shape != self.shape:
             if output.shape == (1, *self.shape):  # Wan and Cosmos add an axis, and expect it back
                 output = output[0]
@@ -227,7 +229,7 @@ class Run:
         return StepOutput((finish(stepper.state), lambda: finish(data())))
 
     def _downcast_with_axis(self, x: Tensor) -> Tensor:
-        result: Tensor = self._backend.narrow(x)
+        result: Tensor = self._backend.downcast(x)
         return result[None]
 
     def _project(self, project: Projection, output: Tensor) -> Tensor:

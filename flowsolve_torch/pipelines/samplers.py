@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from flowsolve.arrays.aliases import Time
 from flowsolve.arrays.noise import Rng
+from flowsolve.arrays.types import Time
 from flowsolve.equations.flow import FlowODE, Projection
 from flowsolve.plans.plan import Plan
 from flowsolve.plans.solver import Solver

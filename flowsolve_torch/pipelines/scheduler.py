@@ -15,8 +15,8 @@ from diffusers.configuration_utils import ConfigMixin
 from diffusers.schedulers.scheduling_utils import SchedulerMixin
 from torch import Tensor
 
-from flowsolve.arrays.aliases import Array, Time
 from flowsolve.arrays.noise import Rng
+from flowsolve.arrays.types import Array, Time
 from flowsolve.checks import whole_number
 from flowsolve.equations.flow import FlowODE
 from flowsolve.plans.plan import Plan

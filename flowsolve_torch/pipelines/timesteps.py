@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from flowsolve.arrays.aliases import Array
+from flowsolve.arrays.types import Array
 from flowsolve.checks import finite_numbers, positive_number, whole_number
 from flowsolve.equations.schedules import RF
 from flowsolve.plans.grids import MAX_STEPS, Karras, grid_nodes, shift_levels

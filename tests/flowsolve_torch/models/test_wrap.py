@@ -157,7 +157,7 @@ def test_from_diffusers_reads_flow_configs(scheduler):
 
 
 def test_what_cannot_be_done_raises_with_its_name():
-    with pytest.raises(ValueError, match=r"\(lcm\).*use ft\.Scheduler"):
+    with pytest.raises(ValueError, match=r"LCMScheduler.*use ft\.Scheduler"):
         ft.from_diffusers(Net(), diffusers.LCMScheduler())
 
 
