@@ -1,7 +1,7 @@
 """The training target of a flow, as a weighted sum of one sample and its noise."""
 
+from flowsolve.equations.coordinates import DATA, NOISE
 from flowsolve.equations.flow import FlowODE
-from flowsolve.equations.frames import DATA, NOISE
 
 # Training keeps this far from both ends of t, where a score or a velocity may be unbounded.
 _ENDPOINT_EPSILON = 1e-5

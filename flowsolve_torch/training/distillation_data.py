@@ -16,8 +16,8 @@ import torch
 from torch import nn
 
 from flowsolve.arrays.conditions import take
-from flowsolve.equations.base import ODE
 from flowsolve.equations.metadata import Metadata, metadata_of
+from flowsolve.equations.ode import ODE
 from flowsolve_torch.models.built_in import Network, uncompiled
 from flowsolve_torch.models.conditions import encode_uncond
 from flowsolve_torch.training.checkpoints import digest
@@ -35,10 +35,10 @@ from flowsolve_torch.training.inputs import (
     working_dtype,
 )
 from flowsolve_torch.training.pairs import PairMaker, PairOptions, Pairs
-from flowsolve_torch.training.processes import device_of, on_device
-from flowsolve_torch.training.randomness import derive_seed, seeded
+from flowsolve_torch.training.processes import on_device
+from flowsolve_torch.training.randomness import CPU, derive_seed, seeded
 from flowsolve_torch.training.resume import Fingerprint
-from flowsolve_torch.training.teachers import Teacher, as_flow, network_of, uncond_of
+from flowsolve_torch.training.teachers import Teacher, as_flow, input_device, network_of, uncond_of
 
 _UNCONDITIONAL_EVERY = 5  # one batch in five is unconditional, beside labelled main pairs
 _LABELLED_EVERY = 2  # one batch in two is labelled, beside unconditional main pairs
@@ -262,10 +262,12 @@ def _accepts(teacher: ODE, net: nn.Module, example: Columns) -> bool:
 
     A default of None does not tell, as many networks have one and still need the argument.
     """
-    with on_device(net), seeded(0, device_of(net)), torch.no_grad():
-        row = to_device(take(example, slice(1)), device_of(net), working_dtype(net))
+    with on_device(net), torch.no_grad():
+        device = input_device(teacher) or CPU
+        row = to_device(take(example, slice(1)), device, working_dtype(net))
         try:
-            teacher.velocity(row["data"], 0.5, **conditions_in(row))
+            with seeded(0, device):
+                teacher.velocity(row["data"], 0.5, **conditions_in(row))
         except Exception:
             return False
     return True

@@ -18,12 +18,12 @@ import numpy as np
 import numpy.typing as npt
 import psutil
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from flowsolve.arrays import trees
 from flowsolve.arrays.conditions import take
 from flowsolve.checks import whole_number
-from flowsolve.equations.metadata import layers_of, metadata_of
+from flowsolve.equations.metadata import metadata_of
 from flowsolve.solving import solve
 from flowsolve_torch.training.checkpoints import (
     digest,
@@ -46,7 +46,7 @@ from flowsolve_torch.training.inputs import (
     to_tensor,
     working_dtype,
 )
-from flowsolve_torch.training.processes import device_of, on_device, processes, progress_bar
+from flowsolve_torch.training.processes import on_device, processes, progress_bar
 from flowsolve_torch.training.randomness import CPU, derive_seed, seeded
 from flowsolve_torch.training.resume import (
     Fingerprint,
@@ -60,6 +60,7 @@ from flowsolve_torch.training.teachers import (
     SolverLike,
     Teacher,
     as_flow,
+    input_device,
     network_of,
     solver_options,
 )
@@ -103,8 +104,8 @@ class Pairs(Table):
             raise ValueError(f"noise and data must have one shape, not {sorted(shapes)}")
         super().__init__([len(columns["data"])], lambda _: columns)
 
-    @classmethod
-    def open(cls, folder: str | os.PathLike[str]) -> "Pairs":
+    @staticmethod
+    def open(folder: str | os.PathLike[str]) -> "Pairs":
         """Open the pairs that `make_pairs` stored, without reading them yet.
 
         Args:
@@ -127,16 +128,7 @@ class Pairs(Table):
         settings = read_settings(path, "pairs")
         sizes = _shard_sizes(settings["rows"], settings["shard rows"])
         own_source = settings.get("fingerprints", {}).get("own source")
-        return cls._of_shards(sizes, lambda i: _load_shard(path, i, sizes[i]), own_source)
-
-    @classmethod
-    def _of_shards(
-        cls, sizes: Sequence[int], read_shard: Callable[[int], Columns], own_source: bool | None
-    ) -> "Pairs":
-        pairs = cls.__new__(cls)
-        Table.__init__(pairs, sizes, read_shard)
-        pairs._own_source = own_source
-        return pairs
+        return _ShardedPairs(sizes, lambda i: _load_shard(path, i, sizes[i]), own_source)
 
     def has_own_source(self) -> bool:
         """Return whether the paths start elsewhere than at standard Gaussian noise."""
@@ -158,6 +150,16 @@ class Pairs(Table):
     def conditions(self) -> dict[str, Any]:
         """The conditions of all pairs, by name."""
         return concatenate([conditions_in(shard) for shard in self.shards()])
+
+
+class _ShardedPairs(Pairs):
+    """Pairs that a teacher made. `read_shard` returns a shard by its number."""
+
+    def __init__(
+        self, sizes: Sequence[int], read_shard: Callable[[int], Columns], own_source: bool | None
+    ) -> None:
+        Table.__init__(self, sizes, read_shard)
+        self._own_source = own_source
 
 
 class PairOptions(TypedDict, total=False):
@@ -354,7 +356,7 @@ class PairMaker:
             shards: dict[int, Columns] = {}
             self._make_shards(own_sizes, batch_size, progress, keep=shards.__setitem__)
             all_shards = dict(group.gather(list(shards.items())))
-            return Pairs._of_shards(sizes, all_shards.__getitem__, self._own_source)
+            return _ShardedPairs(sizes, all_shards.__getitem__, self._own_source)
 
         with claim_folder(folder, "pairs", self.fingerprint(), resume):
             missing = {
@@ -409,8 +411,7 @@ class PairMaker:
 
     def _device(self) -> torch.device:
         """Return the device of the teacher's network. A function gets the noise where it is."""
-        model = self.net if self.net is not None else layers_of(self.flow.model)[0]
-        return device_of(model) if isinstance(model, nn.Module) else self.source.device
+        return input_device(self.flow) or self.source.device
 
     def _batch(self, rows: npt.NDArray[np.int64], **more: Tensor) -> Columns:
         return to_device(take(self.given, rows) | more, self._device(), self.dtype)

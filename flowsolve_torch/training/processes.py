@@ -94,9 +94,9 @@ def mixed_precision() -> torch.dtype | None:
 
 
 def device_of(net: nn.Module) -> torch.device:
-    """Return the device for a network's input, which is that of its first weight."""
+    """Return the device of a network's first weight."""
     first = next(chain(net.parameters(), net.buffers()), None)
-    if first is None or first.is_meta:  # the hooks of offloaded weights fetch the input themselves
+    if first is None or first.is_meta:  # offloaded weights wait on the CPU or the disk
         return CPU
     return first.device
 

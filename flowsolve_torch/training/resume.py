@@ -133,9 +133,10 @@ class Fingerprint:
         is_comparable = stored_output and self.initial_output
         if is_comparable and _differ(stored_output, self.initial_output, _INITIAL_ROUNDING):
             return (
-                "it started from a network with another output: one with other pretrained weights "
-                "or other code, or only another random initialisation (call torch.manual_seed "
-                "before you build the network to avoid that)"
+                "it started from a network with another output. This one may have other pretrained "
+                "weights or other code. Or it only has the weights that an interrupted call left, "
+                "or another random initialisation (to avoid that, call torch.manual_seed before "
+                "you build it)"
             )
         return None
 
@@ -189,7 +190,7 @@ def network_output(net: nn.Module, example: Columns) -> Sketch:
     """Return a sketch of one forward pass, on fixed noise and with the conditions of `example`.
 
     The pass runs in eval mode and in the precision of training, which some layers require. It
-    changes neither the network nor any random generator.
+    leaves the network's mode and the random generators as they were.
     """
     net = uncompiled(net)  # or this one pass would be compiled too
     with on_device(net), EvalMode(net), torch.inference_mode(False), torch.no_grad():

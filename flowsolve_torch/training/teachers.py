@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Any, cast
 
+import torch
 from torch import Tensor, nn
 
-from flowsolve.equations.base import ODE, as_ode
 from flowsolve.equations.flow import FlowODE
-from flowsolve.equations.metadata import metadata_of
+from flowsolve.equations.metadata import layers_of, metadata_of
+from flowsolve.equations.ode import ODE, as_ode
 from flowsolve.plans.plan import Plan
 from flowsolve.plans.solver import Solver, choose_solver
 from flowsolve_torch.models.wrap import WrappedNetwork, wrap
@@ -34,6 +35,14 @@ def as_flow(model: Teacher) -> ODE:
 def network_of(flow: ODE) -> nn.Module | None:
     """Return the network of a wrapped flow, and None for a function."""
     return flow.model.net if isinstance(flow.model, WrappedNetwork) else None
+
+
+def input_device(flow: ODE) -> torch.device | None:
+    """Return the device on which a flow's network computes, and None for a plain function."""
+    model = layers_of(flow.model)[0]  # which looks through `partial` and bound methods
+    if isinstance(model, nn.Module):
+        model = wrap(model).model
+    return model.device if isinstance(model, WrappedNetwork) else None
 
 
 def uncond_of(flow: ODE) -> Conditions:

@@ -27,13 +27,13 @@ def test_a_flow_reads_the_metadata_unless_it_is_told():
 
 
 @pytest.mark.parametrize("options", [{"steps": 5}, {"rtol": 1e-3}])
-def test_the_bare_network_is_refused(options):
+def test_the_bare_network_raises(options):
     with pytest.raises(ValueError, match=r"'noise' on the schedule 'vp linear'.*ft\.wrap\(net\)"):
         fs.solve(Diffusion(), torch.ones(1), **options)
 
 
 @pytest.mark.parametrize("make", [fs.FlowODE, ft.wrap])
-def test_an_ode_that_was_made_before_training_is_refused(make):
+def test_an_ode_that_was_made_before_training_raises(make):
     net = Diffusion()
     metadata = net.flowsolve_metadata
     del net.flowsolve_metadata

@@ -60,7 +60,7 @@ def test_a_users_class_is_filled_in(tmp_path):
         ({"source": points(5)}, {"source": 2 * points(5)}),
     ],
 )
-def test_a_folder_of_another_run_is_refused(first, second, tmp_path):
+def test_a_folder_of_another_run_raises(first, second, tmp_path):
     options = {"net": small_mlp(), "data": points(9), "steps": 2, "out": tmp_path}
     ft.train(**options | first)
     before = contents(tmp_path)
@@ -69,7 +69,7 @@ def test_a_folder_of_another_run_is_refused(first, second, tmp_path):
     assert contents(tmp_path) == before
 
 
-def test_a_folder_of_another_teacher_is_refused(tmp_path):
+def test_a_folder_of_another_teacher_raises(tmp_path):
     options = {"student": small_mlp(), "shape": (2,), "pairs": 9, "steps": 1, "out": tmp_path}
     ft.reflow(gaussian.velocity, **options)
     with pytest.raises(ValueError, match="teacher's output"):
@@ -135,7 +135,7 @@ def test_a_users_files_are_left_alone(tmp_path):
     assert contents(tmp_path) == {tmp_path / "model.safetensors": b"mine"}
 
 
-def test_a_newer_format_is_refused(tmp_path):
+def test_a_newer_format_raises(tmp_path):
     (tmp_path / "run.json").write_text(json.dumps({"kind": "pairs", "version": 3}))
     with pytest.raises(ValueError, match=r"version 3.*upgrade"):
         ft.Pairs.open(tmp_path)

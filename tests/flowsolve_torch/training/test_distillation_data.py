@@ -82,7 +82,7 @@ def test_a_users_class_learns_its_unconditional_model_from_the_teachers(teacher)
     assert student.shifts.weight[:, 0].tolist() == pytest.approx([-1, 1, 5], abs=0.1)
 
 
-def test_a_model_that_no_teacher_could_teach_is_refused(tmp_path):
+def test_a_model_that_no_teacher_could_teach_raises(tmp_path):
     options = {"student": small_mlp(classes=3), "shape": (2,), "pairs": 9, "steps": 1}
     with pytest.raises(ValueError, match="would learn none"):
         ft.distill(lambda x, t: x, **options)

@@ -238,7 +238,7 @@ def pretrained(seed):
     return net
 
 
-def test_other_pretrained_weights_are_refused(tmp_path):
+def test_other_pretrained_weights_raise(tmp_path):
     start = pretrained(0)
     ft.train(copy.deepcopy(start), ROWS, steps=1, out=tmp_path)
     ft.train(tuned := copy.deepcopy(start), ROWS, steps=2, learning_rate=1e-4)
@@ -248,7 +248,7 @@ def test_other_pretrained_weights_are_refused(tmp_path):
     assert ft.train(start, ROWS, steps=2, out=tmp_path).steps == 2
 
 
-def test_a_student_of_ready_pairs_is_refused_another_start(tmp_path):
+def test_a_student_of_ready_pairs_raises_for_another_start(tmp_path):
     options = {"pairs": ft.Pairs(ROWS, ROWS), "steps": 1, "out": tmp_path}
     ft.distill(ft.MLP(2, 4, 1), **options)
     with pytest.raises(ValueError, match="differs in its starting weights"):
@@ -285,7 +285,7 @@ def cut_short(path):
 
 
 @pytest.mark.parametrize("damage", [zero_tail, cut_short])
-def test_a_damaged_model_or_checkpoint_is_refused(damage, tmp_path):
+def test_a_damaged_model_or_checkpoint_raises(damage, tmp_path):
     options = {"steps": 4, "checkpoint_every": 2, "out": tmp_path}
     with pytest.raises(Interrupt):
         ft.train(small_mlp(), ROWS, callback=interrupt_at(3), **options)
@@ -309,7 +309,7 @@ def test_a_damaged_shard_is_made_again(damage, tmp_path):
     assert torch.equal(make().noise, noise)
 
 
-def test_a_second_run_in_a_folder_is_refused_and_harms_nothing(tmp_path):
+def test_a_second_run_in_a_folder_raises_and_harms_nothing(tmp_path):
     def second_run(*_):
         with pytest.raises(FileExistsError, match="another run is working"):
             ft.train(small_mlp(), ROWS, steps=2, out=tmp_path)

@@ -1,3 +1,5 @@
+"""`train`, and what `reflow` and `distill` share with it."""
+
 import copy
 import random
 
@@ -281,7 +283,7 @@ PIXELS = torch.arange(256, dtype=torch.uint8).reshape(-1, 2)
 @pytest.mark.parametrize(
     "data", [PIXELS, PIXELS.float(), TensorDataset(PIXELS), points(9) + 1000, 1e-4 * points(9)]
 )
-def test_unscaled_data_is_refused_before_any_step(data):
+def test_unscaled_data_raises_before_any_step(data):
     with pytest.raises(ValueError, match="not scaled"):
         train(data, net := small_mlp())
     assert same_weights(net, small_mlp())
@@ -300,7 +302,7 @@ def test_unscaled_data_is_refused_before_any_step(data):
         (lambda _: train(batch_size=10**12), "batch_size"),
     ],
 )
-def test_a_request_past_all_use_is_refused_at_once(call, message, tmp_path):
+def test_a_request_past_all_use_raises_at_once(call, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         call(tmp_path / "out")
     assert not (tmp_path / "out").exists()
