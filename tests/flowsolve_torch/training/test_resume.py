@@ -374,3 +374,11 @@ def test_a_users_student_of_version_2_loads_with_its_steps_and_no_buffer(version
         student = ft.load(stored, version_2["Affine"]())
         assert student.state_dict() == {"gain": state["gain"]}
         assert fs.solve(ft.wrap(student), torch.ones(3, 1)).calls == 2
+
+
+def test_unfinished_pairs_of_version_2_are_completed(version_2, tmp_path):
+    expected = ft.Pairs.open(VERSION_2 / "pairs")
+    (tmp_path / "pairs" / "shard-000000.safetensors").unlink()
+    pairs = version_2["pairs"](out=tmp_path / "pairs")
+    torch.testing.assert_close(pairs.data, expected.data)
+    assert torch.equal(pairs.conditions["label"], expected.conditions["label"])
