@@ -52,10 +52,11 @@ _MAX_EXACT_SIZE = 16
 """The most values in a sample for which the divergence is exact by default."""
 _TRIAL_POSITION = 1 / math.e
 """The u at which differentiation is tried out: inside the path, and not a special point."""
-_TRIAL_PROJECTIONS = 4
-"""The number of backward passes in that trial. With one, two slopes often agree by chance."""
-_WIDE_STEP = 1 / 32
-"""A relative step for finite differences that is 8 times the round-off of bfloat16."""
+_CHORD_RADIUS = 1 / 4
+"""Half the length of a trial chord, relative to x. It is far above half precision's round-off."""
+_CHORD_POINTS = 8
+_CHORD_ROUNDOFF = 4 * HALF_ROUNDOFFS["bfloat16"]
+"""The relative noise allowed in an output, from several layers that round to half precision."""
 
 
 def log_likelihood(
@@ -272,37 +273,30 @@ def _random_signs(count: int, x: Tensor, rng: int | torch.Generator | None) -> T
 
 def _by_autograd(function: Function, x: Tensor) -> tuple[Tensor, Function]:
     """Differentiate with one backward pass for each direction."""
-    value, pull_back = _value_and_vjp(function, x)
-    return value, lambda direction: torch.sum(pull_back(direction) * direction, 1)
-
-
-def _by_differences(function: Function, x: Tensor) -> tuple[Tensor, Function]:
-    """Differentiate with two more model calls for each direction."""
-    step = _fine_step(x)
-
-    def quadratic_form(direction: Tensor) -> Tensor:
-        return torch.sum(_central_difference(function, x, direction, step) * direction, 1)
-
-    return function(x), quadratic_form
-
-
-def _value_and_vjp(function: Function, x: Tensor) -> tuple[Tensor, Function]:
-    """Return a function's value, and the map from w to w^T J, with J as autograd sees it."""
     with torch.enable_grad():
         x = x.detach().requires_grad_()
         value = function(x)
 
-    def pull_back(weights: Tensor) -> Tensor:
+    def quadratic_form(direction: Tensor) -> Tensor:
         if not value.requires_grad:
-            return torch.zeros_like(x)
-        return torch.autograd.grad(value, x, weights, retain_graph=True, materialize_grads=True)[0]
+            return x.new_zeros(len(x))
+        (gradient,) = torch.autograd.grad(
+            value, x, direction, retain_graph=True, materialize_grads=True
+        )
+        return torch.sum(gradient * direction, 1)
 
-    return value.detach(), pull_back
+    return value.detach(), quadratic_form
 
 
-def _central_difference(function: Function, x: Tensor, direction: Tensor, step: Tensor) -> Tensor:
-    """Return J d, from the function's values one step either way along the direction d."""
-    return (function(x + step * direction) - function(x - step * direction)) / (2 * step)
+def _by_differences(function: Function, x: Tensor) -> tuple[Tensor, Function]:
+    """Differentiate with two more model calls for each direction."""
+    return function(x), partial(_central_difference, function, x, _fine_step(x))
+
+
+def _central_difference(function: Function, x: Tensor, step: Tensor, direction: Tensor) -> Tensor:
+    """Return each sample's d^T J d, from the function's values one step either way along d."""
+    change = function(x + step * direction) - function(x - step * direction)
+    return torch.sum(change * direction / (2 * step), 1)
 
 
 def _typical_size(x: Tensor) -> Tensor:
@@ -319,46 +313,32 @@ def _fine_step(x: Tensor) -> Tensor:
 def _choose_differentiator(flow: _StraightFlow) -> Differentiator:
     """Return autograd if it sees the whole model, and else finite differences.
 
-    Autograd misses any part that runs under `no_grad`, such as a frozen denoiser. A fine
-    difference misses any part that rounds to half precision. So both estimate some slopes
-    w^T J d, and a wide difference, which is rough but misses nothing, checks them.
+    Autograd misses any part that runs under `no_grad`, such as a frozen denoiser. Finite
+    differences miss any part that rounds to half precision. A long chord misses neither.
     """
     x = flow.data
     function = partial(flow.output, t=flow.time_at(_TRIAL_POSITION))
-    weights = _random_signs(_TRIAL_PROJECTIONS, x, rng=0)
-    direction = weights[0]
+    direction = _random_signs(1, x, rng=0)[0]
+    output, quadratic_form = _by_autograd(function, x)
+    slope = quadratic_form(direction)
 
-    output, pull_back = _value_and_vjp(function, x)
-    autograd = torch.stack([torch.sum(pull_back(w) * direction, 1) for w in weights])
     if flow.roundoff:  # too coarse for differences
-        if autograd.any():
+        if slope.any():
             return _by_autograd
         raise ValueError(
             "this model records no gradient, and half precision is too coarse for finite "
             "differences; take out its no_grad or detach, or run it in float32"
         )
 
-    def slopes_and_error(step: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the slopes, and a generous bound on their error from doubling the step."""
-        slopes = torch.sum(weights * _central_difference(function, x, direction, step), 2)
-        doubled = torch.sum(weights * _central_difference(function, x, direction, 2 * step), 2)
-        return slopes, 10 * _distance(slopes, doubled) + 1e-3 * slopes.abs().sum()
-
-    fine, fine_error = slopes_and_error(_fine_step(x))
-    wide_step = _WIDE_STEP * _typical_size(x)
-    wide, wide_error = slopes_and_error(wide_step)
-    # Both wide steps may round alike, so their error needs a floor.
-    rounding = HALF_ROUNDOFFS["bfloat16"] * output.norm(dim=1).sum()
-    wide_error += _TRIAL_PROJECTIONS * rounding / wide_step
-
-    autograd_gap = _distance(autograd, wide)
-    fine_gap = _distance(fine, wide)
-    autograd_is_plausible = autograd.any() and autograd_gap <= wide_error
-    fine_is_better = _distance(autograd, fine) > fine_error and fine_gap < autograd_gap
-    if autograd_is_plausible and not fine_is_better:
+    chord = _Chord(function, x, direction, output)
+    autograd_gap = chord.autograd_gap() if slope.any() else math.inf
+    if autograd_gap < math.inf and _matches_differences(slope, function, x, direction):
         return _by_autograd
-    if fine_gap <= wide_error:
+
+    if chord.differences_gap() < autograd_gap:
         return _by_differences
+    if autograd_gap < math.inf:
+        return _by_autograd
     raise ValueError(
         "this model hides from autograd, and its output is too coarse for finite differences, as "
         "in half precision; run it in float32, or take out its no_grad or detach and pass a "
@@ -366,5 +346,50 @@ def _choose_differentiator(flow: _StraightFlow) -> Differentiator:
     )
 
 
-def _distance(first: Tensor, second: Tensor) -> Tensor:
-    return (first - second).abs().sum()
+def _matches_differences(slope: Tensor, function: Function, x: Tensor, direction: Tensor) -> bool:
+    """Return whether a d^T J d agrees with finite differences, to a generous bound on theirs."""
+    step = _fine_step(x)
+    fine = _central_difference(function, x, step, direction)
+    coarse = _central_difference(function, x, 2 * step, direction)
+    error = 10 * (fine - coarse).abs().sum() + 1e-3 * fine.abs().sum()
+    return bool((slope - fine).abs().sum() <= error)
+
+
+class _Chord:
+    """Tests derivatives by the fact that their mean along a segment is the slope of its chord."""
+
+    def __init__(self, function: Function, x: Tensor, direction: Tensor, output: Tensor) -> None:
+        radius = _CHORD_RADIUS * _typical_size(x)
+        midpoints = [(2 * i + 1) / _CHORD_POINTS - 1 for i in range(_CHORD_POINTS)]
+        self._function = function
+        self._direction = direction
+        self._step = _fine_step(x)
+        self._points = [x + midpoint * radius * direction for midpoint in midpoints]
+        self._slope = _central_difference(function, x, radius, direction)
+        self._noise = _CHORD_ROUNDOFF * output.norm(dim=1).sum() / radius
+
+    def autograd_gap(self) -> float:
+        """Return the gap for autograd's derivatives."""
+        forms = (_by_autograd(self._function, x)[1] for x in self._points)
+        return self._gap(torch.stack([form(self._direction) for form in forms]))
+
+    def differences_gap(self) -> float:
+        """Return the gap for finite differences, or infinity if they depend on their step."""
+        fine = self._differences(self._step)
+        coarse = self._differences(2 * self._step)
+        if (fine - coarse).abs().mean(0).sum() > self._noise:
+            return math.inf
+        return self._gap(fine)
+
+    def _differences(self, step: Tensor) -> Tensor:
+        return torch.stack(
+            [_central_difference(self._function, x, step, self._direction) for x in self._points]
+        )
+
+    def _gap(self, derivatives: Tensor) -> float:
+        """Return how far the mean derivative is from the slope, or infinity if that is too far."""
+        gap = (derivatives.mean(0) - self._slope).abs().sum()
+
+        # The midpoint rule errs by at most the derivative's variation over the number of points.
+        variation = derivatives.diff(dim=0).abs().sum()
+        return float(gap) if gap <= variation / _CHORD_POINTS + self._noise else math.inf

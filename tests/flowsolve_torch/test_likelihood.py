@@ -109,7 +109,7 @@ def test_hidden_half_precision_is_differentiated_by_autograd(dtype, skip):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize("skip", [0, 0.25])
+@pytest.mark.parametrize("skip", [0, 0.25, 1])
 def test_hidden_half_precision_without_gradients_fails_and_names_rtol(dtype, skip):
     def model(x, t):
         return (gaussian_velocity(x, t) + skip * x).bfloat16().to(dtype).detach() - skip * x
@@ -117,6 +117,17 @@ def test_hidden_half_precision_without_gradients_fails_and_names_rtol(dtype, ski
     x = torch.linspace(-1, 1, 32, dtype=dtype).reshape(16, 2)
     with pytest.raises((ValueError, fs.SolveError), match="rtol="):
         ft.log_likelihood(model, x, max_calls=200)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("skip", [0, 1])
+def test_a_loose_rtol_does_not_let_rounding_pass_for_a_slope(dtype, skip):
+    def model(x, t):
+        return (gaussian_velocity(x, t) + skip * x).bfloat16().to(dtype).detach() - skip * x
+
+    x = torch.linspace(-1, 1, 256, dtype=dtype).reshape(4, 64)
+    with pytest.raises(ValueError, match="too coarse"):
+        ft.log_likelihood(model, x, rtol=2e-3)
 
 
 def test_each_call_draws_its_own_probes_unless_seeded():
