@@ -76,7 +76,7 @@ class Adjoint:
         """
         ivp = self._loop.ivp
         with torch.enable_grad():  # a LinearODE's constant A and b are converted here
-            self._field = ivp.ode.field(self._backend, ivp.kwargs, 0.0)
+            self._field = ivp.ode.vector_field(self._backend, ivp.kwargs, 0.0)
 
         states = self._group_by_state(saved)
         state_gradients = self._group_by_state(gradients)

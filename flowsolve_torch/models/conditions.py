@@ -146,7 +146,7 @@ def _leaves_of(name: str, value: Any, null: Any) -> list[_Leaf]:
         return [_Leaf(name, value, null)]
 
     null = trees.overlay(value, null, f"uncond[{name!r}]")
-    nulls = trees.leaves_beside(value, null, name)
+    nulls = trees.matching_leaves(value, null, name)
     values = trees.named_leaves(value, name)
     return [_Leaf(path, values[path], null) for path, null in zip(values, nulls, strict=True)]
 

@@ -213,7 +213,7 @@ class WrappedNetwork:
         if isinstance(x, Tensor):
             # diffusers' networks return an object that holds the tensor as `sample`.
             return self._read_output(x, getattr(output, "sample", output))
-        outputs = trees.leaves_beside(x, output, "the network's output")
+        outputs = trees.matching_leaves(x, output, "the network's output")
         return trees.with_leaves(x, map(self._read_output, trees.leaves(x), outputs))
 
     def _read_output(self, x: Tensor, output: object) -> Tensor:
