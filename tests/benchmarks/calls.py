@@ -52,7 +52,8 @@ class Result:
 
 def sample_as_flux_does(ode, x, calls, shift=3):
     """Drive `ft.Scheduler` with the arguments that Flux's pipeline passes."""
-    scheduler = ft.Scheduler.from_config({"shift": 3.0, "use_dynamic_shifting": True})
+    config = {"shift": 3.0, "use_dynamic_shifting": True}
+    scheduler = ft.Scheduler.from_config(config, solver="default", grid="auto")
     scheduler.set_timesteps(sigmas=np.linspace(1, 1 / calls, calls), mu=math.log(shift))
     for timestep in scheduler.timesteps:
         output = -ode.model(x, 1 - timestep / 1000)

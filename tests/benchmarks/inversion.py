@@ -32,8 +32,8 @@ def scheduler_pairs(config):
     """Return each method's scheduler towards the noise, and its scheduler back to the data."""
     return {
         "flowsolve": (
-            ft.Scheduler.from_config(config, inverse=True),
-            ft.Scheduler.from_config(config),
+            ft.Scheduler.from_config(config, grid="auto", inverse=True),
+            ft.Scheduler.from_config(config, grid="auto"),
         ),
         "DDIM": (
             diffusers.DDIMInverseScheduler.from_config(config, clip_sample=False),

@@ -254,7 +254,7 @@ def first_solve(device):
 
     for name, config in {"flow": FLOW_CONFIG, "beta table": {}}.items():
         theirs = UniPCMultistepScheduler(**config)
-        ours = ft.Scheduler.from_config(theirs.config)
+        ours = ft.Scheduler.from_config(theirs.config, grid="auto")
         ode = fs.FlowODE(model, ours.ode.schedule, ours.ode.prediction)
 
         *our_times, their_time = best_microseconds(
