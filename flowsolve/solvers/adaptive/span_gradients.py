@@ -41,9 +41,10 @@ def moved(backend: Backend, x: State, shift: Array, velocity: State) -> State:
 def _is_traced_twice(value: Array, backend: Backend) -> bool:
     if backend.library != "torch":
         return wants_gradient(getattr(value, "primal", None))
-    functorch = backend.xp._C._functorch
-    is_tracked = functorch.is_gradtrackingtensor
-    return bool(is_tracked(value) and is_tracked(functorch.get_unwrapped(value)))
+    # Each torch.func transform adds one wrapper.
+    unwrap = partial(backend.xp.func.debug_unwrap, recurse=False)
+    inner = unwrap(value)
+    return unwrap(inner) is not inner
 
 
 def _guarded(value: Array, gradient: Array) -> Array:
