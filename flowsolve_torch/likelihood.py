@@ -29,11 +29,11 @@ import torch
 from torch import Tensor
 
 from flowsolve.arrays import trees
-from flowsolve.arrays.aliases import State
 from flowsolve.arrays.dispatch import backend_for
+from flowsolve.arrays.types import State
 from flowsolve.checks import one_of, whole_number
-from flowsolve.equations.base import ODE, BoundODE
-from flowsolve.equations.frames import StraightFrame
+from flowsolve.equations.coordinates import StraightCoordinates
+from flowsolve.equations.ode import ODE, BoundODE
 from flowsolve.equations.settings import HALF_ROUNDOFFS
 from flowsolve.errors import SolveError
 from flowsolve.plans.solver import Solver, choose_solver
@@ -184,7 +184,7 @@ class _StraightFlow:
         self.roundoff = 0.0
         self.data: Tensor = self._backend.flatten(self._backend.start, batch_ndim=1)
 
-        self.coordinates = StraightFrame(ode.schedule, getattr(self._ode, "scale", 1.0))
+        self.coordinates = StraightCoordinates(ode.schedule, getattr(self._ode, "scale", 1.0))
         self.span = (self.coordinates.coordinate(1.0), self.coordinates.coordinate(0.0))
 
         # `query` moves a tenth of a step away from a singular end.

@@ -13,8 +13,8 @@ from scipy.linalg import expm
 import flowsolve as fs
 from flowsolve.solvers.adaptive import adams, differences
 from flowsolve.testing import check_solver
-from tests.benchmarks import detest
 from tests.gaussian import PREDICTIONS, SCHEDULES, Spy, exact, flow
+from tests.support import detest
 
 
 @pytest.mark.parametrize("solver", ["adams", "bdf", "radau", "lsoda"])
