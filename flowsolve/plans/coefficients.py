@@ -14,6 +14,7 @@ steps can share their coefficients.
 """
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import InitVar, dataclass
 from typing import Any
@@ -25,6 +26,7 @@ from flowsolve.equations.base import ODE
 from flowsolve.equations.breaks import NO_BREAKS, Breaks
 from flowsolve.equations.frames import Form
 from flowsolve.equations.propagators import Green
+from flowsolve.plans.lazy import MAX_EAGER_LENGTH, LazySequence
 from flowsolve.plans.report import Report
 
 ENTRIES_PER_CALL = 2
@@ -71,16 +73,71 @@ class Coefficients:
     lags = property(lambda self: sum(2**lag for lag in self.lags_read()))  # RENAMED
 
 
+class LazyCoefficients(LazySequence[Coefficients]):
+    """The coefficients of a long plan, with the facts that would take a pass over them to find.
+
+    Args:
+        calls: The number of model calls.
+        compute: Returns the coefficients for a range of calls.
+        lookback: A bound on how many earlier calls' entries a sum reads.
+        is_noisy: Whether the steps may draw noise.
+    """
+
+    def __init__(
+        self,
+        calls: int,
+        compute: Callable[[range], Sequence[Coefficients]],
+        lookback: int,
+        is_noisy: bool,
+    ) -> None:
+        super().__init__(calls, compute)
+        self.lookback = lookback
+        self.is_noisy = is_noisy
+
+
+def coefficient_sequence(
+    calls: int,
+    compute: Callable[[range], Sequence[Coefficients]],
+    *,
+    lookback: int,
+    is_noisy: bool = False,
+) -> Sequence[Coefficients]:
+    """Return the coefficients of all calls: at once if they are few, and otherwise lazily."""
+    if calls <= MAX_EAGER_LENGTH:
+        return tuple(compute(range(calls)))
+    return LazyCoefficients(calls, compute, lookback, is_noisy)
+
+
+def lookback_of(coefficients: Sequence[Coefficients]) -> int:
+    """Return a bound on how many earlier calls' entries any of these sums reads."""
+    if isinstance(coefficients, LazyCoefficients):
+        return coefficients.lookback
+    distinct = {id(each): each for each in coefficients}.values()
+    largest_lag = max((lag for each in distinct for lag in each.lags_read()), default=0)
+    return largest_lag // ENTRIES_PER_CALL
+
+
+def draws_noise(coefficients: Sequence[Coefficients]) -> bool:
+    """Return whether any of these steps may draw noise."""
+    if isinstance(coefficients, LazyCoefficients):
+        return coefficients.is_noisy
+    return any(each.noise for each in coefficients)
+
+
 class _Rows(tuple[Coefficients, ...]): ...  # RENAMED
 
 
 @dataclass(frozen=True, repr=False)
 class PlanData:
-    """The content of a `Plan`, without its role as a solver. `Plan` describes the fields."""
+    """The content of a `Plan`, without its role as a solver. `Plan` describes the fields.
+
+    The query times and the coefficients are tuples in any plan that a user holds. In a long plan
+    that `solve` makes for itself, they are a packed array and `LazyCoefficients`.
+    """
 
     times: tuple[float, ...]
-    query_times: tuple[float, ...]
-    coefficients: tuple[Coefficients, ...]
+    query_times: Sequence[float]
+    coefficients: Sequence[Coefficients]
     convergence_order: int
     schedule: str = "rf"
     fingerprint: tuple[float, ...] = ODE.schedule.fingerprint
@@ -169,7 +226,7 @@ def run_on_host(
 
     `output(call, x)` stands for the model. It must return the form that the coefficients ask for.
     """
-    history: list[Array] = []
+    history: deque[Array] = deque(maxlen=ENTRIES_PER_CALL * (lookback_of(coefficients) + 1))
     for call, current in enumerate(coefficients):
         history.append(x)
         history.append(output(call, x))

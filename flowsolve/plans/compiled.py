@@ -7,9 +7,13 @@ may predict something else, such as the velocity. The two are related by
 
 Compiling folds c and d into the weights, so the conversion costs no pass over the state. It also
 works out when each entry of the history is read for the last time, so that it can be freed.
+
+A long plan is compiled a block of calls at a time, as the stepper comes to them. See lazy.py.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections import deque
+from collections.abc import Callable, Hashable, MutableSequence, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from flowsolve.arrays.aliases import State, Time
@@ -22,16 +26,20 @@ from flowsolve.plans.coefficients import (
     OUTPUT_LAG,
     STATE_LAG,
     Coefficients,
+    LazyCoefficients,
     PlanData,
+    draws_noise,
+    lookback_of,
 )
+from flowsolve.plans.lazy import MAX_EAGER_LENGTH, LazySequence, lazy_if_long
 
 T = TypeVar("T")
 
-# A stepper's history is a list. The entry with the lag k has the index -1 - k.
+# A stepper's history is indexed as a list. The entry with the lag k has the index -1 - k.
 OUTPUT_INDEX = -1 - OUTPUT_LAG
 STATE_INDEX = -1 - STATE_LAG
 NOISE_INDEX = 0
-"""The list begins with one extra place, for the current noise draw. No lag reaches it."""
+"""The history begins with one extra place, for the current noise draw. No lag reaches it."""
 
 _LAST_FLOAT32_BEFORE_ONE = 1 - 2.0**-24
 """A later time would round to 1 in float32. That is the data's end, where sigma is 0."""
@@ -82,52 +90,56 @@ class CompiledPlan:
         self.order = plan.convergence_order
         self.breaks = plan.breaks
         self.report = plan.report
-        self.is_noisy = any(each.noise for each in plan.coefficients)
+        self.is_noisy = draws_noise(plan.coefficients)
         self.holds_linear_part = plan.green is not None
 
         self._coefficients = plan.coefficients
         self._green = plan.green
-        self._has_deferred_weights = self.holds_linear_part and any(
-            isinstance(weight, Deferred)
-            for each in plan.coefficients
-            for _, weight in each.next_state
-        )
+        self._is_long = plan.calls > MAX_EAGER_LENGTH
+        # A short plan is compiled as one block, which has no neighbours to look into.
+        self._lookback = lookback_of(plan.coefficients) if self._is_long else 0
+        self._moves_weights_on_demand = self.holds_linear_part and _has_lazy_weights(plan)
         self._per_backend: dict[Hashable, Any] = {}
 
-        # Find each call's (c, d), unless the plan takes every output as it is.
-        self.query_times = list(plan.query_times)
-        self._conversions: list[tuple[float, float]] = []
-        if any(each.form not in (ode.prediction, "forcing") for each in plan.coefficients):
-            for call, each in enumerate(plan.coefficients):
-                t = min(max(self.query_times[call], 0.0), 1.0)
-                self.query_times[call], c, d = ode.query(each.form, t, _end_step(plan.times, t))
-                self._conversions.append((c, d))
+        self._queries: Sequence[tuple[float, float, float]] = ()
+        """Each call's (time, c, d). It is empty if the plan takes every output as it is."""
+        self.query_times = plan.query_times
+        if _needs_conversion(plan, ode):
+            self._queries = lazy_if_long(plan.calls, partial(_queries, plan, ode))
+            self.query_times = lazy_if_long(plan.calls, partial(_query_times, self._queries))
 
         self._float32_query_times = self.query_times
-        if ode.kind == "flow" and max(self.query_times, default=0) > _LAST_FLOAT32_BEFORE_ONE:
-            self._float32_query_times = [
-                t if t == 1 else min(t, _LAST_FLOAT32_BEFORE_ONE) for t in self.query_times
-            ]
+        if ode.kind == "flow" and max(plan.query_times, default=0) > _LAST_FLOAT32_BEFORE_ONE:
+            self._float32_query_times = lazy_if_long(
+                plan.calls, partial(_times_short_of_one, self.query_times)
+            )
 
-        self.instructions = self._make_instructions(is_recorded=False)
+        self.instructions = self._all_instructions(is_recorded=False)
+
+    def new_history(self) -> MutableSequence[State]:
+        """Return an empty history. That of a long plan lets its freed entries drop off."""
+        if self._is_long:
+            return deque([None], maxlen=1 + ENTRIES_PER_CALL * (self._lookback + 1))
+        return [None]
 
     def instructions_on(
         self, backend: Backend, *, is_recorded: bool
-    ) -> "list[Instruction] | _DeferredInstructions":
+    ) -> "Sequence[Instruction] | _OnDemandInstructions":
         """Return each call's instruction, with any array weights on the backend's device."""
         instructions = self.instructions
-        if is_recorded:
-            instructions = self._cached(
-                "recorded", backend, lambda: self._make_instructions(is_recorded=True)
-            )
+        if self._is_long:
+            instructions = self._all_instructions(is_recorded)  # each solve has its own blocks
+        elif is_recorded:
+            instructions = self._cached("recorded", backend, lambda: self._all_instructions(True))
 
         if not (self._green and self._green.has_array_weights):
             return instructions
-        if self._has_deferred_weights:
-            return _DeferredInstructions(instructions, backend)
-        return self._cached(
-            ("moved", is_recorded), backend, lambda: _move_weights(instructions, backend)
-        )
+        if self._moves_weights_on_demand:
+            return _OnDemandInstructions(instructions, backend)
+        move = partial(_move_weights, instructions, backend)
+        if self._is_long:
+            return LazySequence(len(instructions), move)
+        return self._cached(("moved", is_recorded), backend, lambda: move(range(len(instructions))))
 
     def combine_on(self, backend: Backend) -> Callable[[Terms, Sequence[State]], State]:
         """Return the function that evaluates an instruction's sums."""
@@ -155,24 +167,41 @@ class CompiledPlan:
             times = self._float32_query_times
         if as_floats:
             return times
+        if self._is_long:
+            return LazySequence(len(times), partial(_times_on_device, times, backend))
         packed = self._cached("times", backend, lambda: backend.pack_times(times))
         return backend.unpack_times(packed)
 
-    def _make_instructions(self, *, is_recorded: bool) -> list[Instruction]:
-        lifetimes = _lifetimes(self._coefficients)
-        instructions = []
+    def _all_instructions(self, is_recorded: bool) -> Sequence[Instruction]:
+        return lazy_if_long(len(self._coefficients), partial(self._instructions_for, is_recorded))
 
-        if self._conversions:
+    def _instructions_for(self, is_recorded: bool, calls: range) -> list[Instruction]:
+        """Return the instructions for a range of calls."""
+        # What these calls must keep depends on the next few. How the entries that they read were
+        # stored depends on the last few.
+        first = max(calls.start - self._lookback, 0)
+        coefficients = self._coefficients[first : calls.stop + self._lookback]
+        lifetimes = _lifetimes(coefficients)
+
+        instructions = []
+        if self._queries:
             scales: list[float] = []
-            for each, lifetime, conversion in zip(
-                self._coefficients, lifetimes, self._conversions, strict=True
-            ):
-                instructions.append(_converting(each, lifetime, conversion, scales, is_recorded))
+            for call in range(first, calls.stop):
+                _, c, d = self._queries[call]
+                lifetime = lifetimes[call - first]
+                storage = _output_storage(c, d) if lifetime.keeps_output else _NOT_STORED
+                scales.extend((1.0, storage.scale))
+                if call >= calls.start:
+                    each = coefficients[call - first]
+                    instruction = _converting(each, lifetime, c, d, storage, scales, is_recorded)
+                    instructions.append(instruction)
             return instructions
 
         # Equal steps share their coefficients, and so they can share an instruction too.
         shared: dict[tuple[int, _Lifetime], Instruction] = {}
-        for each, lifetime in zip(self._coefficients, lifetimes, strict=True):
+        for call in calls:
+            each = coefficients[call - first]
+            lifetime = lifetimes[call - first]
             key = (id(each), lifetime)
             if key not in shared:
                 shared[key] = _not_converting(each, lifetime, is_recorded)
@@ -241,42 +270,49 @@ def _not_converting(
     )
 
 
+class _Storage(NamedTuple):
+    """How the history stores a converted output N: as the sum `terms`, which is N / scale."""
+
+    terms: Terms | None
+    scale: float
+
+
+_NOT_STORED = _Storage(None, 1.0)
+
+
+def _output_storage(c: float, d: float) -> _Storage:
+    """Return how to store N = c x + d output, for later calls to read.
+
+    N / c = x + (d / c) output takes one array operation, where N itself would take two.
+    """
+    if c and d:
+        return _Storage(((STATE_INDEX, 1.0), (OUTPUT_INDEX, d / c)), scale=c)
+    if d:
+        return _Storage(((OUTPUT_INDEX, 1.0),), scale=d)
+    return _Storage(((STATE_INDEX, 1.0),), scale=c)
+
+
 def _converting(
     coefficients: Coefficients,
     lifetime: _Lifetime,
-    conversion: tuple[float, float],
-    scales: list[float],
+    c: float,
+    d: float,
+    storage: _Storage,
+    scales: Sequence[float],
     is_recorded: bool,
 ) -> Instruction:
     """Return the instruction for a call after which the plan wants N = c x + d output.
 
-    If a later call reads N, the history stores N / c = x + (d / c) output, which takes one array
-    operation where N takes two. Every weight of that entry is then multiplied by c. `scales` holds
-    such a factor for each entry of the history, and this function appends those of the new two.
+    `scales` holds the scale with which each entry of the history was stored, up to this call's.
     """
-    c, d = conversion
-    stored_output: Terms | None
-    if not lifetime.keeps_output:
-        stored_output = None
-        output_scale = 1.0
-    elif c and d:
-        stored_output = ((STATE_INDEX, 1.0), (OUTPUT_INDEX, d / c))
-        output_scale = c
-    elif d:
-        stored_output = ((OUTPUT_INDEX, 1.0),)
-        output_scale = d
-    else:
-        stored_output = ((STATE_INDEX, 1.0),)
-        output_scale = c
-    scales.extend((1.0, output_scale))
 
     def convert(terms: Terms) -> Terms:
-        if stored_output is None:
+        if storage.terms is None:  # the history holds the model's own output, for this step only
             terms = _substitute_output(terms, c, d)
         return _by_index(terms, scales)
 
     return Instruction(
-        stored_output=stored_output,
+        stored_output=storage.terms,
         next_state=Mean.if_so(convert(coefficients.next_state) + _noise_term(coefficients)),
         node_states=_map_sums(convert, coefficients.node_states) if is_recorded else (),
         release=lifetime.release,
@@ -320,6 +356,37 @@ def _map_sums(
     return tuple([function(terms) if terms else terms for terms in sums])
 
 
+def _needs_conversion(plan: PlanData, ode: ODE) -> bool:
+    """Return whether the plan wants any output in another form than the model's."""
+    coefficients = plan.coefficients
+    if isinstance(coefficients, LazyCoefficients):
+        coefficients = coefficients[:1]  # a solver converts all of its outputs, or none
+    return any(each.form not in (ode.prediction, "forcing") for each in coefficients)
+
+
+def _queries(plan: PlanData, ode: ODE, calls: range) -> list[tuple[float, float, float]]:
+    """Return the time of each of these model calls, and the c and d that convert its output."""
+    queries = []
+    for call in calls:
+        t = min(max(plan.query_times[call], 0.0), 1.0)
+        queries.append(ode.query(plan.coefficients[call].form, t, _end_step(plan.times, t)))
+    return queries
+
+
+def _query_times(queries: Sequence[tuple[float, float, float]], calls: range) -> list[float]:
+    return [t for t, _, _ in queries[calls.start : calls.stop]]
+
+
+def _times_short_of_one(times: Sequence[float], calls: range) -> list[float]:
+    """Return the times of these calls, moved so that none but 1 itself rounds to 1 in float32."""
+    limit = _LAST_FLOAT32_BEFORE_ONE
+    return [t if t == 1 else min(t, limit) for t in times[calls.start : calls.stop]]
+
+
+def _times_on_device(times: Sequence[float], backend: Backend, calls: range) -> Sequence[Time]:
+    return backend.unpack_times(backend.pack_times(list(times[calls.start : calls.stop])))
+
+
 def _end_step(nodes: Sequence[float], t: float) -> float:
     """Return the length of the first step or of the last, whichever is nearer to t."""
     if abs(t - nodes[0]) < abs(t - nodes[-1]):
@@ -339,17 +406,28 @@ def _map_weights(function: Callable[[Weight], Weight], instruction: Instruction)
     )
 
 
-def _move_weights(instructions: list[Instruction], backend: Backend) -> list[Instruction]:
-    """Return the instructions with their weights on the device. A shared one is moved once."""
-    distinct = {id(each): each for each in instructions}
+def _has_lazy_weights(plan: PlanData) -> bool:
+    """Return whether the plan computes its weights only as they are needed."""
+    if isinstance(plan.coefficients, LazyCoefficients):
+        return True
+    weights = (weight for each in plan.coefficients for _, weight in each.next_state)
+    return any(isinstance(weight, Deferred) for weight in weights)
+
+
+def _move_weights(
+    instructions: Sequence[Instruction], backend: Backend, calls: range
+) -> list[Instruction]:
+    """Return these calls' instructions with their weights on the device, each moved once."""
+    on_host = instructions[calls.start : calls.stop]
+    distinct = {id(each): each for each in on_host}
     moved = {key: _map_weights(backend.constant, each) for key, each in distinct.items()}
-    return [moved[id(each)] for each in instructions]
+    return [moved[id(each)] for each in on_host]
 
 
-class _DeferredInstructions:
-    """The instructions of one solve, whose large array weights are computed as each is read."""
+class _OnDemandInstructions:
+    """The instructions of one solve, whose array weights are computed and moved as each is read."""
 
-    def __init__(self, instructions: list[Instruction], backend: Backend) -> None:
+    def __init__(self, instructions: Sequence[Instruction], backend: Backend) -> None:
         self._instructions = instructions
         self._backend = backend
         self._evaluate = Evaluator()

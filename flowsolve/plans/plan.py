@@ -6,7 +6,9 @@ A plan is the table of those weights. It is computed on the host, before any mod
 
 import os
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from array import array
+from bisect import bisect
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -17,10 +19,18 @@ from flowsolve.equations.base import ODE
 from flowsolve.equations.breaks import Breaks
 from flowsolve.plans import cache, plan_file
 from flowsolve.plans import coefficients as _coefficients  # RENAMED
-from flowsolve.plans.coefficients import Coefficients, PlanData
+from flowsolve.plans.coefficients import (
+    Coefficients,
+    LazyCoefficients,
+    PlanData,
+    coefficient_sequence,
+    draws_noise,
+    lookback_of,
+)
 from flowsolve.plans.compiled import CompiledPlan
 from flowsolve.plans.grids import GridSpec
 from flowsolve.plans.ivp import IVP
+from flowsolve.plans.lazy import MAX_EAGER_LENGTH, LazySequence
 from flowsolve.plans.solver import Solver
 from flowsolve.plans.stepper import Stepper
 
@@ -35,7 +45,7 @@ class PlannedSolver(Solver):
 
     @abstractmethod
     def plan(self, ode: ODE, times: Sequence[float]) -> "Plan":
-        """Return the plan for these nodes."""
+        """Return the plan for these nodes. `coefficient_sequence` keeps a long one small."""
 
     def run(self, ivp: IVP) -> tuple[State, Sequence[float]]:
         """Compile the plan, and feed a stepper with the model's outputs until it is done."""
@@ -75,14 +85,23 @@ class PlannedSolver(Solver):
             nodes = grid_spec.nodes(ode, self.default_grid)
             return self.compile(ode, GridSpec(times=nodes, breaks=grid_spec.breaks))
 
-        plan = self.plan_for(ode, grid_spec)
+        plan = self._lazy_plan_for(ode, grid_spec)
         compiled = CompiledPlan(plan, ode)
         if ode_key is not None and cache.is_pure(self) and plan.calls <= _MAX_CACHED_CALLS:
             cache.store(key, compiled, owner, evict_others=ode.has_large_plans)
         return compiled
 
     def plan_for(self, ode: ODE, grid_spec: GridSpec) -> "Plan":
-        """Return the plan for the grid that the caller asked for. It restarts at each break."""
+        """Return the plan for the grid that the caller asked for, with all its coefficients."""
+        plan = self._lazy_plan_for(ode, grid_spec)
+        if plan.calls <= MAX_EAGER_LENGTH:
+            return plan
+        return replace(
+            plan, query_times=tuple(plan.query_times), coefficients=tuple(plan.coefficients)
+        )
+
+    def _lazy_plan_for(self, ode: ODE, grid_spec: GridSpec) -> "Plan":
+        """Return the plan, which restarts at each break. If it is long, it is computed lazily."""
         with untraced():
             nodes = grid_spec.nodes(ode, self.default_grid)
             if not grid_spec.breaks.times:
@@ -90,22 +109,32 @@ class PlannedSolver(Solver):
 
             segments = grid_spec.breaks.split(nodes)
             segment_ode = ode.for_stretches(len(segments))
-            plans = [self.plan(segment_ode, segment) for segment in segments]
+
+            def plan_segments(indices: range) -> list[Plan]:
+                return [self.plan(segment_ode, segments[index]) for index in indices]
+
+            plans: Sequence[Plan]
+            if len(nodes) <= MAX_EAGER_LENGTH:
+                plans = plan_segments(range(len(segments)))
+            else:
+                plans = LazySequence(len(segments), plan_segments, block_size=1)
             return _concatenate(ode, plans, grid_spec.breaks)
 
     def build_plan(
         self,
         ode: ODE,
         times: Sequence[float],
-        query_times: Sequence[float],
+        query_times: Iterable[float],
         coefficients: Sequence[Coefficients],
     ) -> "Plan":
         """Return a `Plan` of these coefficients, with what it needs to recognise the ODE later."""
         holds_linear_part = coefficients[0].form == "forcing"
+        if not isinstance(coefficients, LazyCoefficients):
+            coefficients = tuple(coefficients)
         return Plan(
             times=tuple(times),
-            query_times=tuple(query_times),
-            coefficients=tuple(coefficients),
+            query_times=_packed_if_long(query_times, len(coefficients)),
+            coefficients=coefficients,
             convergence_order=self.convergence_order,
             schedule=ode.schedule.name,
             fingerprint=ode.schedule.fingerprint,
@@ -295,25 +324,43 @@ def _concatenate(ode: ODE, plans: Sequence[Plan], breaks: Breaks) -> Plan:
 
     Coefficients address the history by lag, so a segment's need no change to follow another's.
     """
-    times = [plans[0].times[0]]
-    query_times = []
-    coefficients: list[Coefficients] = []
+    first = plans[0]
+    times = [first.times[0]]
+    query_times = array("d")
+    first_calls = []
+    lookback = 0
+    is_noisy = False
     for plan in plans:
         times += plan.times[1:]
-        coefficients += plan.coefficients
+        first_calls.append(len(query_times))
+        lookback = max(lookback, lookback_of(plan.coefficients))
+        is_noisy = is_noisy or draws_noise(plan.coefficients)
 
         # The model is never called on a break itself, where it could answer for either side.
         low, high = breaks.inside(plan.span)
-        query_times += [min(max(t, low), high) for t in plan.query_times]
+        query_times.extend(min(max(t, low), high) for t in plan.query_times)
 
+    def after_call(call: int) -> Coefficients:
+        segment = bisect(first_calls, call) - 1
+        return plans[segment].coefficients[call - first_calls[segment]]
+
+    calls = len(query_times)
+    coefficients = coefficient_sequence(
+        calls, lambda block: list(map(after_call, block)), lookback=lookback, is_noisy=is_noisy
+    )
     return replace(
-        plans[0],
+        first,
         times=tuple(times),
-        query_times=tuple(query_times),
-        coefficients=tuple(coefficients),
-        green=ode.green().pinned(times) if plans[0].green else None,
+        query_times=_packed_if_long(query_times, calls),
+        coefficients=coefficients,
+        green=ode.green().pinned(times) if first.green else None,
         breaks=breaks,
     )
+
+
+def _packed_if_long(times: Iterable[float], count: int) -> Sequence[float]:
+    """Return the times as a tuple or, if they are many, as an array of a quarter the size."""
+    return tuple(times) if count <= MAX_EAGER_LENGTH else array("d", times)
 
 
 check_schedule = _coefficients.check_schedule  # RENAMED

@@ -1,7 +1,7 @@
 """The stepper, which applies a compiled plan to arrays. No other code touches the history."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, MutableSequence, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -90,7 +90,7 @@ class Stepper:
     nodes: Sequence[float]
     state: State
 
-    _history: list[State]
+    _history: MutableSequence[State]
     """The place for a noise draw, and then x_0, N_0, x_1, N_1, ... A freed entry is None."""
     _call: int
     """The index of the next model call."""
@@ -170,7 +170,6 @@ class Stepper:
             output = self._project(self.state, self.query_time, output)
         if draws:
             noise = self._noise.draw() if noise is None else self._accept(noise, "noise")
-            history[NOISE_INDEX] = noise
 
         # The step itself: extend the history, and take one weighted sum over it.
         if self._eigenbasis:
@@ -178,6 +177,8 @@ class Stepper:
         else:
             history.append(self.state)
             history.append(output)
+            if draws:
+                history[NOISE_INDEX] = noise
             if stored_output:
                 history[OUTPUT_INDEX] = self._combine(stored_output, history)
             state = self._combine(next_state, history)
@@ -315,7 +316,7 @@ class Stepper:
         self._instructions = compiled.instructions_on(backend, is_recorded=bool(self._recorder))
         self._times = compiled.times_on(backend, as_floats=takes_float_time(self._ivp.ode.model))
         self._eigenbasis = compiled.eigenbasis_on(backend)
-        self._history = [None]
+        self._history = compiled.new_history()
         self._call = 0
         self._call_count = len(compiled.query_times)
 
@@ -399,7 +400,7 @@ class Stepper:
         fork = copy.copy(self)
         fork.state = 1.0 * self.state
         fork._state_copy = None
-        fork._history = list(self._history)
+        fork._history = copy.copy(self._history)
         fork._extra_steps = list(self._extra_steps)
         fork._ivp = copy.copy(self._ivp)
         if self._compiled.is_noisy:

@@ -25,9 +25,11 @@ from flowsolve.plans.coefficients import (
     Coefficients,
     WeightedSum,
     by_lag,
+    coefficient_sequence,
     output_position,
     state_position,
 )
+from flowsolve.plans.lazy import MAX_EAGER_LENGTH
 from flowsolve.plans.plan import Plan, PlannedSolver
 from flowsolve.plans.solver import Eta, Solver
 from flowsolve.solvers.stochastic import Stochastic
@@ -178,7 +180,22 @@ class Multistep(PlannedSolver):
 
     def plan(self, ode: ODE, times: Sequence[float]) -> Plan:
         """Return the plan for these nodes."""
-        query_times, coefficients = _Planner(self, ode.frame(self.form, times), times).all_calls()
+
+        def new_planner() -> _Planner:
+            return _Planner(self, ode.frame(self.form, times), times)
+
+        planner = new_planner()
+        query_times = planner.query_times()
+        calls = len(query_times)
+
+        coefficients: Sequence[Coefficients]
+        if calls <= MAX_EAGER_LENGTH or planner.has_equal_steps:
+            coefficients = planner.coefficients(range(calls))
+        else:
+            # A planner remembers every step that it has seen, so each block gets a new one.
+            coefficients = coefficient_sequence(
+                calls, lambda block: new_planner().coefficients(block), lookback=planner.lookback
+            )
         return self.build_plan(ode, times, query_times, coefficients)
 
 
@@ -194,39 +211,51 @@ class _Planner:
         self._frame = frame
         self._times = times
         self._steps = len(times) - 1
-        self._u = times if frame.autonomous else [frame.coordinate(t) for t in times]
-        self._has_equal_steps = frame.autonomous and is_uniform(times)
+        self.has_equal_steps = frame.autonomous and is_uniform(times)
 
         # At a singular end the first output has another form, so no polynomial passes through it.
         self._oldest_usable_node = 0 if frame.form_at(times[0]) == frame.form else 1
 
         self._start_steps = 0
-        if method.start == "full" and math.isfinite(self._u[0]):
+        if method.start == "full" and math.isfinite(frame.coordinate(times[0])):
             self._start_steps = min(method.history, self._steps) - 1
         self._extra_calls = self._start_steps * (self._start_steps - 1) // 2
+        self.lookback = method.history + self._extra_calls
 
+        self._u: Sequence[float] | dict[int, float] = times
+        """The coordinate of each node that is in use."""
         self._known_integrals: dict[int, Integrals] = {}
         self._known_weights: dict[tuple[int, ...], Sequence[Weight]] = {}
 
-    def all_calls(self) -> tuple[list[float], list[Coefficients]]:
-        """Return the time of each model call, and the coefficients that follow it."""
-        query_times: list[float] = []
-        coefficients: list[Coefficients] = []
-        first_node = 0
-        if self._start_steps:
-            query_times, coefficients = self._full_start()
-            first_node = self._start_steps + 1
+    def query_times(self) -> list[float]:
+        """Return the time of each model call."""
+        query_times = [self._times[0]]
+        for last_node in range(1, self._start_steps + 1):
+            query_times += self._times[1 : last_node + 1]
+        query_times += self._times[self._start_steps + 1 : -1]
+        return query_times
+
+    def coefficients(self, calls: range) -> list[Coefficients]:
+        """Return the coefficients that follow these calls. The first block holds a full start."""
+        history = self._method.history
+        nodes = range(max(calls.start - self._extra_calls, 0), calls.stop - self._extra_calls)
+        if not self._frame.autonomous:
+            in_use = range(max(nodes.start - history, 0), nodes.stop + 1)
+            self._u = {node: self._frame.coordinate(self._times[node]) for node in in_use}
+
+        coefficients = []
+        if self._start_steps and calls.start == 0:
+            coefficients = self._full_start()
+            nodes = nodes[self._start_steps + 1 :]
 
         # Away from both ends, equal steps share one set of coefficients.
-        history = self._method.history
         interior = range(self._start_steps + history + 1, self._steps - history)
-        for node in range(first_node, self._steps):
-            if self._has_equal_steps and interior.start < node < interior.stop:
+        for node in nodes:
+            if self.has_equal_steps and interior.start < node < interior.stop:
                 coefficients.append(coefficients[-1])
             else:
                 coefficients.append(self._after_call_at(node))
-        query_times += self._times[first_node:-1]
-        return query_times, coefficients
+        return coefficients
 
     def _after_call_at(self, node: int) -> Coefficients:
         """Return the sum that corrects the step to this node, and predicts the step from it."""
@@ -304,7 +333,7 @@ class _Planner:
 
     def _weights(self, function: WeightFunction, step: int, nodes: range) -> Sequence[Weight]:
         """Return the weights that a function gives to the outputs at these nodes, in this step."""
-        representative = 0 if self._has_equal_steps else step
+        representative = 0 if self.has_equal_steps else step
         key = (id(function), representative, nodes.start - step, nodes.stop - step)
         if key in self._known_weights:
             return self._known_weights[key]
@@ -333,7 +362,7 @@ class _Planner:
 
     def _integrals(self, step: int) -> Integrals:
         """Return a step's G and its moments."""
-        if self._has_equal_steps:
+        if self.has_equal_steps:
             step = 0
         if step not in self._known_integrals:
             start, end = self._times[step : step + 2]
@@ -341,28 +370,26 @@ class _Planner:
             self._known_integrals[step] = self._frame.integrals(start, end, count)
         return self._known_integrals[step]
 
-    def _full_start(self) -> tuple[list[float], list[Coefficients]]:
-        """Return the query times and coefficients of the first steps, for `start="full"`.
+    def _full_start(self) -> list[Coefficients]:
+        """Return the coefficients of the first steps, for `start="full"`.
 
         Round k integrates from node 0 to the nodes 1 to k, along the polynomial through the outputs
         of the round before. It then calls the model at each of them. Each round gains one node and
         one order, and the outputs of the last round fill the history.
         """
-        query_times = [self._times[0]]
         coefficients: list[Coefficients] = []
         positions = [output_position(0)]
         for last_node in range(1, self._start_steps + 1):
             states = self._integrate_polynomial(positions, last_node)
             positions = [output_position(0)]
-            for node, state in enumerate(states, 1):
+            for state in states:
                 call = len(coefficients)
                 coefficients.append(Coefficients(self._frame.form, by_lag(state, call), ()))
-                query_times.append(self._times[node])
                 positions.append(output_position(call + 1))
 
         states = self._integrate_polynomial(positions, self._start_steps)
         coefficients.append(self._predict_from(self._start_steps, states[-1], states))
-        return query_times, coefficients
+        return coefficients
 
     def _integrate_polynomial(self, positions: Sequence[int], steps: int) -> list[WeightedSum]:
         """Return the state after each of the first steps, given the outputs at the first nodes."""

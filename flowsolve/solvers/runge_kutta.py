@@ -2,15 +2,22 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
 from flowsolve.arrays.operators import Weight
 from flowsolve.checks import finite_numbers, whole_number
 from flowsolve.equations.base import ODE
-from flowsolve.equations.frames import Form, is_uniform
+from flowsolve.equations.frames import Form, Frame, is_uniform
 from flowsolve.plans.cache import pure
-from flowsolve.plans.coefficients import Coefficients, by_lag, output_position, state_position
+from flowsolve.plans.coefficients import (
+    Coefficients,
+    by_lag,
+    coefficient_sequence,
+    output_position,
+    state_position,
+)
 from flowsolve.plans.plan import Plan, PlannedSolver
 from flowsolve.plans.solver import Eta, Solver
 from flowsolve.solvers.unipc import DDIM
@@ -21,6 +28,10 @@ class _Stage(NamedTuple):
 
     state_weight: Weight
     output_weights: Sequence[Weight]
+
+
+_StageFunction = Callable[[float, float], Sequence[_Stage]]
+"""For a step from s to t, returns each stage after the first, and then the step's end."""
 
 
 @pure
@@ -89,15 +100,16 @@ class RungeKutta(PlannedSolver):
 
     def plan(self, ode: ODE, times: Sequence[float]) -> Plan:
         """Return the plan for these nodes."""
-
-        def stages(s: float, t: float) -> list[_Stage]:
-            h = t - s
-            return [_Stage(1.0, [h * weight for weight in row]) for row in (*self.a, self.b)]
-
         # s + (t - s) may round to another number than t.
-        query_times = [t if c == 1 else s + c * (t - s) for s, t in pairwise(times) for c in self.c]
-        coefficients = _stage_coefficients(times, stages, "velocity", is_autonomous=True)
+        query_times = (t if c == 1 else s + c * (t - s) for s, t in pairwise(times) for c in self.c)
+        coefficients = _stage_coefficients(
+            times, lambda: self._stages, len(self.b), "velocity", is_autonomous=True
+        )
         return self.build_plan(ode, times, query_times, coefficients)
+
+    def _stages(self, s: float, t: float) -> list[_Stage]:
+        h = t - s
+        return [_Stage(1.0, [h * weight for weight in row]) for row in (*self.a, self.b)]
 
 
 @pure
@@ -125,40 +137,53 @@ class ETDRK4(PlannedSolver):
     def plan(self, ode: ODE, times: Sequence[float]) -> Plan:
         """Return the plan for these nodes."""
         frame = ode.frame("straight", times)
-        middles = {s: frame.midpoint(s, t) for s, t in pairwise(times)}
 
-        def stages(s: float, t: float) -> list[_Stage]:
-            G_half, (E0, E1) = frame.integrals(s, middles[s], 2)
-            G, (M0, M1, M2) = frame.integrals(s, t, 3)
-            middle = 2 * (M1 - M2)
-            return [
-                _Stage(G_half, [E0]),
-                _Stage(G_half, [E0 - 2 * E1, 2 * E1]),
-                _Stage(G, [M0 - 2 * M1, 0.0, 2 * M1]),
-                _Stage(G, [M0 - 3 * M1 + 2 * M2, middle, middle, 2 * M2 - M1]),
-            ]
+        def new_stage_function() -> _StageFunction:
+            return partial(_krogstad_stages, ode.frame("straight", times))
 
-        query_times = [at for s, t in pairwise(times) for at in (s, middles[s], middles[s], t)]
-        coefficients = _stage_coefficients(times, stages, frame.form, frame.autonomous)
+        def stage_times(s: float, t: float) -> tuple[float, ...]:
+            middle = frame.midpoint(s, t)
+            return s, middle, middle, t
+
+        query_times = (at for s, t in pairwise(times) for at in stage_times(s, t))
+        coefficients = _stage_coefficients(
+            times, new_stage_function, 4, frame.form, frame.autonomous
+        )
         return self.build_plan(ode, times, query_times, coefficients)
+
+
+def _krogstad_stages(frame: Frame, s: float, t: float) -> list[_Stage]:
+    """Return x_2, x_3, x_4 and the end of the step from s to t, as `ETDRK4` states them."""
+    G_half, (E0, E1) = frame.integrals(s, frame.midpoint(s, t), 2)
+    G, (M0, M1, M2) = frame.integrals(s, t, 3)
+    middle = 2 * (M1 - M2)
+    return [
+        _Stage(G_half, [E0]),
+        _Stage(G_half, [E0 - 2 * E1, 2 * E1]),
+        _Stage(G, [M0 - 2 * M1, 0.0, 2 * M1]),
+        _Stage(G, [M0 - 3 * M1 + 2 * M2, middle, middle, 2 * M2 - M1]),
+    ]
 
 
 def _stage_coefficients(
     times: Sequence[float],
-    stages: Callable[[float, float], Sequence[_Stage]],
+    new_stage_function: Callable[[], _StageFunction],
+    calls_per_step: int,
     form: Form,
     is_autonomous: bool,
-) -> list[Coefficients]:
+) -> Sequence[Coefficients]:
     """Return the coefficients for every model call of a Runge-Kutta method.
 
     Args:
         times: The nodes.
-        stages: For a step from s to t, returns each stage after the first, and then the end.
+        new_stage_function: Returns the method's stage function. Each block of a long plan gets a
+            new one, because it may remember every step that it has seen.
+        calls_per_step: The number of stages.
         form: The parameterisation of the outputs.
         is_autonomous: Whether steps of equal length have equal weights.
     """
 
-    def one_step(s: float, t: float) -> list[Coefficients]:
+    def one_step(stages: _StageFunction, s: float, t: float) -> list[Coefficients]:
         all_stages = stages(s, t)
         coefficients = []
         for call, stage in enumerate(all_stages):
@@ -174,8 +199,17 @@ def _stage_coefficients(
             coefficients.append(Coefficients(form, by_lag(weights, call), node_states))
         return coefficients
 
+    steps = len(times) - 1
     if is_autonomous and is_uniform(times):
-        steps = len(times) - 1
         h = (times[-1] - times[0]) / steps
-        return one_step(times[0], times[0] + h) * steps
-    return [each for s, t in pairwise(times) for each in one_step(s, t)]
+        return tuple(one_step(new_stage_function(), times[0], times[0] + h)) * steps
+
+    def after_calls(calls: range) -> list[Coefficients]:
+        first_step, skipped = divmod(calls.start, calls_per_step)
+        last_step = calls[-1] // calls_per_step
+        nodes = times[first_step : last_step + 2]
+        stages = new_stage_function()
+        whole_steps = [each for s, t in pairwise(nodes) for each in one_step(stages, s, t)]
+        return whole_steps[skipped : skipped + len(calls)]
+
+    return coefficient_sequence(steps * calls_per_step, after_calls, lookback=calls_per_step - 1)

@@ -15,6 +15,7 @@ is extrapolated furthest. That gains no order, and is unstable under much noise.
 """
 
 import math
+from array import array
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -27,6 +28,7 @@ from flowsolve.equations.frames import DATA, Frame, LogSNRFrame
 from flowsolve.equations.propagators import Integrals
 from flowsolve.equations.schedules import Schedule
 from flowsolve.plans.cache import pure
+from flowsolve.plans.coefficients import Coefficients, coefficient_sequence, lookback_of
 from flowsolve.plans.grids import Grid
 from flowsolve.plans.plan import Plan, PlannedSolver
 from flowsolve.plans.solver import Eta
@@ -49,21 +51,29 @@ class Stochastic(PlannedSolver):
         """Plan the method for the mean of each step, and then add the noise."""
         rhos = kept_noise_fractions(ode, times, self.eta)
         plan = self.method.plan(_MeanODE(ode, times, rhos), times)
-        coefficients = [
-            replace(each, noise=fresh_noise_std(ode.schedule, t, rho))
-            for each, t, rho in zip(plan.coefficients, times[1:], rhos, strict=True)
-        ]
+
+        def with_noise(steps: range) -> list[Coefficients]:
+            noisy = []
+            for step in steps:
+                noise = fresh_noise_std(ode.schedule, times[step + 1], rhos[step])
+                noisy.append(replace(plan.coefficients[step], noise=noise))
+            return noisy
+
+        lookback = lookback_of(plan.coefficients)
+        coefficients = coefficient_sequence(
+            plan.calls, with_noise, lookback=lookback, is_noisy=True
+        )
         return self.build_plan(ode, times, plan.query_times, coefficients)
 
 
-def kept_noise_fractions(ode: ODE, times: Sequence[float], eta: Eta) -> list[float]:
+def kept_noise_fractions(ode: ODE, times: Sequence[float], eta: Eta) -> Sequence[float]:
     """Return each step's rho. If eta is a function, it is read at the middle of the step."""
     if ode.kind == "linear" or not 0 <= times[0] < times[-1] <= 1:
         raise ValueError(
             "eta= needs a flow that is solved from noise towards data, inside [0, 1]; leave it out"
         )
 
-    rhos = []
+    rhos = array("d")
     for s, t in pairwise(times):
         step_eta = _checked_eta(eta((s + t) / 2) if callable(eta) else eta)
         h = ode.schedule.log_snr(t) - ode.schedule.log_snr(s)

@@ -14,8 +14,8 @@ NumPy computes the weights of many steps at once, which keeps a first solve quic
 """
 
 import math
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from itertools import compress, pairwise
 from typing import NamedTuple
 
@@ -24,7 +24,7 @@ import numpy as np
 from flowsolve.arrays.aliases import Array
 from flowsolve.arrays.backends import Terms
 from flowsolve.equations.frames import Form
-from flowsolve.plans.coefficients import STATE_LAG, Coefficients, output_lags
+from flowsolve.plans.coefficients import STATE_LAG, Coefficients, coefficient_sequence, output_lags
 
 # The five-point Gauss-Legendre rule on [0, 1], which is exact up to degree 9.
 _GAUSS_POINTS = np.array(
@@ -44,7 +44,7 @@ _CORRECTOR = 1
 
 
 class Damping(NamedTuple):
-    """The damping factors of every step.
+    """The damping factors of some consecutive steps.
 
     Attributes:
         predictor: The factor of each divided difference, of shape (steps, differences).
@@ -58,20 +58,40 @@ class Damping(NamedTuple):
     correction: Array | float = 1.0
 
 
-def adams_coefficients(u: Array, scales: Array, form: Form, damping: Damping) -> list[Coefficients]:
+def adams_coefficients(
+    u: Array, scales: Array, form: Form, damping: Callable[[slice], Damping], differences: int
+) -> Sequence[Coefficients]:
     """Return the coefficients that integrate y = x / scale over the nodes u.
-
-    The model call at a node gives the output with which the step to that node is corrected. The
-    corrected state is the predicted one, plus the outputs times the corrector's weights less the
-    predictor's. That correction and the next prediction are folded into one sum.
 
     Args:
         u: The coordinate of each node.
         scales: The scale at each node.
         form: The parameterisation in which the outputs are dy/du.
-        damping: The damping factors.
+        damping: Returns the damping factors for a slice of the steps.
+        differences: The number of divided differences in the predictor.
     """
-    predictor, corrector = _step_weights(u, damping)
+    is_rough_grid = is_rough(u.tolist(), _ROUGH_STEP_RATIO)
+    compute = partial(_coefficients_for, u, scales, form, damping, is_rough_grid)
+    return coefficient_sequence(len(u) - 1, compute, lookback=differences + 1)
+
+
+def _coefficients_for(
+    u: Array,
+    scales: Array,
+    form: Form,
+    damping_for: Callable[[slice], Damping],
+    is_rough_grid: bool,
+    calls: range,
+) -> list[Coefficients]:
+    """Return the coefficients that follow these model calls, each of which begins a step.
+
+    The model call at a node gives the output with which the step to that node is corrected. The
+    corrected state is the predicted one, plus the outputs times the corrector's weights less the
+    predictor's. That correction and the next prediction are folded into one sum.
+    """
+    steps = slice(max(calls.start - 1, 0), calls.stop)  # the step before is corrected here
+    damping = damping_for(steps)
+    predictor, corrector = _step_weights(u, steps, damping, is_rough_grid)
 
     # A step's correction is applied after the next call, when each output is one place older.
     corrections = np.zeros(corrector.shape)
@@ -79,43 +99,50 @@ def adams_coefficients(u: Array, scales: Array, form: Form, damping: Damping) ->
     corrections[1:, 1:] -= predictor[:-1, :-1]
     increments = damping.correction * corrections + predictor
 
-    next_states = _sums(scales[1:] / scales[:-1], scales[1:, None] * increments)
-    corrected_states = _sums(np.ones(len(corrections)), scales[:-1, None] * corrections)
+    start_scales = scales[steps]
+    end_scales = scales[1:][steps]
+    next_states = _sums(end_scales / start_scales, end_scales[:, None] * increments)
+    corrected_states = _sums(np.ones(len(corrections)), start_scales[:, None] * corrections)
 
     node_states: list[tuple[Terms | None, ...]] = [(state,) for state in corrected_states]
-    node_states[0] = ()  # the first node is the initial state
-    node_states[-1] += (None,)  # nothing corrects the last prediction, so it is final
-    return [
+    if calls.start == 0:
+        node_states[0] = ()  # the first node is the initial state
+    if calls.stop == len(u) - 1:
+        node_states[-1] += (None,)  # nothing corrects the last prediction, so it is final
+
+    coefficients = [
         Coefficients(form, next_state, completed)
         for next_state, completed in zip(next_states, node_states, strict=True)
     ]
+    return coefficients[-len(calls) :]
 
 
-def _step_weights(u: Array, damping: Damping) -> Array:
+def _step_weights(u: Array, steps: slice, damping: Damping, is_rough_grid: bool) -> Array:
     """Return the predictor's and the corrector's weights, of shape (2, steps, outputs).
 
     Outputs are newest first. So the predictor's begin at the step's start, and the corrector's at
     its end.
     """
-    steps = len(u) - 1
     differences = damping.predictor.shape[1] + 1
-    h = (u[1:] - u[:-1])[:, None]
+    starts = u[steps, None]
+    h = u[1:][steps, None] - starts
 
     # The s of each step's end, its start, and the nodes before. Before the first node there are
     # none. Their terms are dropped below, so they only need values that differ from each other.
-    index = np.arange(1, steps + 1)[:, None] - np.arange(differences + 2)
+    index = np.arange(steps.start + 1, steps.stop + 1)[:, None] - np.arange(differences + 2)
     exists = index >= 0
-    s = (u[np.maximum(index, 0)] - u[:-1, None]) / h + np.minimum(index, 0)
+    s = (u[np.maximum(index, 0)] - starts) / h + np.minimum(index, 0)
     constant, terms = _newton_terms(np.array([s[:, 1:], s[:, :-1]]))
 
-    factors = np.zeros((2, steps, differences))
+    factors = np.zeros((2, len(h), differences))
     factors[_PREDICTOR, :, :-1] = damping.predictor
     factors[_CORRECTOR, :, : damping.corrector.shape[1]] = damping.corrector
 
     # Drop a term that lacks a node. Also drop one that magnifies errors too much, and all above it.
     has_nodes = np.array([exists[:, 2:], exists[:, 1:-1]])
     gains = abs(terms).sum(axis=-2)
-    is_safe = np.logical_and.accumulate(gains < _gain_limits(u, h, differences), axis=-1)
+    limits = _gain_limits(u, h, differences, is_rough_grid)
+    is_safe = np.logical_and.accumulate(gains < limits, axis=-1)
     factors = np.where(has_nodes & is_safe, factors, 0.0)
 
     return h * (constant + (terms @ factors[..., None])[..., 0])
@@ -142,9 +169,9 @@ def _identity_and_upper_triangle(size: int) -> tuple[Array, Array]:
     return np.eye(size), np.triu(np.ones((size, size)))
 
 
-def _gain_limits(u: Array, h: Array, differences: int) -> Array:
+def _gain_limits(u: Array, h: Array, differences: int, is_rough_grid: bool) -> Array:
     """Return by how much each term may magnify errors in the outputs."""
-    if is_rough(u.tolist(), _ROUGH_STEP_RATIO):
+    if is_rough_grid:
         # Across a short step between long ones, the outputs differ more by the last correction
         # than by their slope. To extrapolate that is unstable.
         newest_nodes = np.array([0.0, 1.0])[:, None, None]  # of the predictor and the corrector

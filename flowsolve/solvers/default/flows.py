@@ -31,6 +31,7 @@ from flowsolve.equations.base import ODE
 from flowsolve.equations.frames import StraightFrame
 from flowsolve.equations.schedules import Schedule
 from flowsolve.plans.cache import pure
+from flowsolve.plans.coefficients import Coefficients, coefficient_sequence
 from flowsolve.plans.grids import Grid, nodes_at_ratios, noise_ratio
 from flowsolve.plans.plan import Plan, PlannedSolver
 from flowsolve.solvers.default.adams import Damping, adams_coefficients
@@ -129,6 +130,7 @@ _MAX_STEPS_INSIDE_TABLE = 100
 """Up to this many steps, no call has less noise than a table of betas was trained on. Finer grids
 go further, so that they converge."""
 _NEWTON_ITERATIONS = 7
+_PREDICTOR_DIFFERENCES = 4
 _NEGLIGIBLE_FACTOR = 0.02
 """A smaller damping factor is set to 0, which saves a pass over the state."""
 
@@ -160,22 +162,28 @@ class FlowDefault(PlannedSolver):
         tuning = self.tuning(ode.scale) if is_sampling else self.small
 
         # In the variables y = x / scales and u, the flow is a rectified flow.
-        alpha, sigma = np.array([ode.schedule.scales(t) for t in times]).T
+        alpha, sigma = np.fromiter(map(ode.schedule.scales, times), (float, 2), len(times)).T
         signal = ode.scale * alpha
         scales = sigma + tuning.midpoint_ratio * signal
         u = tuning.midpoint_ratio * signal / scales
         form = StraightFrame(ode.schedule, tuning.midpoint_ratio * ode.scale).form
 
-        damping = _damping(tuning, _step_lengths(tuning, signal, sigma))
-        damping.corrector[0, 0] += _first_output_adjustment(tuning, u)
-        if len(times) - 1 < _FEW_STEPS and ode.prediction in ("noise", "score"):
-            # The first call's error is magnified by r. With so few steps, the last correction
-            # would carry that error into the sample.
-            ends_at_data = sigma[1:, None] == 0
-            kept = 1 - min(tuning.first_output_penalty, 1)
-            damping = damping._replace(correction=np.where(ends_at_data, kept, 1.0))
+        lengths = _step_lengths(tuning, signal, sigma)
+        has_few_steps = len(lengths) < _FEW_STEPS
 
-        coefficients = adams_coefficients(u, scales, form, damping)
+        def damping_for(steps: slice) -> Damping:
+            damping = _damping(tuning, lengths, steps)
+            if steps.start == 0:
+                damping.corrector[0, 0] += _first_output_adjustment(tuning, u)
+            if has_few_steps and ode.prediction in ("noise", "score"):
+                # The first call's error is magnified by r. With so few steps, the last correction
+                # would carry that error into the sample.
+                ends_at_data = sigma[1:][steps, None] == 0
+                kept = 1 - min(tuning.first_output_penalty, 1)
+                return damping._replace(correction=np.where(ends_at_data, kept, 1.0))
+            return damping
+
+        coefficients = adams_coefficients(u, scales, form, damping_for, _PREDICTOR_DIFFERENCES)
         return self.build_plan(ode, times, query_times(ode, times), coefficients)
 
 
@@ -207,7 +215,7 @@ def _nodes(tuning: Tuning, scale: float, steps: int, span: Span, schedule: Sched
         # The last call, one step before the end, comes at the table's last time or earlier.
         end = min(end, start + (s_at(schedule.last_time) - start) * steps / (steps - 1))
 
-    inner = np.linspace(start, end, steps + 1)[1:-1].tolist()
+    inner = map(float, np.linspace(start, end, steps + 1)[1:-1])
     ratios = (scale * (math.exp(log_r(s)) - _R_OFFSET) for s in inner)
     return nodes_at_ratios(schedule, span, ratios)
 
@@ -223,13 +231,16 @@ def _step_lengths(tuning: Tuning, signal: Array, sigma: Array) -> Array:
     return (lengths**3 * lengths.mean())[:, None] ** 0.25
 
 
-def _damping(tuning: Tuning, lengths: Array) -> Damping:
-    """Return the damping factors for steps of these lengths."""
-    cutoff_ratios = tuning.cutoff_ratio ** np.arange(4)
+def _damping(tuning: Tuning, all_lengths: Array, steps: slice) -> Damping:
+    """Return the damping factors for a slice of the steps, given the lengths of all."""
+    lengths = all_lengths[steps]
+    cutoff_ratios = tuning.cutoff_ratio ** np.arange(_PREDICTOR_DIFFERENCES)
 
     predictor_lengths = lengths.copy()
-    predictor_lengths[1:2] *= tuning.second_step_factor
-    predictor_lengths[-1] *= tuning.last_step_factor
+    if steps.start == 0:
+        predictor_lengths[1:2] *= tuning.second_step_factor
+    if steps.stop == len(all_lengths):
+        predictor_lengths[-1] *= tuning.last_step_factor
     cutoffs = tuning.predictor_cutoff * cutoff_ratios[:3]
     slope, curvature, higher = (1 / (1 + (predictor_lengths / cutoffs) ** 3)).T
     third = tuning.third_difference * curvature * higher
@@ -237,7 +248,7 @@ def _damping(tuning: Tuning, lengths: Array) -> Damping:
     predictor = np.array([slope, slope * curvature, third, fourth]).T
 
     # The corrector's slope is not damped, so the corrector is at least the trapezoid rule.
-    corrector = np.ones((len(lengths), 5))
+    corrector = np.ones((len(lengths), _PREDICTOR_DIFFERENCES + 1))
     corrector[:, 1:] /= 1 + (lengths / (tuning.corrector_cutoff * cutoff_ratios)) ** 3
     corrector[:, 1:2] *= 1 + tuning.curvature_boost * lengths
 
@@ -287,7 +298,13 @@ def correct_for_late_first_call(plan: Plan, schedule: Schedule) -> Plan:
     alpha, sigma = schedule.scales(start)
     late_alpha, late_sigma = schedule.scales(late)
     form = (p + q * (late_alpha - alpha) / sigma, q * late_sigma / sigma)
-    return replace(plan, coefficients=(replace(first, form=form), *plan.coefficients[1:]))
+
+    def after_calls(calls: range) -> list[Coefficients]:
+        return [plan.coefficients[call] if call else replace(first, form=form) for call in calls]
+
+    lookback = _PREDICTOR_DIFFERENCES + 1
+    coefficients = coefficient_sequence(plan.calls, after_calls, lookback=lookback)
+    return replace(plan, coefficients=coefficients)
 
 
 FlowRule = FlowDefault  # RENAMED

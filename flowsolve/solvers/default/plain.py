@@ -107,16 +107,21 @@ def tapered(steps: int, span: Span, schedule: Schedule) -> Array:
 
 def _coefficients(nodes: Array, formulas: Sequence[Formula]) -> Sequence[Coefficients]:
     """Return the coefficients of steps that begin with the first formula and rise to the last."""
-    steps = len(nodes) - 1
-    predictor = np.zeros((steps, len(formulas[-1].predictor)))
-    corrector = np.ones((steps, formulas[-1].corrector_differences))
-    for formula in formulas:
-        differences = len(formula.predictor)
-        first_step = max(differences, formula.min_steps // _WARM_UP_DIVISOR)
-        predictor[first_step:, :differences] = formula.predictor
-        corrector[first_step:, : formula.corrector_differences] = 1
-        corrector[first_step:, formula.corrector_differences :] = 0
-    return adams_coefficients(nodes, np.ones(len(nodes)), "velocity", Damping(predictor, corrector))
+    differences = len(formulas[-1].predictor)
+
+    def damping_for(steps: slice) -> Damping:
+        count = steps.stop - steps.start
+        predictor = np.zeros((count, differences))
+        corrector = np.ones((count, formulas[-1].corrector_differences))
+        for formula in formulas:
+            first_step = max(len(formula.predictor), formula.min_steps // _WARM_UP_DIVISOR)
+            first = max(first_step - steps.start, 0)
+            predictor[first:, : len(formula.predictor)] = formula.predictor
+            corrector[first:, : formula.corrector_differences] = 1
+            corrector[first:, formula.corrector_differences :] = 0
+        return Damping(predictor, corrector)
+
+    return adams_coefficients(nodes, np.ones(len(nodes)), "velocity", damping_for, differences)
 
 
 def _is_stable(coefficients: Sequence[Coefficients], nodes: Array) -> bool:

@@ -30,7 +30,7 @@ from flowsolve.equations.base import ODE
 from flowsolve.equations.frames import DATA, StraightFrame
 from flowsolve.equations.schedules import Schedule
 from flowsolve.plans.cache import pure
-from flowsolve.plans.coefficients import STATE_LAG, Coefficients, output_lags
+from flowsolve.plans.coefficients import STATE_LAG, Coefficients, coefficient_sequence, output_lags
 from flowsolve.plans.grids import Grid, noise_ratio
 from flowsolve.plans.plan import Plan, PlannedSolver
 from flowsolve.plans.solver import Eta
@@ -89,27 +89,40 @@ class VarianceMatched(PlannedSolver):
         schedule = ode.schedule
         rhos = kept_noise_fractions(ode, times, self.eta)
         queries = _query_times(ode, times)
+        differences = 2 if len(rhos) < _STEPS_FOR_THIRD_DIFFERENCE else 3
         gaussians = _GaussianRun(
             stds=_matched_stds(ode, times),
             start=schedule.scales(times[0]),
             first_call=schedule.scales(queries[0]),
-            differences=2 if len(rhos) < _STEPS_FOR_THIRD_DIFFERENCE else 3,
+            differences=differences,
         )
 
-        coefficients = []
-        for (s, t), rho in zip(pairwise(times), rhos, strict=True):
+        # Each step depends on all those before it, so they are all planned now, into a table.
+        table = np.zeros((len(rhos), differences + 3))
+        for index, (s, t) in enumerate(pairwise(times)):
+            rho = rhos[index]
             alpha_s, sigma_s = schedule.scales(s)
             alpha_t, sigma_t = schedule.scales(t)
             G = rho * sigma_t / sigma_s
             step = _Step(G, [alpha_t - G * alpha_s], fresh_noise_std(schedule, t, rho))
 
             # A single step to the data has neither noise nor past predictions to adjust.
-            if sigma_t or s != times[0]:
+            if sigma_t or index > 0:
                 step = gaussians.adjust_and_take(step, alpha_t, sigma_t)
+            table[index, : 2 + len(step.data_weights)] = [step.G, step.noise, *step.data_weights]
 
-            lags = output_lags(len(step.data_weights))
-            next_state = ((STATE_LAG, G), *zip(lags, step.data_weights, strict=True))
-            coefficients.append(Coefficients(DATA, next_state, noise=step.noise))
+        def after_call(call: int) -> Coefficients:
+            G, noise, *data_weights = table[call].tolist()
+            known = min(call, differences) + 1
+            data_terms = zip(output_lags(known), data_weights[:known], strict=True)
+            return Coefficients(DATA, ((STATE_LAG, G), *data_terms), noise=noise)
+
+        coefficients = coefficient_sequence(
+            len(table),
+            lambda calls: list(map(after_call, calls)),
+            lookback=differences,
+            is_noisy=True,
+        )
         return self.build_plan(ode, times, queries, coefficients)
 
 
