@@ -8,14 +8,18 @@ from flowsolve.arrays.operators import Diagonal
 from flowsolve.equations.flow import FlowODE
 from flowsolve.equations.linear import LinearODE
 from flowsolve.equations.schedules import RF, VP, Schedule
-from flowsolve.equations.schedules import SCHEDULES as _SCHEDULES
 from flowsolve.errors import SolveError
-from flowsolve.plans.grids import GRIDS as _GRIDS
 from flowsolve.plans.grids import Karras, LogSNR, Shifted
 from flowsolve.plans.plan import Plan
 from flowsolve.plans.stepper import Stepper
+from flowsolve.registration import (
+    get_solver,
+    register_grid,
+    register_schedule,
+    register_solver,
+    solver_names,
+)
 from flowsolve.solution import Solution, Step
-from flowsolve.solvers import SOLVERS as _SOLVERS
 from flowsolve.solvers.multistep import Multistep
 from flowsolve.solvers.runge_kutta import RungeKutta
 from flowsolve.solvers.step_solver import StepSolver
@@ -31,11 +35,6 @@ else:  # calibration loads on first use, to keep the import short
         submod_attrs={"calibration.calibrating": ["calibrate"], "calibration.profile": ["Profile"]},
     )[0]
 
-register_solver = _SOLVERS.register
-get_solver = _SOLVERS.resolve
-solver_names = _SOLVERS.names
-register_schedule = _SCHEDULES.register
-register_grid = _GRIDS.register
 
 __all__ = [
     "RF",

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from flowsolve.arrays.aliases import Array, State, Time
+from flowsolve.arrays.types import Array, State, Time
 
 
 @dataclass(frozen=True, eq=False)

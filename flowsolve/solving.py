@@ -16,12 +16,12 @@ the result of the first two is cached.
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypedDict, Unpack
 
-from flowsolve.arrays.aliases import Array, Model, State, Time, Times
-from flowsolve.arrays.backends import Backend
+from flowsolve.arrays.backend import Backend
 from flowsolve.arrays.dispatch import backend_for
 from flowsolve.arrays.noise import Rng
-from flowsolve.equations.base import ODE, as_ode
+from flowsolve.arrays.types import Array, Model, State, Time, Times
 from flowsolve.equations.breaks import Breaks
+from flowsolve.equations.ode import ODE, as_ode
 from flowsolve.errors import SolveError, non_finite_start_error
 from flowsolve.plans.grids import Grid, GridSpec
 from flowsolve.plans.ivp import IVP
@@ -260,7 +260,7 @@ class _FiniteChecker:
     def call(self, model: Model, x: State, t: Time, kwargs: Mapping[str, Any]) -> State:
         """Call the model, and check its input and its output."""
         time = float(t)  # read before the call, as a model may scale t in place
-        self._check_state(self._backend.narrow(x), time)
+        self._check_state(self._backend.downcast(x), time)
 
         output = self._backend.accept(self._unchecked_call(model, x, t, kwargs))
         self._calls += 1
@@ -279,6 +279,6 @@ class _FiniteChecker:
 
     def _check_state(self, x: State, t: float) -> None:
         if not self._backend.is_finite(x):
-            advice = "use a wider dtype" if self._backend.is_narrow else _BLOW_UP
+            advice = "use a wider dtype" if self._backend.is_low_precision else _BLOW_UP
             cause = f"the state is not finite in {self._backend.dtype}: {advice}"
             raise SolveError(cause, t, self._step, self._calls)

@@ -19,12 +19,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import InitVar, dataclass
 from typing import Any
 
-from flowsolve.arrays.aliases import Array, Span
-from flowsolve.arrays.backends import Terms
+from flowsolve.arrays.backend import Terms
 from flowsolve.arrays.operators import Weight
-from flowsolve.equations.base import ODE
+from flowsolve.arrays.types import Array, Span
 from flowsolve.equations.breaks import NO_BREAKS, Breaks
-from flowsolve.equations.frames import Form
+from flowsolve.equations.coordinates import Parameterisation
+from flowsolve.equations.ode import ODE
 from flowsolve.equations.propagators import Green
 from flowsolve.plans.lazy import MAX_EAGER_LENGTH, LazySequence
 from flowsolve.plans.report import Report
@@ -55,7 +55,7 @@ class Coefficients:
         noise: The weight of a fresh standard normal draw that is added to `next_state`.
     """
 
-    form: Form
+    form: Parameterisation
     next_state: Terms
     node_states: tuple[Terms | None, ...] = (None,)
     noise: float = 0.0
@@ -147,7 +147,7 @@ class PlanData:
     rows: InitVar[Any] = None  # RENAMED
 
     def __post_init__(self, rows: Any) -> None:  # RENAMED
-        if rows is not None and type(rows) is not _Rows:  # RENAMED
+        if rows is not None and not isinstance(rows, _Rows | LazyCoefficients):  # RENAMED
             object.__setattr__(self, "coefficients", rows)  # RENAMED
 
     @property
@@ -178,7 +178,12 @@ class PlanData:
         check_schedule("plan", self.schedule, self.fingerprint, ode)
 
 
-PlanData.rows = property(lambda self: _Rows(self.coefficients))  # type: ignore  # RENAMED
+def _rows(plan: PlanData) -> Any:  # RENAMED
+    is_lazy = isinstance(plan.coefficients, LazyCoefficients)  # RENAMED
+    return plan.coefficients if is_lazy else _Rows(plan.coefficients)  # RENAMED
+
+
+PlanData.rows = property(_rows)  # type: ignore  # RENAMED
 
 
 def check_schedule(noun: str, name: str, fingerprint: Sequence[float], ode: ODE) -> None:

@@ -16,11 +16,10 @@ from collections.abc import Callable, Hashable, MutableSequence, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from flowsolve.arrays.aliases import State, Time
-from flowsolve.arrays.backends import Backend, Mean, Terms
-from flowsolve.arrays.deferred import Deferred, Evaluator
-from flowsolve.arrays.operators import Weight
-from flowsolve.equations.base import ODE
+from flowsolve.arrays.backend import Backend, RunningMean, Terms
+from flowsolve.arrays.operators import Deferred, DeferredEvaluator, Weight
+from flowsolve.arrays.types import State, Time
+from flowsolve.equations.ode import ODE
 from flowsolve.plans.coefficients import (
     ENTRIES_PER_CALL,
     OUTPUT_LAG,
@@ -145,18 +144,18 @@ class CompiledPlan:
         """Return the function that evaluates an instruction's sums."""
         if self._green is None or self._green.has_array_weights:
             return backend.combine
-        return self._green.sums(backend).combine
+        return self._green.combiner(backend).combine
 
-    def eigenbasis_on(self, backend: Backend) -> "Eigenbasis | None":
+    def eigenbasis_on(self, backend: Backend) -> "BasisChange | None":
         """Return the maps to and from the eigenbasis of A, if the weights act in that basis."""
-        modes = self._green.modes if self._green else None
-        if modes is None:
+        eigenbasis = self._green.eigenbasis if self._green else None
+        if eigenbasis is None:
             return None
 
-        def move() -> Eigenbasis:
-            into = backend.constant(modes.into)
-            back = backend.constant(modes.back)
-            return Eigenbasis(into=((0, into),), back=((0, back),))
+        def move() -> BasisChange:
+            to_basis = backend.constant(eigenbasis.to_basis)
+            from_basis = backend.constant(eigenbasis.from_basis)
+            return BasisChange(to_basis=((0, to_basis),), from_basis=((0, from_basis),))
 
         return self._cached("eigenbasis", backend, move)
 
@@ -224,11 +223,11 @@ class CompiledPlan:
         return {**self.__dict__, "_per_backend": {}}
 
 
-class Eigenbasis(NamedTuple):
+class BasisChange(NamedTuple):
     """The matrices that map a state into the eigenbasis of A and back, as sums of one term."""
 
-    into: Terms
-    back: Terms
+    to_basis: Terms
+    from_basis: Terms
 
 
 class _Lifetime(NamedTuple):
@@ -313,7 +312,9 @@ def _converting(
 
     return Instruction(
         stored_output=storage.terms,
-        next_state=Mean.if_so(convert(coefficients.next_state) + _noise_term(coefficients)),
+        next_state=RunningMean.if_possible(
+            convert(coefficients.next_state) + _noise_term(coefficients)
+        ),
         node_states=_map_sums(convert, coefficients.node_states) if is_recorded else (),
         release=lifetime.release,
         draws=bool(coefficients.noise),
@@ -430,9 +431,9 @@ class _OnDemandInstructions:
     def __init__(self, instructions: Sequence[Instruction], backend: Backend) -> None:
         self._instructions = instructions
         self._backend = backend
-        self._evaluate = Evaluator()
+        self._evaluate = DeferredEvaluator()
 
     def __getitem__(self, call: int) -> Instruction:
         on_host = _map_weights(self._evaluate, self._instructions[call])
-        self._evaluate.end_row()
+        self._evaluate.end_step()
         return _map_weights(self._backend.constant, on_host)

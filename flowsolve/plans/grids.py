@@ -10,10 +10,10 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from flowsolve.arrays.aliases import Array, Span, Times
+from flowsolve.arrays.types import Array, Span, Times
 from flowsolve.checks import finite_numbers, positive_number, whole_number
-from flowsolve.equations.base import ODE
 from flowsolve.equations.breaks import NO_BREAKS, Breaks
+from flowsolve.equations.ode import ODE
 from flowsolve.equations.schedules import Schedule
 from flowsolve.plans.cache import pure
 from flowsolve.registry import Registry

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from flowsolve.arrays.aliases import Field, State
-from flowsolve.arrays.backends import Backend
+from flowsolve.arrays.backend import Backend
 from flowsolve.arrays.noise import Rng
-from flowsolve.equations.base import ODE
+from flowsolve.arrays.types import State, VectorField
+from flowsolve.equations.ode import ODE
 from flowsolve.plans.grids import GridSpec
 from flowsolve.plans.recording import Recorder
 from flowsolve.solution import Solution
@@ -53,13 +53,13 @@ class IVP:
             return []
         return self.recorder.begin(self.ode, nodes, order, self.grid_spec.breaks)
 
-    def velocity(self, step: float) -> Field:
+    def velocity(self, step: float) -> VectorField:
         """Return the ODE's whole velocity f(x, t), with its model calls counted.
 
         At a singular end, the model is called a tenth of `step` further inside the span.
         """
         on_data = self._note_data if self.recorder and self.recorder.wants_data else None
-        uncounted = self.ode.field(self.backend, self.kwargs, step, on_data)
+        uncounted = self.ode.vector_field(self.backend, self.kwargs, step, on_data)
 
         def counted(x: State, t: float) -> State:
             self.calls += 1
@@ -79,4 +79,6 @@ class IVP:
         """Return the `Solution` for this final state, which is cast to the user's dtype."""
         trajectory = self.recorder.trajectory() if self.recorder else None
         details = self.details or {}
-        return Solution(self.backend.narrow(x), self.calls, np.array(nodes), trajectory, **details)
+        return Solution(
+            self.backend.downcast(x), self.calls, np.array(nodes), trajectory, **details
+        )

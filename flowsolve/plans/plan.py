@@ -12,11 +12,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
-from flowsolve.arrays.aliases import Model, State
 from flowsolve.arrays.host import untraced
+from flowsolve.arrays.types import Model, State
 from flowsolve.checks import finite_numbers
-from flowsolve.equations.base import ODE
 from flowsolve.equations.breaks import Breaks
+from flowsolve.equations.ode import ODE
 from flowsolve.plans import cache, plan_file
 from flowsolve.plans import coefficients as _coefficients  # RENAMED
 from flowsolve.plans.coefficients import (
@@ -108,7 +108,7 @@ class PlannedSolver(Solver):
                 return self.plan(ode, nodes)
 
             segments = grid_spec.breaks.split(nodes)
-            segment_ode = ode.for_stretches(len(segments))
+            segment_ode = ode.for_segments(len(segments))
 
             def plan_segments(indices: range) -> list[Plan]:
                 return [self.plan(segment_ode, segments[index]) for index in indices]
@@ -138,7 +138,7 @@ class PlannedSolver(Solver):
             convergence_order=self.convergence_order,
             schedule=ode.schedule.name,
             fingerprint=ode.schedule.fingerprint,
-            green=ode.green().pinned(times) if holds_linear_part else None,
+            green=ode.green().snapshot(times) if holds_linear_part else None,
         )
 
     _assemble = build_plan  # RENAMED
@@ -353,7 +353,7 @@ def _concatenate(ode: ODE, plans: Sequence[Plan], breaks: Breaks) -> Plan:
         times=tuple(times),
         query_times=_packed_if_long(query_times, calls),
         coefficients=coefficients,
-        green=ode.green().pinned(times) if first.green else None,
+        green=ode.green().snapshot(times) if first.green else None,
         breaks=breaks,
     )
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from flowsolve.arrays.backends import Terms
+from flowsolve.arrays.backend import Terms
 from flowsolve.checks import finite_numbers, whole_number
 from flowsolve.equations.breaks import Breaks
 from flowsolve.files import write_atomically

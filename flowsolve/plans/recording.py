@@ -6,11 +6,11 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from flowsolve.arrays.aliases import State, Times
-from flowsolve.arrays.backends import Backend
+from flowsolve.arrays.backend import Backend
+from flowsolve.arrays.types import State, Times
 from flowsolve.checks import finite_numbers
-from flowsolve.equations.base import ODE
 from flowsolve.equations.breaks import NO_BREAKS, Breaks
+from flowsolve.equations.ode import ODE
 from flowsolve.plans.grids import time_within
 from flowsolve.solution import Step
 
@@ -119,8 +119,8 @@ class Recorder:
         A flow is interpolated in the variables in which a straight path is exact: x / scale as a
         function of u. No polynomial reaches across a break.
         """
-        frame = ode.straight_frame()
-        u = frame.coordinate
+        coordinates = ode.straight_coordinates()
+        u = coordinates.coordinate
 
         # The indices of the nodes that bound the smooth segments.
         break_times = set(breaks.times)
@@ -137,7 +137,7 @@ class Recorder:
             for j in stencil:
                 others = [u(nodes[i]) for i in stencil if i != j]
                 lagrange = math.prod((u(t) - other) / (u(nodes[j]) - other) for other in others)
-                weight = lagrange * frame.scale(t) / frame.scale(nodes[j])
+                weight = lagrange * coordinates.scale(t) / coordinates.scale(nodes[j])
                 self._contributions[j].append((slot, weight))
 
     def reach(self, t: float, x: State, data: State = None) -> None:
@@ -147,13 +147,13 @@ class Recorder:
         if self._bar is not None:
             self._bar.update()
         if self._callback:
-            copy = self._backend.lend
+            copy = self._backend.copy
             self._callback(Step(self.index, t, copy(x), None if data is None else copy(data)))
 
     def _save(self, x: State) -> None:
         """Add the state at the current node to each saved state that it is a part of."""
         if self.saves_nodes:
-            self.states.append(self._backend.lend(x))
+            self.states.append(self._backend.copy(x))
         for slot, weight in self._contributions.get(self.index, ()):
             so_far = self.states[slot]
             if so_far is None:
@@ -170,7 +170,7 @@ class Recorder:
         """Return the saved states, stacked and in the user's dtype, or None without `save_at`."""
         if not self._saves:
             return None
-        return self._backend.stack([self._backend.narrow(x) for x in self.states])
+        return self._backend.stack([self._backend.downcast(x) for x in self.states])
 
 
 def recorder_for(

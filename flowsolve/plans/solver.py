@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import ClassVar
 
-from flowsolve.arrays.aliases import State
-from flowsolve.equations.base import ODE
+from flowsolve.arrays.types import State
 from flowsolve.equations.metadata import metadata_of
+from flowsolve.equations.ode import ODE
 from flowsolve.plans import cache
 from flowsolve.plans.compiled import CompiledPlan
 from flowsolve.plans.grids import Grid, GridSpec, uniform
@@ -105,7 +105,7 @@ def choose_solver(ode: ODE, solver: str | Solver | None, eta: Eta = 0.0) -> Solv
         return choose_solver(ode, solver).with_noise(eta)
 
     metadata = metadata_of(ode.model)
-    ode.check_record(metadata)
+    ode.check_metadata(metadata)
     distilled_steps = metadata.get("sample_steps")
     if distilled_steps is None:
         return SOLVERS.resolve("default" if solver is None else solver)

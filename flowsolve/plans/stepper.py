@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping, MutableSequence, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Self
 
-from flowsolve.arrays.aliases import Model, State, Time, Times
-from flowsolve.arrays.backends import Terms
+from flowsolve.arrays.backend import Terms
 from flowsolve.arrays.dispatch import backend_for
 from flowsolve.arrays.noise import Noise, Rng
-from flowsolve.equations.base import ODE, as_ode, takes_float_time
+from flowsolve.arrays.types import Model, State, Time, Times
 from flowsolve.equations.breaks import Breaks
+from flowsolve.equations.ode import ODE, as_ode, takes_float_time
 from flowsolve.errors import SolveError
 from flowsolve.plans.compiled import NOISE_INDEX, OUTPUT_INDEX, STATE_INDEX, CompiledPlan
 from flowsolve.plans.grids import Grid, GridSpec
@@ -227,14 +227,14 @@ class Stepper:
     def x(self) -> State:
         """A copy of the state for the next model call. Assign to it to go on from another state."""
         if self._state_copy is None:
-            self._state_copy = self._backend.lend(self.state)
+            self._state_copy = self._backend.copy(self.state)
         return self._state_copy
 
     @x.setter
     def x(self, edited: State) -> None:
         if self.done:
             raise _already_done()
-        self._set_state(self._backend.replaced(self.state, edited))
+        self._set_state(self._backend.apply_edit(self.state, edited))
 
     @property
     def query_time(self) -> float:
@@ -331,7 +331,7 @@ class Stepper:
         self.state = x
         self._state_copy = None
         if self._eigenbasis:
-            self._state_in_eigenbasis = self._combine(self._eigenbasis.into, [x])
+            self._state_in_eigenbasis = self._combine(self._eigenbasis.to_basis, [x])
 
     def _step_in_eigenbasis(self, output: State, next_state: Terms) -> State:
         """Take a step of a `LinearODE` whose history is kept in the eigenbasis of its matrix A.
@@ -340,9 +340,9 @@ class Stepper:
         """
         assert self._eigenbasis is not None
         self._history.append(self._state_in_eigenbasis)
-        self._history.append(self._combine(self._eigenbasis.into, [output]))
+        self._history.append(self._combine(self._eigenbasis.to_basis, [output]))
         self._state_in_eigenbasis = self._combine(next_state, self._history)
-        return self._combine(self._eigenbasis.back, [self._state_in_eigenbasis])
+        return self._combine(self._eigenbasis.from_basis, [self._state_in_eigenbasis])
 
     def _record(
         self, node_states: Sequence[Terms | None], output: State, next_state: State
@@ -363,7 +363,7 @@ class Stepper:
             else:
                 x = self._combine(terms, self._history)
                 if self._eigenbasis:
-                    x = self._combine(self._eigenbasis.back, [x])
+                    x = self._combine(self._eigenbasis.from_basis, [x])
             recorder.reach(self.nodes[recorder.index + 1], x, data)
 
     def _finish_plan(self) -> None:

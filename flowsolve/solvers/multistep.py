@@ -4,8 +4,8 @@ The ODE is written with a Green's function G and an integrand N, which the model
 
     x(t) = G(t, s) x(s) + integral from s to t of K N du
 
-`equations/frames.py` defines the coordinate u, the kernel K and N for each kind of ODE. For a flow
-in the "data" form, u is the log-SNR, G = sigma_t / sigma_s, K = sigma_t exp(u), and N is the
+`equations/coordinates.py` defines the coordinate u, the kernel K and N for each kind of ODE. For a
+flow in the "data" form, u is the log-SNR, G = sigma_t / sigma_s, K = sigma_t exp(u), and N is the
 predicted data. A multistep method replaces the integral by a weighted sum of past outputs N_j.
 """
 
@@ -14,11 +14,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from flowsolve.arrays.backends import Terms
+from flowsolve.arrays.backend import Terms
 from flowsolve.arrays.operators import Weight
 from flowsolve.checks import one_of, whole_number
-from flowsolve.equations.base import ODE
-from flowsolve.equations.frames import FORMS, Frame, is_uniform
+from flowsolve.equations.coordinates import FORMS, Coordinates, is_uniform
+from flowsolve.equations.ode import ODE
 from flowsolve.equations.propagators import Integrals
 from flowsolve.plans.cache import pure
 from flowsolve.plans.coefficients import (
@@ -182,7 +182,7 @@ class Multistep(PlannedSolver):
         """Return the plan for these nodes."""
 
         def new_planner() -> _Planner:
-            return _Planner(self, ode.frame(self.form, times), times)
+            return _Planner(self, ode.coordinates(self.form, times), times)
 
         planner = new_planner()
         query_times = planner.query_times()
@@ -206,18 +206,18 @@ class _Planner:
     `_after_call_at` gives the sum that follows. Only `start="full"` makes further calls.
     """
 
-    def __init__(self, method: Multistep, frame: Frame, times: Sequence[float]) -> None:
+    def __init__(self, method: Multistep, coordinates: Coordinates, times: Sequence[float]) -> None:
         self._method = method
-        self._frame = frame
+        self._coordinates = coordinates
         self._times = times
         self._steps = len(times) - 1
-        self.has_equal_steps = frame.autonomous and is_uniform(times)
+        self.has_equal_steps = coordinates.autonomous and is_uniform(times)
 
         # At a singular end the first output has another form, so no polynomial passes through it.
-        self._oldest_usable_node = 0 if frame.form_at(times[0]) == frame.form else 1
+        self._oldest_usable_node = 0 if coordinates.form_at(times[0]) == coordinates.form else 1
 
         self._start_steps = 0
-        if method.start == "full" and math.isfinite(frame.coordinate(times[0])):
+        if method.start == "full" and math.isfinite(coordinates.coordinate(times[0])):
             self._start_steps = min(method.history, self._steps) - 1
         self._extra_calls = self._start_steps * (self._start_steps - 1) // 2
         self.lookback = method.history + self._extra_calls
@@ -239,9 +239,9 @@ class _Planner:
         """Return the coefficients that follow these calls. The first block holds a full start."""
         history = self._method.history
         nodes = range(max(calls.start - self._extra_calls, 0), calls.stop - self._extra_calls)
-        if not self._frame.autonomous:
+        if not self._coordinates.autonomous:
             in_use = range(max(nodes.start - history, 0), nodes.stop + 1)
-            self._u = {node: self._frame.coordinate(self._times[node]) for node in in_use}
+            self._u = {node: self._coordinates.coordinate(self._times[node]) for node in in_use}
 
         coefficients = []
         if self._start_steps and calls.start == 0:
@@ -305,7 +305,7 @@ class _Planner:
         completed: list[Terms | None] = [by_lag(each, call) for each in node_states]
         if is_last_step or not method.corrector:
             completed.append(None)  # nothing corrects this prediction, so it is final
-        form = self._frame.form_at(self._times[node])
+        form = self._coordinates.form_at(self._times[node])
         return Coefficients(form, by_lag(predicted, call), tuple(completed))
 
     def _take_step(
@@ -347,10 +347,10 @@ class _Planner:
 
         def kernel(j: int | None) -> Weight:
             end = self._times[step + 1]
-            return self._frame.kernel(end, end if j is None else self._times[nodes[j]])
+            return self._coordinates.kernel(end, end if j is None else self._times[nodes[j]])
 
         fractions = tuple([max((u[node] - u[step]) / h, _FAR_PAST) for node in nodes])
-        window = Window(fractions, h, moments, kernel, self._frame.in_log_snr)
+        window = Window(fractions, h, moments, kernel, self._coordinates.in_log_snr)
         weights = [float(w) if isinstance(w, (int, float)) else w for w in function(window)]
         if len(weights) != len(nodes):
             raise ValueError(
@@ -367,7 +367,7 @@ class _Planner:
         if step not in self._known_integrals:
             start, end = self._times[step : step + 2]
             count = self._method.history + 1
-            self._known_integrals[step] = self._frame.integrals(start, end, count)
+            self._known_integrals[step] = self._coordinates.integrals(start, end, count)
         return self._known_integrals[step]
 
     def _full_start(self) -> list[Coefficients]:
@@ -384,7 +384,7 @@ class _Planner:
             positions = [output_position(0)]
             for state in states:
                 call = len(coefficients)
-                coefficients.append(Coefficients(self._frame.form, by_lag(state, call), ()))
+                coefficients.append(Coefficients(self._coordinates.form, by_lag(state, call), ()))
                 positions.append(output_position(call + 1))
 
         states = self._integrate_polynomial(positions, self._start_steps)

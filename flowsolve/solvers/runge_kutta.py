@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from flowsolve.arrays.operators import Weight
 from flowsolve.checks import finite_numbers, whole_number
-from flowsolve.equations.base import ODE
-from flowsolve.equations.frames import Form, Frame, is_uniform
+from flowsolve.equations.coordinates import Coordinates, Parameterisation, is_uniform
+from flowsolve.equations.ode import ODE
 from flowsolve.plans.cache import pure
 from flowsolve.plans.coefficients import (
     Coefficients,
@@ -136,26 +136,26 @@ class ETDRK4(PlannedSolver):
 
     def plan(self, ode: ODE, times: Sequence[float]) -> Plan:
         """Return the plan for these nodes."""
-        frame = ode.frame("straight", times)
+        coordinates = ode.coordinates("straight", times)
 
         def new_stage_function() -> _StageFunction:
-            return partial(_krogstad_stages, ode.frame("straight", times))
+            return partial(_krogstad_stages, ode.coordinates("straight", times))
 
         def stage_times(s: float, t: float) -> tuple[float, ...]:
-            middle = frame.midpoint(s, t)
+            middle = coordinates.midpoint(s, t)
             return s, middle, middle, t
 
         query_times = (at for s, t in pairwise(times) for at in stage_times(s, t))
         coefficients = _stage_coefficients(
-            times, new_stage_function, 4, frame.form, frame.autonomous
+            times, new_stage_function, 4, coordinates.form, coordinates.autonomous
         )
         return self.build_plan(ode, times, query_times, coefficients)
 
 
-def _krogstad_stages(frame: Frame, s: float, t: float) -> list[_Stage]:
+def _krogstad_stages(coordinates: Coordinates, s: float, t: float) -> list[_Stage]:
     """Return x_2, x_3, x_4 and the end of the step from s to t, as `ETDRK4` states them."""
-    G_half, (E0, E1) = frame.integrals(s, frame.midpoint(s, t), 2)
-    G, (M0, M1, M2) = frame.integrals(s, t, 3)
+    G_half, (E0, E1) = coordinates.integrals(s, coordinates.midpoint(s, t), 2)
+    G, (M0, M1, M2) = coordinates.integrals(s, t, 3)
     middle = 2 * (M1 - M2)
     return [
         _Stage(G_half, [E0]),
@@ -169,7 +169,7 @@ def _stage_coefficients(
     times: Sequence[float],
     new_stage_function: Callable[[], _StageFunction],
     calls_per_step: int,
-    form: Form,
+    form: Parameterisation,
     is_autonomous: bool,
 ) -> Sequence[Coefficients]:
     """Return the coefficients for every model call of a Runge-Kutta method.

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from flowsolve.arrays.aliases import Field, State
+from flowsolve.arrays.types import State, VectorField
 from flowsolve.checks import whole_number
 from flowsolve.plans.ivp import IVP
 from flowsolve.plans.solver import Solver
@@ -38,7 +38,7 @@ class StepSolver(Solver):
         (2.640625, 4)
     """
 
-    step: Callable[[Field, State, float, float], State]
+    step: Callable[[VectorField, State, float, float], State]
     order: int
 
     def __post_init__(self) -> None:

@@ -22,9 +22,9 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from numbers import Real
 
-from flowsolve.equations.base import ODE
+from flowsolve.equations.coordinates import DATA, Coordinates, LogSNRCoordinates
 from flowsolve.equations.flow import FlowODE
-from flowsolve.equations.frames import DATA, Frame, LogSNRFrame
+from flowsolve.equations.ode import ODE
 from flowsolve.equations.propagators import Integrals
 from flowsolve.equations.schedules import Schedule
 from flowsolve.plans.cache import pure
@@ -102,11 +102,11 @@ class _MeanODE(FlowODE):
         self._times = times
         self._rhos = rhos
 
-    def frame(self, form: str, times: Sequence[float]) -> Frame:
-        return _MeanFrame(self.schedule, self._times, self._rhos)
+    def coordinates(self, form: str, times: Sequence[float]) -> Coordinates:
+        return _MeanCoordinates(self.schedule, self._times, self._rhos)
 
 
-class _MeanFrame(LogSNRFrame):
+class _MeanCoordinates(LogSNRCoordinates):
     """The data form, with each step's G multiplied by rho and its kernel raised to match."""
 
     def __init__(self, schedule: Schedule, times: Sequence[float], rhos: Sequence[float]) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from flowsolve.arrays.operators import Weight
 from flowsolve.checks import one_of, whole_number
-from flowsolve.equations.base import ODE
+from flowsolve.equations.ode import ODE
 from flowsolve.plans.cache import pure
 from flowsolve.plans.grids import Grid, Karras, uniform
 from flowsolve.plans.plan import Plan, PlannedSolver

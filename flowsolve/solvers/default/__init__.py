@@ -11,7 +11,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from flowsolve.equations.base import ODE
+from flowsolve.equations.ode import ODE
 from flowsolve.plans.cache import pure
 from flowsolve.plans.grids import Grid
 from flowsolve.plans.plan import Plan, PlannedSolver

@@ -21,9 +21,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flowsolve.arrays.aliases import Array
-from flowsolve.arrays.backends import Terms
-from flowsolve.equations.frames import Form
+from flowsolve.arrays.backend import Terms
+from flowsolve.arrays.types import Array
+from flowsolve.equations.coordinates import Parameterisation
 from flowsolve.plans.coefficients import STATE_LAG, Coefficients, coefficient_sequence, output_lags
 
 # The five-point Gauss-Legendre rule on [0, 1], which is exact up to degree 9.
@@ -59,7 +59,11 @@ class Damping(NamedTuple):
 
 
 def adams_coefficients(
-    u: Array, scales: Array, form: Form, damping: Callable[[slice], Damping], differences: int
+    u: Array,
+    scales: Array,
+    form: Parameterisation,
+    damping: Callable[[slice], Damping],
+    differences: int,
 ) -> Sequence[Coefficients]:
     """Return the coefficients that integrate y = x / scale over the nodes u.
 
@@ -78,7 +82,7 @@ def adams_coefficients(
 def _coefficients_for(
     u: Array,
     scales: Array,
-    form: Form,
+    form: Parameterisation,
     damping_for: Callable[[slice], Damping],
     is_rough_grid: bool,
     calls: range,

@@ -2,8 +2,8 @@
 
 Let r = sigma / (alpha scale), where `scale` is the data's scale. The method has three parts.
 
-1. A change of variables (`StraightFrame`) turns the flow into a rectified flow. A path along which
-   the prediction is constant becomes a straight line, and is solved exactly on any grid.
+1. A change of variables (`StraightCoordinates`) turns the flow into a rectified flow. A path along
+   which the prediction is constant becomes a straight line, and is solved exactly on any grid.
 2. The nodes lie at equal steps in a parameter s from 0 to 1, where roughly
 
        r = (1 - s)^data_power / s^noise_power
@@ -26,9 +26,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flowsolve.arrays.aliases import Array, Span
-from flowsolve.equations.base import ODE
-from flowsolve.equations.frames import StraightFrame
+from flowsolve.arrays.types import Array, Span
+from flowsolve.equations.coordinates import StraightCoordinates
+from flowsolve.equations.ode import ODE
 from flowsolve.equations.schedules import Schedule
 from flowsolve.plans.cache import pure
 from flowsolve.plans.coefficients import Coefficients, coefficient_sequence
@@ -166,7 +166,7 @@ class FlowDefault(PlannedSolver):
         signal = ode.scale * alpha
         scales = sigma + tuning.midpoint_ratio * signal
         u = tuning.midpoint_ratio * signal / scales
-        form = StraightFrame(ode.schedule, tuning.midpoint_ratio * ode.scale).form
+        form = StraightCoordinates(ode.schedule, tuning.midpoint_ratio * ode.scale).form
 
         lengths = _step_lengths(tuning, signal, sigma)
         has_few_steps = len(lengths) < _FEW_STEPS

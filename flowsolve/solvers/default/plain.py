@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flowsolve.arrays.aliases import Array, Span
-from flowsolve.equations.base import ODE
+from flowsolve.arrays.types import Array, Span
+from flowsolve.equations.ode import ODE
 from flowsolve.equations.schedules import Schedule
 from flowsolve.plans.coefficients import Coefficients, run_on_host
 from flowsolve.plans.grids import Grid
@@ -41,7 +41,9 @@ class Formula(NamedTuple):
         """The number of divided differences in the corrector, which is not damped."""
         return max(2, self.order - 1)
 
-    corrected = property(lambda self: self.corrector_differences)  # RENAMED
+    @property  # RENAMED
+    def corrected(self) -> int:  # RENAMED
+        return self.corrector_differences  # RENAMED
 
 
 FORMULAS = (

@@ -25,9 +25,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flowsolve.arrays.aliases import Array, Span
-from flowsolve.equations.base import ODE
-from flowsolve.equations.frames import DATA, StraightFrame
+from flowsolve.arrays.types import Array, Span
+from flowsolve.equations.coordinates import DATA, StraightCoordinates
+from flowsolve.equations.ode import ODE
 from flowsolve.equations.schedules import Schedule
 from flowsolve.plans.cache import pure
 from flowsolve.plans.coefficients import STATE_LAG, Coefficients, coefficient_sequence, output_lags
@@ -128,11 +128,11 @@ class VarianceMatched(PlannedSolver):
 
 def _nodes(scale: float, steps: int, span: Span, schedule: Schedule) -> list[float]:
     """Return nodes at equal steps in a root of sigma / (sigma + scale alpha)."""
-    frame = StraightFrame(schedule, scale)
+    coordinates = StraightCoordinates(schedule, scale)
     power = np.interp(np.log(scale), (0, np.log(IMAGE_SCALE)), _GRID_POWERS)
-    first, last = ((1 - frame.coordinate(t)) ** (1 / power) for t in span)
+    first, last = ((1 - coordinates.coordinate(t)) ** (1 / power) for t in span)
     inner = 1 - np.linspace(first, last, steps + 1)[1:-1] ** power
-    return [span[0], *map(frame.time_at, inner.tolist()), span[1]]
+    return [span[0], *map(coordinates.time_at, inner.tolist()), span[1]]
 
 
 def _query_times(ode: ODE, times: Sequence[float]) -> list[float]:

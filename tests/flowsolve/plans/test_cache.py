@@ -1,5 +1,6 @@
 """What a user changes between two solves is seen by the second."""
 
+import functools
 import gc
 import math
 import weakref
@@ -9,6 +10,7 @@ import pytest
 
 import flowsolve as fs
 from flowsolve.plans.grids import GridSpec
+from flowsolve.solvers.multistep import exact_weights
 from tests.gaussian import exact, flow
 
 
@@ -95,3 +97,16 @@ def test_an_ode_learns_the_shape_before_it_is_planned_for():
     for size, schedule in ((2, "vp"), (3, "rf")):
         stepper = fs.Stepper(Sized(lambda x, t: x), np.ones(size), steps=9)
         assert stepper.nodes == fs.make_plan(fs.FlowODE(lambda x, t: x, schedule), steps=9).times
+
+
+def test_a_wrapper_that_takes_a_built_in_functions_name_is_not_cached():
+    factor = [1]
+
+    @functools.wraps(exact_weights)
+    def weights(window):
+        return [factor[0] * weight for weight in exact_weights(window)]
+
+    solver = fs.Multistep(weights, history=1, order=1)
+    assert fs.solve(lambda x, t: 1.0, 0.0, solver=solver, steps=2).x == 1
+    factor[0] = 3
+    assert fs.solve(lambda x, t: 1.0, 0.0, solver=solver, steps=2).x == 3
