@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from scipy import sparse
 
 import flowsolve as fs
 from tests.device.helpers import assert_matches_cpu, normal
@@ -167,6 +168,7 @@ LINEAR_PARTS = {
     "number": lambda where: -2.0,
     "diagonal": lambda where: np.array([-2.0, -50.0]),
     "matrix": lambda where: MATRIX,
+    "sparse": lambda where: sparse.csr_array(MATRIX),
     "CPU tensor": lambda where: torch.tensor(MATRIX).float(),
     "device tensor": lambda where: torch.tensor(MATRIX).float().to(where),
     "entry by entry": lambda where: fs.Diagonal(-normal(4, 2, device=where).abs()),

@@ -16,7 +16,7 @@ As on CUDA:
 - Each index has its own default generator.
 
 Unlike on CUDA, a seed gives the same numbers as on the CPU, so results can be compared. There are
-no streams, sparse tensors or compilation, and autocast covers only the common operations.
+no streams and no compilation, sparse tensors are dense, and autocast covers only common operations.
 """
 
 import ctypes
@@ -376,6 +376,11 @@ def _to_copy(tensor, **options):
     return aten._to_copy.default._op_dk(DispatchKey.CompositeExplicitAutograd, tensor, **options)
 
 
+def _sparse_as_dense(sparse_dim, dense_dim, size, indices, values, **options):
+    """Return what should be a sparse tensor as a dense one, which has the same products."""
+    return values.new_zeros(size).index_put_(tuple(indices), values, accumulate=True)
+
+
 def _aten_ops():
     """Yield every operator that has a kernel of its own for the CPU, and the vendor operators."""
     names = set(torch._C._dispatch_get_registrations_for_dispatch_key("CPU"))
@@ -400,6 +405,9 @@ def _register_kernels(library):
     kernels[aten._to_copy.default] = _to_copy
     for op, kernel in kernels.items():
         library.impl(op, kernel, "PrivateUse1")
+
+    make_sparse = aten._sparse_coo_tensor_with_dims_and_tensors.default
+    library.impl(make_sparse, _sparse_as_dense, "SparsePrivateUse1")
 
     # A lazy conjugate or negation is resolved by copying it, so the copy must receive it as it is.
     for key in ("Conjugate", "Negative"):
