@@ -242,17 +242,30 @@ class _Lifetime(NamedTuple):
 def _lifetimes(coefficients: Sequence[Coefficients]) -> list[_Lifetime]:
     """Return for each call what the history must keep, by going through the calls backwards."""
     lifetimes = []
-    read_later: set[int] = set()
+    read_later: frozenset[int] = frozenset()
+    known: dict[tuple[int, frozenset[int]], tuple[_Lifetime, frozenset[int]]] = {}
     for each in reversed(coefficients):
-        in_use = each.lags_read() | {OUTPUT_LAG, STATE_LAG}
-        release = tuple([-1 - lag for lag in in_use - read_later])
-        lifetimes.append(_Lifetime(OUTPUT_LAG in read_later, release))
-
-        # One call earlier, the same entries have smaller lags, and the newest two do not exist.
-        read_later = {
-            lag - ENTRIES_PER_CALL for lag in read_later | in_use if lag >= ENTRIES_PER_CALL
-        }
+        key = (id(each), read_later)  # equal steps share their coefficients, and so this work
+        if key not in known:
+            known[key] = _lifetime(each, read_later)
+        lifetime, read_later = known[key]
+        lifetimes.append(lifetime)
     return lifetimes[::-1]
+
+
+def _lifetime(
+    coefficients: Coefficients, read_later: frozenset[int]
+) -> tuple[_Lifetime, frozenset[int]]:
+    """Return one call's lifetime, and the `read_later` of the call before it.
+
+    `read_later` holds the lags, as of this call, of the entries that later calls read.
+    """
+    in_use = coefficients.lags_read() | {OUTPUT_LAG, STATE_LAG}
+    release = tuple([-1 - lag for lag in in_use - read_later])
+
+    # One call earlier, the same entries have smaller lags, and the newest two do not exist.
+    earlier = [lag - ENTRIES_PER_CALL for lag in in_use | read_later if lag >= ENTRIES_PER_CALL]
+    return _Lifetime(OUTPUT_LAG in read_later, release), frozenset(earlier)
 
 
 def _not_converting(

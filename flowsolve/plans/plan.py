@@ -172,6 +172,7 @@ class Plan(PlanData, PlannedSolver):
         report: What `calibrate` measured, or None if the plan was not calibrated.
         green: The Green's function of the `LinearODE` whose A the weights hold, if any.
         breaks: The times at which the plan restarts.
+        rows: The old name of `coefficients`.  # RENAMED
         steps: The number of steps.
         calls: The number of model calls (NFE).
         span: The first and the last node.
