@@ -98,7 +98,8 @@ def solve(
         eta: How much noise a flow's steps add: 0 solves the ODE, and 1 the reverse-time SDE. It
             may be a function of t.
         rng: The source of that noise: a seed, the array library's generator or key, or a list
-            with one of these for each sample.
+            with one of these for each sample. A seed or a key gives other noise for each start
+            time, so one serves a chain of solves over consecutive spans.
         kwargs: Keyword arguments for each model call.
         save_at: The times, or "nodes", at which to keep the state in `Solution.trajectory`.
         callback: A function that receives a `Step` after each step.

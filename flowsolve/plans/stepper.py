@@ -277,7 +277,7 @@ class Stepper:
         self._linear_term = None if compiled.holds_linear_part else ivp.ode.linear_term(backend)
         self._project = ivp.ode.projector(backend)
         if compiled.is_noisy:
-            self._noise = Noise(backend, ivp.rng)
+            self._noise = Noise(backend, ivp.rng, start_time=self.nodes[0])
 
         # The backend lets go of the initial state, so that the history can free it.
         x = backend.start

@@ -3,9 +3,11 @@
 import copy
 import json
 import math
+from itertools import pairwise
 
 import numpy as np
 import pytest
+import torch
 
 import flowsolve as fs
 from flowsolve.testing.problems import GaussianMixture
@@ -184,3 +186,12 @@ def test_a_last_node_beside_the_data_does_not_spoil_the_variance(steps):
     x = np.random.default_rng(0).normal(size=20_000)
     samples = fs.solve(fs.FlowODE(gaussian.velocity), x, times=times, eta=1.0, rng=0).x
     assert samples.std() == pytest.approx(0.5, abs=0.025)
+
+
+@pytest.mark.parametrize("solver", ["default", "ddim"])
+@pytest.mark.parametrize("as_array", [np.asarray, torch.as_tensor])
+def test_one_seed_serves_a_chain_of_solves(solver, as_array):
+    x = as_array(np.random.default_rng(0).normal(size=20_000))
+    for span in pairwise(np.linspace(0, 1, 11)):
+        x = fs.solve(gaussian.flow(), x, solver=solver, steps=20, span=span, eta=1.0, rng=7).x
+    assert float(x.std()) == pytest.approx(0.5, abs=0.02)
