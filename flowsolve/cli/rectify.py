@@ -31,10 +31,40 @@ def add_options(parser: ArgumentParser) -> None:
         "the side of the squares that images become (default: their own if all have one size of "
         "up to 64, else 32)",
     )
+    _add_table_options(parser)
+
+
+def _add_table_options(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("a table")
+    group.add_argument(
+        "--separator",
+        metavar="CHAR",
+        help="the character between cells, or tab or space (default: a comma in a .csv, or a "
+        "semicolon with --decimal ,; tab in a .tsv; space in a .txt)",
+    )
+    group.add_argument("--decimal", metavar="CHAR", help="the decimal mark, . or , (default: .)")
+    group.add_argument(
+        "--thousands", metavar="CHAR", help="the character that groups digits (default: none)"
+    )
+    group.add_argument(
+        "--header",
+        choices=("yes", "no"),
+        help="whether the first row holds names (default: yes if it holds text and no number)",
+    )
+    group.add_argument(
+        "--skip-rows", type=int, default=0, metavar="N", help="the lines of titles above the table"
+    )
 
 
 def run(arguments: Namespace) -> None:
     """Train a flow on data, straighten it, and distil it to one step."""
+    table_format = resolve_name("flowsolve_torch.training.tables:TableFormat")(
+        separator=arguments.separator,
+        decimal=arguments.decimal,
+        thousands=arguments.thousands,
+        header=None if arguments.header is None else arguments.header == "yes",
+        skip_rows=arguments.skip_rows,
+    )
     rectify = resolve_name("flowsolve_torch.training.rectify:rectify")
     rectify(
         arguments.data,
@@ -44,4 +74,5 @@ def run(arguments: Namespace) -> None:
         pairs=arguments.pairs,
         seed=arguments.seed,
         size=arguments.size,
+        table_format=table_format,
     )

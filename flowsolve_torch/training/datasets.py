@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from flowsolve_torch.training.csv_files import SUFFIXES, read_table
 from flowsolve_torch.training.inputs import checked_rows
+from flowsolve_torch.training.tables import SUFFIXES, TableFormat, read_table
 
 _BUILT_IN_SAMPLES = 20_000
 _BUILT_IN_NOISE = 0.07
@@ -44,7 +44,12 @@ BUILT_IN: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 }
 
 
-def read_samples(name: str) -> np.ndarray:
+def is_table(name: str) -> bool:
+    """Return whether the name is that of a text file with a table."""
+    return Path(name).suffix.lower() in SUFFIXES and not Path(name).is_dir()
+
+
+def read_samples(name: str, table_format: TableFormat | None = None) -> np.ndarray:
     """Return the samples of a built-in set, a table or a .npy file, one in each row.
 
     A .npy file is memory-mapped.
@@ -63,7 +68,7 @@ def read_samples(name: str) -> np.ndarray:
         raise FileNotFoundError(
             f"{name} is not a file, a folder or a built-in set ({', '.join(BUILT_IN)})"
         )
-    samples = read_table(path) if path.suffix.lower() in SUFFIXES else _read_npy(path)
+    samples = read_table(path, table_format) if is_table(name) else _read_npy(path)
 
     if len(samples) < 2:
         raise ValueError(f"{name} has the shape {samples.shape}; it needs one row for each sample")

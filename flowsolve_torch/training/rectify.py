@@ -16,7 +16,13 @@ from torch import Tensor, nn
 from flowsolve.checks import whole_number
 from flowsolve_torch.models.mlp import MLP
 from flowsolve_torch.models.unet import UNet
-from flowsolve_torch.training.datasets import BUILT_IN, Units, check_outliers, read_samples
+from flowsolve_torch.training.datasets import (
+    BUILT_IN,
+    Units,
+    check_outliers,
+    is_table,
+    read_samples,
+)
 from flowsolve_torch.training.fingerprints import digest
 from flowsolve_torch.training.images import read_images
 from flowsolve_torch.training.models import is_finished, load
@@ -28,6 +34,7 @@ from flowsolve_torch.training.reports import Report, describe_cost, estimate_sec
 from flowsolve_torch.training.runs import Identity, claimed, read_settings
 from flowsolve_torch.training.stages import MAX_ROUNDS, distill, reflow, train
 from flowsolve_torch.training.storage import SETTINGS, load_tensors, save_tensors
+from flowsolve_torch.training.tables import TableFormat
 
 _UNITS_FILE = "units.safetensors"
 _STUDENT = "distilled"
@@ -112,6 +119,7 @@ def rectify(
     pairs: int | None = None,
     seed: int = 0,
     size: int | None = None,
+    table_format: TableFormat | None = None,
 ) -> None:
     """Train a flow on the data, reflow it, and distil it to one step.
 
@@ -123,6 +131,7 @@ def rectify(
         pairs: The number of pairs to make for each round.
         seed: Fixes all random numbers.
         size: The side of the squares that images become.
+        table_format: How a table is written.
     """
     is_images = data not in BUILT_IN and Path(data).is_dir()
     is_resuming = is_rectified(out)
@@ -138,13 +147,18 @@ def rectify(
     )
     import_module("matplotlib")  # if it is missing, say so before the work
 
+    if table_format not in (None, TableFormat()) and not is_table(data):
+        raise ValueError(
+            "--separator, --decimal, --thousands, --header and --skip-rows are for a table; leave "
+            "them out"
+        )
     if is_images:
         raw = read_images(Path(data), size, skip=out)
         units = Units.of_pixels(raw.shape[1:])
     else:
         if size is not None:
             raise ValueError("--size is for a folder of images; leave it out")
-        raw = read_samples(data)
+        raw = read_samples(data, table_format)
         units = Units.of(raw)
         if not is_resuming:
             check_outliers(raw, units, data)
