@@ -209,5 +209,7 @@ def _draw_table(figure: Any, table: ErrorTable, budgets: Sequence[int], file_for
         text.set_parse_math(False)  # a user's name for a solver may hold dollar signs
 
     file = io.BytesIO()
-    figure.savefig(file, format=file_format, dpi=130)
+    # The signature keeps `rectify` from training on this plot.
+    signature = {"Software": "flowsolve"} if file_format == "png" else None
+    figure.savefig(file, format=file_format, dpi=130, metadata=signature)
     return file.getvalue()

@@ -25,13 +25,8 @@ def add_options(parser: ArgumentParser) -> None:
     add_integer(parser, "--rounds", "how often to reflow", default=1)
     add_integer(parser, "--steps", "the first flow's training steps; later stages scale with them")
     add_integer(parser, "--pairs", "the pairs of noise and sample to make for each round")
-    add_integer(
-        parser,
-        "--size",
-        "the side of the squares that images become (default: their own if all have one size of "
-        "up to 64, else 32)",
-    )
     _add_table_options(parser)
+    _add_image_options(parser)
 
 
 def _add_table_options(parser: ArgumentParser) -> None:
@@ -56,6 +51,31 @@ def _add_table_options(parser: ArgumentParser) -> None:
     )
 
 
+def _add_image_options(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("a folder of images")
+    group.add_argument(
+        "--size",
+        type=int,
+        metavar="N",
+        help="the side of the squares that images become (default: their own if all have one "
+        "size of up to 64, else 32)",
+    )
+    group.add_argument(
+        "--bit-depth",
+        type=int,
+        metavar="N",
+        help="the bits that the values in 16-bit files use, such as 12 (default: 16)",
+    )
+    group.add_argument(
+        "--background",
+        metavar="COLOUR",
+        help="what to put behind transparent pixels, such as black or #808080 (default: white)",
+    )
+    group.add_argument(
+        "--pages", choices=("all", "first"), help="what to use of a TIFF stack or an animation"
+    )
+
+
 def run(arguments: Namespace) -> None:
     """Train a flow on data, straighten it, and distil it to one step."""
     table_format = resolve_name("flowsolve_torch.training.tables:TableFormat")(
@@ -65,6 +85,13 @@ def run(arguments: Namespace) -> None:
         header=None if arguments.header is None else arguments.header == "yes",
         skip_rows=arguments.skip_rows,
     )
+    image_format = resolve_name("flowsolve_torch.training.images:ImageFormat")(
+        size=arguments.size,
+        bit_depth=arguments.bit_depth,
+        background=arguments.background,
+        pages=arguments.pages,
+    )
+
     rectify = resolve_name("flowsolve_torch.training.rectify:rectify")
     rectify(
         arguments.data,
@@ -73,6 +100,6 @@ def run(arguments: Namespace) -> None:
         steps=arguments.steps,
         pairs=arguments.pairs,
         seed=arguments.seed,
-        size=arguments.size,
         table_format=table_format,
+        image_format=image_format,
     )

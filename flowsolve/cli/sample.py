@@ -161,7 +161,7 @@ def _encode_image_grid(images: Array) -> bytes:
 
     The images have their channels first, and values in [-1, 1].
     """
-    from PIL import Image  # an optional dependency
+    from PIL import Image, PngImagePlugin  # an optional dependency
 
     count, channels, height, width = images.shape
     columns = math.ceil(math.sqrt(count))
@@ -174,6 +174,8 @@ def _encode_image_grid(images: Array) -> bytes:
     grid = grid.reshape(rows * (height + 2), columns * (width + 2), channels)
     pixels = (255 * grid).round().astype(np.uint8)
 
+    signature = PngImagePlugin.PngInfo()  # keeps `rectify` from training on this picture
+    signature.add_text("Software", "flowsolve")
     file = io.BytesIO()
-    Image.fromarray(pixels.squeeze()).save(file, "png")
+    Image.fromarray(pixels.squeeze()).save(file, "png", pnginfo=signature)
     return file.getvalue()

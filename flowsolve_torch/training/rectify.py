@@ -24,7 +24,7 @@ from flowsolve_torch.training.datasets import (
     read_samples,
 )
 from flowsolve_torch.training.fingerprints import digest
-from flowsolve_torch.training.images import read_images
+from flowsolve_torch.training.images import ImageFormat, read_images
 from flowsolve_torch.training.models import is_finished, load
 from flowsolve_torch.training.pairs import MAX_PAIRS, SOLVER_STEPS, PairMaker, make_pairs
 from flowsolve_torch.training.processes import processes
@@ -118,8 +118,8 @@ def rectify(
     steps: int | None = None,
     pairs: int | None = None,
     seed: int = 0,
-    size: int | None = None,
     table_format: TableFormat | None = None,
+    image_format: ImageFormat | None = None,
 ) -> None:
     """Train a flow on the data, reflow it, and distil it to one step.
 
@@ -130,8 +130,8 @@ def rectify(
         steps: The training steps of the first flow. Those of the later stages are proportional.
         pairs: The number of pairs to make for each round.
         seed: Fixes all random numbers.
-        size: The side of the squares that images become.
         table_format: How a table is written.
+        image_format: How to read a folder of images.
     """
     is_images = data not in BUILT_IN and Path(data).is_dir()
     is_resuming = is_rectified(out)
@@ -152,12 +152,16 @@ def rectify(
             "--separator, --decimal, --thousands, --header and --skip-rows are for a table; leave "
             "them out"
         )
+    if image_format not in (None, ImageFormat()) and not is_images:
+        raise ValueError(
+            "--size, --bit-depth, --background and --pages are for a folder of images; leave them "
+            "out"
+        )
+
     if is_images:
-        raw = read_images(Path(data), size, skip=out)
+        raw = read_images(Path(data), image_format)
         units = Units.of_pixels(raw.shape[1:])
     else:
-        if size is not None:
-            raise ValueError("--size is for a folder of images; leave it out")
         raw = read_samples(data, table_format)
         units = Units.of(raw)
         if not is_resuming:
