@@ -12,18 +12,19 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from flowsolve.arrays.aliases import Array
 from flowsolve.arrays.dispatch import backend_for
 from flowsolve.arrays.host import to_host
-from flowsolve.calibration.evidence import distances
+from flowsolve.arrays.types import Array
+from flowsolve.calibration.observations import rms_distances
 from flowsolve.checks import one_of, whole_number
 from flowsolve.cli.models import MODEL_HELP, add_model_options, load_model
 from flowsolve.cli.options import add_grid, add_integer, add_overwrite
-from flowsolve.equations.base import ODE
+from flowsolve.equations.ode import ODE
+from flowsolve.errors import SolveError
 from flowsolve.files import check_writable, write_atomically
 from flowsolve.plans.grids import GRIDS, Grid
 from flowsolve.plans.solver import Solver
-from flowsolve.results import Solution, SolveError
+from flowsolve.solution import Solution
 from flowsolve.solvers import SOLVERS
 from flowsolve.solving import solve
 
@@ -150,7 +151,8 @@ def _errors(
     """Return for each budget the error of the solution that has the most calls within it."""
     truth = _flat_samples(reference)
     results = sorted(
-        (solution.calls, distances(_flat_samples(solution), truth).mean()) for solution in solutions
+        (solution.calls, rms_distances(_flat_samples(solution), truth).mean())
+        for solution in solutions
     )
 
     errors = []

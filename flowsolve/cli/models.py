@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from flowsolve.arrays.aliases import Array
+from flowsolve.arrays.types import Array
 from flowsolve.checks import positive_number, whole_number
 from flowsolve.cli.options import check_unused
-from flowsolve.equations.base import ODE
 from flowsolve.equations.flow import PREDICTIONS, FlowODE
+from flowsolve.equations.ode import ODE
 from flowsolve.equations.schedules import SCHEDULES
 
 MODEL_HELP = "an unconditional diffusers model by hub name or folder, or your own as module:name"

@@ -11,16 +11,16 @@ from pkgutil import resolve_name
 import numpy as np
 from tqdm import tqdm
 
-from flowsolve.arrays.aliases import Array
 from flowsolve.arrays.dispatch import backend_for
 from flowsolve.arrays.host import to_host
+from flowsolve.arrays.types import Array
 from flowsolve.calibration.profile import fitted_from_dict
 from flowsolve.checks import one_of, whole_number
 from flowsolve.cli.models import MODEL_HELP, MODEL_OPTIONS, add_model_options, load_model
 from flowsolve.cli.options import add_grid, add_integer, add_overwrite, check_unused
-from flowsolve.equations.base import ODE
+from flowsolve.equations.ode import ODE
 from flowsolve.files import check_writable, write_atomically
-from flowsolve.plans import plan_format
+from flowsolve.plans import plan_file
 from flowsolve.plans.solver import Solver, choose_solver
 from flowsolve.solvers import SOLVERS
 from flowsolve.solving import solve
@@ -100,7 +100,7 @@ def _sample_model(arguments: Namespace) -> tuple[bytes, str]:
     plan = None
     if arguments.plan:
         check_unused(arguments, ["solver"], "--plan is a solver already")
-        plan = plan_format.load(arguments.plan, fitted_from_dict)
+        plan = plan_file.load(arguments.plan, fitted_from_dict)
     ode, noise = load_model(arguments, _sample_count(arguments, default=_DEFAULT_SAMPLES))
 
     is_images = noise.ndim == 4 and noise.shape[1] in (1, 3)

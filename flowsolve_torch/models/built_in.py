@@ -137,9 +137,6 @@ class Network(nn.Module, ABC):
         if "prediction" in metadata:
             self._target = json.dumps([metadata["schedule"], metadata["prediction"]])
 
-    def keep_record(self, stored: Tensor | None) -> None:  # RENAMED: set_metadata
-        self.set_metadata({} if stored is None else decode_buffer(stored))
-
     def set_moments(self, moments: Tensor | None) -> None:
         """Store a copy of `moments`, on the network's device and in its dtype."""
         if moments is None:

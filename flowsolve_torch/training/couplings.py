@@ -81,6 +81,3 @@ def _groups_with_equal_conditions(conditions: Conditions, batch_size: int) -> li
         key = b"".join(condition[sample].tobytes() for condition in condition_bytes)
         groups[key].append(sample)
     return [np.array(group) for group in groups.values() if len(group) > 1]
-
-
-transported = optimal_transport  # RENAMED

@@ -15,7 +15,7 @@ import psutil
 from PIL import Image, ImageColor, ImageFile, ImageOps
 
 from flowsolve.checks import one_of, whole_number
-from flowsolve_torch.training.storage import SETTINGS
+from flowsolve_torch.training.checkpoints import SETTINGS
 
 # fmt: off
 SUFFIXES = (

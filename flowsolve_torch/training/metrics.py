@@ -12,7 +12,7 @@ from torch import Tensor
 
 from flowsolve.arrays.conditions import take
 from flowsolve.checks import whole_number
-from flowsolve.results import Step
+from flowsolve.solution import Step
 from flowsolve.solving import solve
 from flowsolve_torch.training import teachers
 from flowsolve_torch.training.inputs import (
@@ -20,7 +20,7 @@ from flowsolve_torch.training.inputs import (
     Rows,
     conditions_in,
     make_columns,
-    placed,
+    to_device,
     working_dtype,
 )
 
@@ -124,7 +124,7 @@ def straightness(
     costs = []
     profile_sums: defaultdict[float, float] = defaultdict(float)
     for start in range(0, count, batch_size):
-        batch = placed(take(columns, slice(start, start + batch_size)), device, dtype)
+        batch = to_device(take(columns, slice(start, start + batch_size)), device, dtype)
         solve_batch = partial(solve, flow, batch["noise"], kwargs=conditions_in(batch), **options)
 
         paths = _PathStatistics(batch["noise"])

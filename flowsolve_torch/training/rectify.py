@@ -16,6 +16,15 @@ from torch import Tensor, nn
 from flowsolve.checks import whole_number
 from flowsolve_torch.models.mlp import MLP
 from flowsolve_torch.models.unet import UNet
+from flowsolve_torch.training.checkpoints import (
+    SETTINGS,
+    digest,
+    is_finished,
+    load,
+    load_tensors,
+    save_tensors,
+)
+from flowsolve_torch.training.config import MAX_STEPS
 from flowsolve_torch.training.datasets import (
     BUILT_IN,
     Units,
@@ -23,18 +32,16 @@ from flowsolve_torch.training.datasets import (
     is_table,
     read_samples,
 )
-from flowsolve_torch.training.fingerprints import digest
+from flowsolve_torch.training.distill import distill
 from flowsolve_torch.training.images import ImageFormat, read_images
-from flowsolve_torch.training.models import is_finished, load
 from flowsolve_torch.training.pairs import MAX_PAIRS, SOLVER_STEPS, PairMaker, make_pairs
 from flowsolve_torch.training.processes import processes
-from flowsolve_torch.training.randomness import derive, seeded
-from flowsolve_torch.training.recipe import MAX_STEPS
+from flowsolve_torch.training.randomness import derive_seed, seeded
+from flowsolve_torch.training.reflow import MAX_ROUNDS, reflow
 from flowsolve_torch.training.reports import Report, describe_cost, estimate_seconds, generate
-from flowsolve_torch.training.runs import Identity, claimed, read_settings
-from flowsolve_torch.training.stages import MAX_ROUNDS, distill, reflow, train
-from flowsolve_torch.training.storage import SETTINGS, load_tensors, save_tensors
+from flowsolve_torch.training.resume import Fingerprint, claim_folder, read_settings
 from flowsolve_torch.training.tables import TableFormat
+from flowsolve_torch.training.train import train
 
 _UNITS_FILE = "units.safetensors"
 _STUDENT = "distilled"
@@ -181,7 +188,7 @@ def rectify(
         "seed": config.seed,
         "data": digest([unit_tensors, {"x": samples}]),
     }
-    with claimed(out, "rectify", Identity(settings)):
+    with claim_folder(out, "rectify", Fingerprint(settings)):
         processes().print(f"{len(samples):,} samples of the shape {tuple(samples.shape[1:])}")
         if processes().is_main:
             save_tensors(out / _UNITS_FILE, "units", unit_tensors, is_images=is_images)
@@ -191,7 +198,7 @@ def rectify(
 def _run_stages(samples: Tensor, units: Units, out: Path, config: _Config) -> None:
     """Run or resume each stage in its own folder, and remove pairs once no stage needs them."""
     shape = tuple(samples.shape[1:])
-    with seeded(derive(config.seed, "weights")):
+    with seeded(derive_seed(config.seed, "weights")):
         net = config.build_network(shape)
     if not is_finished(out / _STUDENT):
         _announce_cost(net, samples, config)
@@ -294,7 +301,7 @@ def sample_rectified(folder: Path, count: int, *, steps: int | None, seed: int) 
     count = whole_number("count", count, 1, max_count)
     net = load(folder / (_STUDENT if steps == 1 else _flow_name(rounds)))
 
-    with seeded(derive(seed, "samples")):
+    with seeded(derive_seed(seed, "samples")):
         noise = torch.randn(count, *units.center.shape)
     samples = units.restore(generate(net, noise, steps))
     if header.get("is_images"):

@@ -17,8 +17,8 @@ from flowsolve_torch.training.datasets import Units
 from flowsolve_torch.training.metrics import sliced_wasserstein, straightness
 from flowsolve_torch.training.plots import plot_panels, plot_paths
 from flowsolve_torch.training.processes import processes
-from flowsolve_torch.training.randomness import derive, seeded
-from flowsolve_torch.training.stages import train
+from flowsolve_torch.training.randomness import derive_seed, seeded
+from flowsolve_torch.training.train import train
 
 _TIMED_STEPS = 7
 _CALLS_PER_TRAINING_STEP = 3  # a training step costs about three calls without gradients
@@ -83,7 +83,7 @@ class Report:
     """
 
     def __init__(self, data: Tensor, units: Units, out: Path, count: int, steps: int) -> None:
-        with seeded(derive(0, "report")):
+        with seeded(derive_seed(0, "report")):
             self.noise = torch.randn(count, *data.shape[1:])
             self.data = data[torch.randperm(len(data))[: _DATA_PER_SAMPLE * count]]
         self.units = units
