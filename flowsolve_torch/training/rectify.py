@@ -199,7 +199,7 @@ def _run_stages(samples: Tensor, units: Units, out: Path, config: _Config) -> No
     """Run or resume each stage in its own folder, and remove pairs once no stage needs them."""
     shape = tuple(samples.shape[1:])
     with seeded(derive_seed(config.seed, "weights")):
-        net = config.build_network(shape)
+        net = config.build_network(shape).to(processes().device)
     if not is_finished(out / _STUDENT):
         _announce_cost(net, samples, config)
     report = Report(samples, units, out, config.report_samples, config.report_steps)
@@ -221,7 +221,7 @@ def _run_stages(samples: Tensor, units: Units, out: Path, config: _Config) -> No
     ) -> nn.Module:
         """Return a copy of the latest flow, trained on the pairs of `flows[teacher]`."""
         if is_finished(out / name):
-            return load(out / name)
+            return load(out / name).to(processes().device)
 
         run = partial(stage, steps=steps, batch_size=config.batch_size, seed=seed, out=out / name)
         if not config.reuses_pairs:
@@ -299,7 +299,7 @@ def sample_rectified(folder: Path, count: int, *, steps: int | None, seed: int) 
     units = Units(center=tensors["center"].numpy(), scale=tensors["scale"].numpy())
     max_count = psutil.virtual_memory().total // _BYTES_PER_SAMPLED_VALUE // units.center.size
     count = whole_number("count", count, 1, max_count)
-    net = load(folder / (_STUDENT if steps == 1 else _flow_name(rounds)))
+    net = load(folder / (_STUDENT if steps == 1 else _flow_name(rounds))).to(processes().device)
 
     with seeded(derive_seed(seed, "samples")):
         noise = torch.randn(count, *units.center.shape)

@@ -16,7 +16,7 @@ from flowsolve_torch.models.wrapping import wrap
 from flowsolve_torch.training.datasets import Units
 from flowsolve_torch.training.metrics import sliced_wasserstein, straightness
 from flowsolve_torch.training.plots import plot_panels, plot_paths
-from flowsolve_torch.training.processes import processes
+from flowsolve_torch.training.processes import device_of, processes
 from flowsolve_torch.training.randomness import derive_seed, seeded
 from flowsolve_torch.training.train import train
 
@@ -63,12 +63,16 @@ def describe_cost(seconds: float, steps: int, pair_bytes: int) -> str:
 
 
 def generate(net: nn.Module, noise: Tensor, steps: int) -> Tensor:
-    """Return the network's samples for this noise, solved in batches."""
+    """Return the network's samples for this noise. They are solved on its device, in batches."""
     flow = wrap(net)
     solver = "euler" if steps == 1 else None
     batch_size = max(1, _BATCH_VALUES // noise[0].numel())
-    batches = noise.split(batch_size)
-    return torch.cat([solve(flow, batch, solver=solver, steps=steps).x for batch in batches])
+
+    samples = []
+    for batch in noise.split(batch_size):
+        solution = solve(flow, batch.to(device_of(net)), solver=solver, steps=steps)
+        samples.append(solution.x.to(noise.device))
+    return torch.cat(samples)
 
 
 class Report:
@@ -130,11 +134,11 @@ class Report:
 
     def _paths(self, net: nn.Module) -> np.ndarray:
         """Return the first two coordinates of a few paths, as `plot_paths` takes them."""
-        noise = self.noise[:_PLOTTED_PATHS]
+        noise = self.noise[:_PLOTTED_PATHS].to(device_of(net))
         times = np.linspace(0, 1, self.steps + 1)
         trajectory = solve(wrap(net), noise, times=times, save_at="nodes").trajectory
         paths: Tensor = trajectory.reshape(len(times), len(noise), -1)[..., :2]
-        return paths.numpy().copy()
+        return paths.cpu().numpy().copy()
 
     def _write_files(self) -> None:
         contents = {
