@@ -14,7 +14,9 @@ from flowsolve.arrays.conditions import take
 from flowsolve.checks import whole_number
 from flowsolve.solution import Step
 from flowsolve.solving import solve
+from flowsolve_torch.models.wrap import WrappedNetwork
 from flowsolve_torch.training import teachers
+from flowsolve_torch.training.conditioning import resolve_mask
 from flowsolve_torch.training.inputs import (
     Conditions,
     Rows,
@@ -63,6 +65,7 @@ def straightness(
     noise: Rows,
     *,
     conditions: Conditions | None = None,
+    mask: str | Rows | None = None,
     steps: int | None = None,
     solver: teachers.SolverLike = None,
     batch_size: int = 1024,
@@ -81,6 +84,9 @@ def straightness(
         model: A network, a `FlowODE` or a velocity function.
         noise: The starting points, as a tensor or array with one row for each sample.
         conditions: The model's keyword arguments, with one row for each sample.
+        mask: True where a sample is real and false in its padding, over the first axes of
+            `noise`; or the name of the condition that says so. Only real entries are measured.
+            The model gets the mask if it has such an argument, as in `train`.
         steps: The number of solver steps. The default is 100, unless the solver has its own.
         solver: A solver, its name or a plan, as in `flowsolve.solve`.
         batch_size: The most samples in one model call.
@@ -91,7 +97,7 @@ def straightness(
         The straightness and the transport cost, with their standard errors.
 
     Raises:
-        ValueError: If `noise` and `conditions` differ in length, or if `profile` is set and an
+        ValueError: If `conditions` or `mask` do not match `noise`, or if `profile` is set and an
             adaptive solver takes different steps in different batches.
 
     Example:
@@ -108,16 +114,20 @@ def straightness(
         Rectified Flow", arXiv:2209.03003.
     """
     flow = teachers.as_flow(model)
+    net = teachers.network_of(flow)
+    padding, conditions = resolve_mask(mask, flow.model if net is None else net, conditions)
     columns = make_columns(conditions, noise=noise)
     options = teachers.solver_options(flow, solver, steps, default=_DEFAULT_STEPS)
     batch_size = whole_number("batch_size", batch_size)
 
     device = torch.device("cpu")
-    dtype = working_dtype(teachers.network_of(flow))
+    dtype = working_dtype(net)
     if isinstance(noise, Tensor):
         device = noise.device
         if noise.dtype == torch.float64:
             dtype = torch.float64
+    if isinstance(flow.model, WrappedNetwork) and list(flow.model.net.parameters()):
+        device = flow.model.device
 
     count = len(columns["noise"])
     variances = []
@@ -125,15 +135,17 @@ def straightness(
     profile_sums: defaultdict[float, float] = defaultdict(float)
     for start in range(0, count, batch_size):
         batch = to_device(take(columns, slice(start, start + batch_size)), device, dtype)
-        solve_batch = partial(solve, flow, batch["noise"], kwargs=conditions_in(batch), **options)
+        real = padding.real_entries(batch["noise"], conditions_in(batch))
+        kwargs = padding.for_network(conditions_in(batch))
+        solve_batch = partial(solve, flow, batch["noise"], kwargs=kwargs, **options)
 
-        paths = _PathStatistics(batch["noise"])
+        paths = _PathStatistics(batch["noise"], real)
         solve_batch(callback=paths.add_step)
         variances.append(paths.velocity_variance)
         costs.append(paths.mean_velocity.square().sum(dim=1))
 
         if profile:
-            second_pass = _PathStatistics(batch["noise"], displacement=paths.mean_velocity)
+            second_pass = _PathStatistics(batch["noise"], real, displacement=paths.mean_velocity)
             solve_batch(callback=second_pass.add_step)
             if profile_sums and profile_sums.keys() != second_pass.profile.keys():
                 raise ValueError("a profile needs the same nodes in each batch; use a fixed grid")
@@ -158,11 +170,15 @@ class _PathStatistics:
 
     Args:
         start: The states at t = 0.
+        real: Booleans of their shape that are false in padding, or None.
         displacement: Z_1 - Z_0 from an earlier pass. If it is given, `profile` maps the middle of
             each step to the integrand there, summed over the batch.
     """
 
-    def __init__(self, start: Tensor, displacement: Tensor | None = None) -> None:
+    def __init__(
+        self, start: Tensor, real: Tensor | None, displacement: Tensor | None = None
+    ) -> None:
+        self.real = real
         self.t = 0.0
         self.x = self._flat_copy(start)
         self.displacement = displacement
@@ -187,7 +203,9 @@ class _PathStatistics:
         self.x = x
 
     def _flat_copy(self, x: Tensor) -> Tensor:
-        return x.reshape(len(x), -1).clone()
+        """Return a copy of a state with one row for each sample, and with zeros in its padding."""
+        copy = x.clone() if self.real is None else x.where(self.real, 0)
+        return copy.reshape(len(x), -1)
 
 
 def _mean_and_stderr(batches: list[Tensor]) -> tuple[float, float]:
