@@ -4,7 +4,9 @@ import sys
 import pytest
 import torch
 
+import flowsolve as fs
 import flowsolve_torch as ft
+from tests.flowsolve_torch.training.toys import Interrupt, interrupt_at, same_weights
 
 
 def random_mlp(*arguments, **options):
@@ -81,3 +83,137 @@ def test_a_network_needs_neither_accelerate_nor_diffusers():
         "assert not {'accelerate', 'diffusers'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def gaussian(mean, deviation, shape=(2,)):
+    values = torch.randn(2000, *shape, generator=torch.Generator().manual_seed(1))
+    return torch.tensor(mean) + torch.tensor(deviation) * values
+
+
+def new_mlp(dim=2):
+    torch.manual_seed(0)
+    return ft.MLP(dim, width=32, depth=2)
+
+
+def assert_samples_match(net, data, noise=None, **options):
+    """Check each coordinate's mean and deviation, after ten steps unless the options differ."""
+    noise = gaussian(0.0, 1.0, data.shape[1:]) if noise is None else noise
+    samples = fs.solve(ft.wrap(net), noise, **{"steps": 10} | options).x
+    deviation = data.std(dim=0)
+    assert ((samples.mean(dim=0) - data.mean(dim=0)).abs() < 0.25 * deviation).all()
+    torch.testing.assert_close(samples.std(dim=0), deviation, rtol=0.12, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("data", "options"),
+    [
+        (gaussian(0.0, 8.0), {}),
+        (gaussian(0.0, 14.0), {}),
+        (gaussian(0.0, 1.6, (16,)), {}),
+        (gaussian(12.0, 0.5), {}),
+        (gaussian(2.0, 10.0), {"schedule": "vp-cosine", "prediction": "v"}),
+        (gaussian(120.0, 60.0), {"check_scale": False}),
+    ],
+)
+def test_an_mlp_reaches_data_of_any_scale(data, options):
+    net = new_mlp(data.shape[1])
+    ft.train(net, data, steps=150, **options)
+    assert_samples_match(net, data)
+
+
+@pytest.mark.parametrize(
+    ("mean", "deviation"), [(0.0, 2.5), (0.0, 10.0), ([[[11.0]], [[-4.0]]], 1.0)]
+)
+def test_a_unet_reaches_data_of_any_scale(mean, deviation):
+    torch.manual_seed(0)
+    net = ft.UNet(2, width=4)
+    data = gaussian(mean, deviation, (2, 2, 2))
+    ft.train(net, data, steps=40, batch_size=128)
+    assert_samples_match(net, data)
+
+
+def test_each_coordinate_has_its_own_scale():
+    data = gaussian([3.0, -9.0], [12.0, 0.6])
+    net = new_mlp()
+    ft.train(net, data, steps=150)
+    assert_samples_match(net, data, steps=30)  # the solver has two scales to resolve
+
+
+def test_wide_data_keeps_its_clusters():
+    data = gaussian(0.0, 0.7) + 10 * (-1) ** torch.arange(2000)[:, None]
+    net = new_mlp()
+    ft.train(net, data, steps=400)
+    samples = fs.solve(ft.wrap(net), gaussian(0.0, 1.0), steps=30).x
+    assert ((samples.abs() - 10).abs() < 2.5).float().mean() > 0.95
+    assert (samples > 0).float().mean() == pytest.approx(0.5, abs=0.1)
+
+
+def test_paths_may_start_from_a_wide_source():
+    source = gaussian(5.0, 9.0).flip(0)
+    data = gaussian(0.0, 1.0)
+    net = new_mlp()
+    ft.train(net, data, source=source, steps=100)
+    assert_samples_match(net, data, noise=source)
+
+
+def test_padding_does_not_count_in_the_moments():
+    data = gaussian(10.0, 2.0, (2, 1))
+    is_real = torch.arange(2) <= torch.arange(2000)[:, None] % 2
+    net = new_mlp()
+    ft.train(net, data.where(is_real[..., None], torch.nan), mask=is_real, steps=1)
+    assert net.moments[:2].flatten().tolist() == pytest.approx([10, 10, 2, 2], abs=0.5)
+
+
+def test_a_trained_network_is_rescaled_only_for_data_that_it_misses():
+    net = new_mlp()
+    ft.train(net, gaussian(0.0, 0.9), steps=50)
+    assert net.moments is None
+
+    wide = gaussian(0.0, 10.0)
+    ft.train(net, wide, steps=150)
+    assert_samples_match(net, wide)
+    moments = net.moments.clone()
+    ft.train(net, wide, steps=2, seed=1)
+    assert torch.equal(net.moments, moments)
+
+
+def test_a_network_that_reached_its_data_without_moments_keeps_its_function():
+    """Such networks come from flowsolve 0.2, or from a user's loop around `flow_loss`."""
+    data = gaussian(2.0, 0.2)
+    net = new_mlp()
+    optimizer = torch.optim.Adam(net.parameters(), 0.01)
+    for _ in range(150):
+        optimizer.zero_grad()
+        ft.flow_loss(net, data[:128]).backward()
+        optimizer.step()
+    ft.train(net, data, steps=1)
+    assert net.moments is None
+
+
+def test_students_reach_wide_data_too():
+    data = gaussian(3.0, 10.0)
+    teacher = new_mlp()
+    ft.train(teacher, data, steps=100)
+    pairs = ft.make_pairs(teacher, shape=(2,), pairs=1000)
+    for student in (None, new_mlp()):
+        distilled = ft.distill(teacher, pairs=pairs, student=student, steps=100)
+        assert_samples_match(distilled, data, steps=None)
+
+
+def test_the_moments_are_stored_resumed_and_loaded(tmp_path):
+    data = gaussian(5.0, 10.0)
+    options = {"steps": 4, "checkpoint_every": 2}
+    whole = new_mlp()
+    ft.train(whole, data, **options)
+
+    with pytest.raises(Interrupt):
+        ft.train(new_mlp(), data, out=tmp_path, callback=interrupt_at(3), **options)
+    ft.train(new_mlp(), data, out=tmp_path, **options)
+    copy = new_mlp()
+    copy.load_state_dict(whole.state_dict())
+    for net in (ft.load(tmp_path), copy):
+        assert same_weights(net, whole)
+        assert ft.wrap(net).shift == pytest.approx(10, rel=0.1)
+
+    copy.load_state_dict(new_mlp().state_dict())
+    assert copy.moments is copy.shift is None
