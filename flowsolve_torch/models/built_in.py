@@ -226,7 +226,8 @@ class Network(nn.Module, ABC):
         y = (x - t * data_mean - (1 - t) * noise_mean) / scale
         u = _standardised_velocity(self._layers(y, time_embedding, labels), y, t * data_std / scale)
         drift = data_mean - noise_mean + (data_std - noise_std) * y
-        return drift + data_std * noise_std / scale * u
+        velocity: Tensor = drift + data_std * noise_std / scale * u
+        return velocity
 
     def _add_label_embedding(self, hidden: Tensor, labels: Tensor | None) -> Tensor:
         """Return `hidden` plus the embedding of each sample's label, if there are classes."""

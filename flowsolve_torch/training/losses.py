@@ -188,8 +188,8 @@ def _keep_spread(
 
 def _deviation_gaps(variances: Tensor) -> Tensor:
     """Return the absolute difference of the standard deviations, given two rows of variances."""
-    predicted, true = (variances + _VARIANCE_EPSILON).sqrt()
-    return (true - predicted).abs()
+    deviations = (variances + _VARIANCE_EPSILON).sqrt()
+    return (deviations[1] - deviations[0]).abs()
 
 
 def _weighted_mean(values: Tensor, weights: Tensor) -> Tensor:

@@ -234,7 +234,7 @@ def sliced_wasserstein(first: Tensor, second: Tensor, directions: int = 256) -> 
     levels = (torch.arange(_QUANTILES) + 0.5) / _QUANTILES
 
     def quantiles(samples: Tensor) -> Tensor:
-        projections = samples.reshape(len(samples), -1).double() @ unit_vectors
+        projections: Tensor = samples.reshape(len(samples), -1).double() @ unit_vectors
         return projections.sort(dim=0).values[(levels * len(samples)).long()]
 
     return float((quantiles(first) - quantiles(second)).square().mean().sqrt())

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from flowsolve.equations.metadata import metadata_of
 from flowsolve.files import write_atomically
 from flowsolve.solving import solve
-from flowsolve_torch.models.wrapping import wrap
+from flowsolve_torch.models.wrap import wrap
 from flowsolve_torch.training.datasets import Units
 from flowsolve_torch.training.metrics import sliced_wasserstein, straightness
 from flowsolve_torch.training.plots import plot_panels, plot_paths
