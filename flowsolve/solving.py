@@ -24,7 +24,7 @@ from flowsolve.equations.breaks import Breaks
 from flowsolve.equations.ode import ODE, as_ode
 from flowsolve.errors import SolveError, non_finite_start_error
 from flowsolve.plans.grids import Grid, GridSpec
-from flowsolve.plans.ivp import IVP
+from flowsolve.plans.ivp import IVP, ode_for_state
 from flowsolve.plans.plan import Plan, plan_from
 from flowsolve.plans.recording import Callback, Recorder, SaveAt, recorder_for
 from flowsolve.plans.solver import Eta, Solver, choose_solver
@@ -140,7 +140,7 @@ def solve(
     """
     backend = backend_for(x)
     grid_spec = GridSpec(steps, times, grid, span, Breaks.read(breaks, backend.is_double))
-    ode = as_ode(ode).for_shape(backend.shape)
+    ode = ode_for_state(ode, backend)
 
     has_grid = steps is not None or times is not None
     if solver is None and not has_grid and (options or breaks is not None):
@@ -186,7 +186,8 @@ def make_plan(
         grid: How the steps are spaced: a name or a function. The default is the solver's own.
         span: The times (start, end), by default (0, 1).
         breaks: The times at which the ODE jumps. Each becomes a node, where the solver restarts.
-        shape: The shape of the state. A `FlowODE` without `shift` takes its data's scale from it.
+        shape: The shape of the state, or of its largest array. A `FlowODE` without `shift` gets
+            another default grid if this is the shape of a batch of images.
         eta: How much noise a flow's steps add: 0 solves the ODE, and 1 the reverse-time SDE.
 
     Returns:

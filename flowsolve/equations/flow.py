@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 from flowsolve.arrays.backend import Backend
@@ -27,10 +28,13 @@ PREDICTIONS = ("velocity", "data", "noise", "v", "score")
 Projection = Callable[[State, float], State]
 """A user's function from (the predicted data, t) to the data to use instead."""
 
-_UNIT_SIZE = 3 * 32 * 32 / 3**2
-"""A sample of this many values has the scale 1, given that CIFAR-10's images have the scale 3."""
-_LARGEST_GUESS = 8.0
-"""Larger samples are latents, whose published shifts lie between 3 and about this."""
+_CIFAR_SCALE = 3.0
+"""The scale of CIFAR-10's images. No larger one is assumed: if the values then proved independent,
+the default solver would be worse than Euler's method at few steps."""
+_UNIT_SIZE = 3 * 32 * 32 / _CIFAR_SCALE**2
+"""An image of this many values has the scale 1."""
+_MIN_IMAGE_SIDE = 16
+_MAX_ASPECT_RATIO = 4
 
 # How far a log-SNR may lie outside the schedule's range, as it may have been rounded to float32.
 _LOG_SNR_TOLERANCE = 1e-5
@@ -55,7 +59,8 @@ class FlowODE(ODE):
             it is the one that `ft.train` stored in the model, or else "velocity".
         shift: the data's scale, which is the sigma / alpha at which about half of a sample is
             decided. It is the shift of SD3, Flux and Wan. It guides the default solver, and does
-            not change the ODE. Without it, the scale is guessed from the size of a sample.
+            not change the ODE. Without it, the scale is 1, or up to 3 if the state has the shape
+            of a batch of images.
         project: a function `project(data, t)` whose result replaces the data that each call
             predicts. Use it to clip, inpaint or constrain the samples.
 
@@ -172,11 +177,17 @@ class FlowODE(ODE):
         return self.shift or 1.0
 
     def for_shape(self, shape: tuple[int, ...]) -> "FlowODE":
-        """The noise that hides a picture grows with the square root of its pixel count."""
-        size = math.prod(shape[1:])
-        if self.shift or size <= _UNIT_SIZE:
+        """Return this ODE, with a scale above 1 if it has no `shift` and the state holds images.
+
+        Neighbouring pixels are correlated, so the noise that hides an image grows with the square
+        root of its size. That does not hold for a table, a point cloud or a flat vector.
+        """
+        if self.shift or not _is_image_batch(shape):
             return self
-        return self.with_shift(min(math.sqrt(size / _UNIT_SIZE), _LARGEST_GUESS))
+        size = math.prod(shape[1:])
+        if size <= _UNIT_SIZE:
+            return self
+        return self.with_shift(min(math.sqrt(size / _UNIT_SIZE), _CIFAR_SCALE))
 
     def with_shift(self, shift: float) -> "FlowODE":
         """Return a copy of this ODE with another `shift`."""
@@ -253,3 +264,17 @@ class FlowODE(ODE):
             return output if (c, d) == NO_CONVERSION else bound.combine(c, d, x, output)
 
         return velocity
+
+
+def _is_image_batch(shape: tuple[int, ...]) -> bool:
+    """Return whether a state has axes for a batch, channels, a height and a width, or more.
+
+    The height and the width are any two neighbouring axes that are long, and of similar length.
+    """
+    if len(shape) < 4:
+        return False
+    for height, width in pairwise(shape[1:]):
+        shorter = min(height, width)
+        if shorter >= _MIN_IMAGE_SIDE and max(height, width) <= _MAX_ASPECT_RATIO * shorter:
+            return True
+    return False

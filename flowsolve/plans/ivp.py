@@ -1,5 +1,6 @@
 """The initial value problem: all that a solver receives for one solve."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,8 +9,8 @@ import numpy as np
 
 from flowsolve.arrays.backend import Backend
 from flowsolve.arrays.noise import Rng
-from flowsolve.arrays.types import State, VectorField
-from flowsolve.equations.ode import ODE
+from flowsolve.arrays.types import Model, State, VectorField
+from flowsolve.equations.ode import ODE, as_ode
 from flowsolve.plans.grids import GridSpec
 from flowsolve.plans.recording import Recorder
 from flowsolve.solution import Solution
@@ -82,3 +83,12 @@ class IVP:
         return Solution(
             self.backend.downcast(x), self.calls, np.array(nodes), trajectory, **details
         )
+
+
+def ode_for_state(ode: ODE | Model, backend: Backend) -> ODE:
+    """Return the ODE to plan for, given the shape of the state or of its largest array."""
+    shape = backend.leaves[0].shape
+    for leaf in backend.leaves[1:]:
+        if math.prod(leaf.shape[1:]) > math.prod(shape[1:]):
+            shape = leaf.shape
+    return as_ode(ode).for_shape(shape)

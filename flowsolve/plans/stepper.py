@@ -10,11 +10,11 @@ from flowsolve.arrays.dispatch import backend_for
 from flowsolve.arrays.noise import Noise, Rng
 from flowsolve.arrays.types import Model, State, Time, Times
 from flowsolve.equations.breaks import Breaks
-from flowsolve.equations.ode import ODE, as_ode, takes_float_time
+from flowsolve.equations.ode import ODE, takes_float_time
 from flowsolve.errors import SolveError
 from flowsolve.plans.compiled import NOISE_INDEX, OUTPUT_INDEX, STATE_INDEX, CompiledPlan
 from flowsolve.plans.grids import Grid, GridSpec
-from flowsolve.plans.ivp import IVP
+from flowsolve.plans.ivp import IVP, ode_for_state
 from flowsolve.plans.recording import Callback, Recorder, SaveAt, recorder_for
 from flowsolve.plans.solver import SOLVERS, Eta, Solver, choose_solver
 from flowsolve.solution import Solution
@@ -124,7 +124,7 @@ class Stepper:
     ) -> None:
         backend = backend_for(x)
         grid_spec = GridSpec(steps, times, grid, span, Breaks.read(breaks, backend.is_double))
-        ode = as_ode(ode).for_shape(backend.shape)
+        ode = ode_for_state(ode, backend)
         with backend.planning():
             compiled = choose_solver(ode, solver, eta).compile(ode, grid_spec)
 

@@ -85,6 +85,57 @@ def test_the_guess_follows_one_sample_and_leaves_the_ode_alone():
     assert fs.solve(ode, np.ones((5000, 2)), steps=6).times[1] > 2 * one.times[1]
 
 
+def independent_error(shape, std, steps, *, solver=None, shift=None):
+    """The error on independent Gaussian values, for which the flow multiplies each by std."""
+
+    def model(x, t):
+        return (t * std**2 - (1 - t)) * x / ((1 - t) ** 2 + (t * std) ** 2)
+
+    x = fs.solve(fs.FlowODE(model, shift=shift), np.ones(shape), solver=solver, steps=steps).x
+    return abs(x - std).max()
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (1, 12000, 2),
+        (2, 3, 4096),
+        (4, 20000),
+        (1, 200, 200),
+        (1, 1, 12000, 2),
+        (1, 1, 1000, 20),
+        (1, 8, 2048, 3),
+    ],
+)
+@pytest.mark.parametrize("std", [0.5, 1])
+def test_tables_point_clouds_and_vectors_keep_the_whole_gain(shape, std):
+    error = independent_error(shape, std, 6)
+    assert error <= independent_error(shape, std, 6, shift=1)
+    assert error < independent_error(shape, std, 6, solver="euler") / 8
+
+
+@pytest.mark.parametrize("shape", [(1, 3, 32, 32), (1, 4, 128, 128), (1, 4, 5, 32, 48)])
+@pytest.mark.parametrize("std", [0.3, 0.5, 1])
+@pytest.mark.parametrize(("steps", "fraction"), [(6, 0.85), (10, 0.4), (20, 0.07)])
+def test_independent_values_in_an_images_shape_keep_a_gain(shape, std, steps, fraction):
+    euler = independent_error(shape, std, steps, solver="euler")
+    assert independent_error(shape, std, steps) < fraction * euler
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        np.ones((2, 32, 32, 3)),
+        np.ones((1, 3, 4, 24, 64)),
+        {"label": np.ones((2, 10)), "image": np.ones((2, 3, 32, 32))},
+    ],
+)
+def test_images_are_recognised_in_other_arrangements(x):
+    ode = fs.FlowODE(lambda x, t: x)
+    hinted = fs.make_plan(fs.FlowODE(ode.model, shift=3), steps=6).times
+    assert tuple(fs.solve(ode, x, steps=6).times) == fs.Stepper(ode, x, steps=6).nodes == hinted
+
+
 @pytest.mark.parametrize("scale", [0.05, 30])
 def test_a_hint_serves_data_of_any_scale(scale):
     def model(x, t):
