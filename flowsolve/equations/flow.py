@@ -29,8 +29,8 @@ Projection = Callable[[State, float], State]
 """A user's function from (the predicted data, t) to the data to use instead."""
 
 _CIFAR_SCALE = 3.0
-"""The scale of CIFAR-10's images. No larger one is assumed: if the values then proved independent,
-the default solver would be worse than Euler's method at few steps."""
+"""The scale of CIFAR-10's images. No larger one is assumed. If the values proved independent, a
+scale of 8 would leave the default solver no better than Euler's method even at 6 steps."""
 _UNIT_SIZE = 3 * 32 * 32 / _CIFAR_SCALE**2
 """An image of this many values has the scale 1."""
 _MIN_IMAGE_SIDE = 16

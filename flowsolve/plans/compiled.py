@@ -76,6 +76,8 @@ class CompiledPlan:
             little further inside the span than the plan's.
         instructions: The `Instruction` for each model call, in a solve that is not recorded.
         is_noisy: Whether any step draws noise.
+        is_long: Whether it is compiled a block at a time. It then holds on to the ODE and its
+            model, so it must not be cached.
         holds_linear_part: Whether the weights hold the A of a `LinearODE`. The outputs are then
             b alone, and not the whole velocity A x + b.
 
@@ -94,9 +96,9 @@ class CompiledPlan:
 
         self._coefficients = plan.coefficients
         self._green = plan.green
-        self._is_long = plan.calls > MAX_EAGER_LENGTH
+        self.is_long = plan.calls > MAX_EAGER_LENGTH
         # A short plan is compiled as one block, which has no neighbours to look into.
-        self._lookback = lookback_of(plan.coefficients) if self._is_long else 0
+        self._lookback = lookback_of(plan.coefficients) if self.is_long else 0
         self._moves_weights_on_demand = self.holds_linear_part and _has_lazy_weights(plan)
         self._per_backend: dict[Hashable, Any] = {}
 
@@ -117,7 +119,7 @@ class CompiledPlan:
 
     def new_history(self) -> MutableSequence[State]:
         """Return an empty history. That of a long plan lets its freed entries drop off."""
-        if self._is_long:
+        if self.is_long:
             return deque([None], maxlen=1 + ENTRIES_PER_CALL * (self._lookback + 1))
         return [None]
 
@@ -126,9 +128,7 @@ class CompiledPlan:
     ) -> "Sequence[Instruction] | _OnDemandInstructions":
         """Return each call's instruction, with any array weights on the backend's device."""
         instructions = self.instructions
-        if self._is_long:
-            instructions = self._all_instructions(is_recorded)  # each solve has its own blocks
-        elif is_recorded:
+        if is_recorded:
             instructions = self._cached("recorded", backend, lambda: self._all_instructions(True))
 
         if not (self._green and self._green.has_array_weights):
@@ -136,7 +136,7 @@ class CompiledPlan:
         if self._moves_weights_on_demand:
             return _OnDemandInstructions(instructions, backend)
         move = partial(_move_weights, instructions, backend)
-        if self._is_long:
+        if self.is_long:
             return LazySequence(len(instructions), move)
         return self._cached(("moved", is_recorded), backend, lambda: move(range(len(instructions))))
 
@@ -166,7 +166,7 @@ class CompiledPlan:
             times = self._float32_query_times
         if as_floats:
             return times
-        if self._is_long:
+        if self.is_long:
             return LazySequence(len(times), partial(_times_on_device, times, backend))
         packed = self._cached("times", backend, lambda: backend.pack_times(times))
         return backend.unpack_times(packed)

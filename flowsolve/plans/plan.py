@@ -34,8 +34,6 @@ from flowsolve.plans.lazy import MAX_EAGER_LENGTH, LazySequence
 from flowsolve.plans.solver import Solver
 from flowsolve.plans.stepper import Stepper
 
-_MAX_CACHED_CALLS = 10_000
-
 
 class PlannedSolver(Solver):
     """A solver that computes coefficients for a grid, and leaves the arrays to a `Stepper`.
@@ -85,9 +83,8 @@ class PlannedSolver(Solver):
             nodes = grid_spec.nodes(ode, self.default_grid)
             return self.compile(ode, GridSpec(times=nodes, breaks=grid_spec.breaks))
 
-        plan = self._lazy_plan_for(ode, grid_spec)
-        compiled = CompiledPlan(plan, ode)
-        if ode_key is not None and cache.is_pure(self) and plan.calls <= _MAX_CACHED_CALLS:
+        compiled = CompiledPlan(self._lazy_plan_for(ode, grid_spec), ode)
+        if ode_key is not None and cache.is_pure(self) and not compiled.is_long:
             cache.store(key, compiled, owner, evict_others=ode.has_large_plans)
         return compiled
 
@@ -283,7 +280,7 @@ class Plan(PlanData, PlannedSolver):
         compiled: CompiledPlan | None = cache.find(key, owner=self)
         if compiled is None:
             compiled = CompiledPlan(self, ode)
-            if key is not None:
+            if key is not None and not compiled.is_long:
                 cache.store(key, compiled, owner=self)
         return compiled
 

@@ -32,10 +32,10 @@ def test_a_changed_grid(ode, as_grid):
 
 
 def test_changed_weights():
-    share = [1]
-    solver = fs.Multistep(lambda window: [share[0] * window.h], history=1, order=1)
+    factor = [1]
+    solver = fs.Multistep(lambda window: [factor[0] * window.h], history=1, order=1)
     assert fs.solve(lambda x, t: 1.0, 0.0, solver=solver, steps=2).x == 1
-    share[0] = 3
+    factor[0] = 3
     assert fs.solve(lambda x, t: 1.0, 0.0, solver=solver, steps=2).x == 3
 
 

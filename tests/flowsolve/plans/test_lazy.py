@@ -1,9 +1,11 @@
 """A long plan is computed block by block. It must take little memory, and change no result."""
 
 import copy
+import gc
 import math
 import pickle
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -130,3 +132,14 @@ def test_a_long_stepper_forks():
         while not each.done:
             each.advance(-each.x)
         assert each.solution.x == pytest.approx(math.exp(-1), rel=1e-9)
+
+
+def test_a_long_solve_keeps_neither_its_model_nor_its_plan_alive():
+    ode = fs.FlowODE(lambda x, t: -x, "rf", "data")
+    plan = fs.make_plan(ode, solver="ddim", steps=LONG)
+    fs.solve(ode, 1.0, solver=plan)
+    fs.solve(ode, 1.0, solver="dpmpp", steps=LONG)
+    references = [weakref.ref(ode.model), weakref.ref(plan)]
+    del ode, plan
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
