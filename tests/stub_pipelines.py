@@ -202,6 +202,14 @@ def diffedit():
     return build("StableDiffusionDiffEdit", {**TEXT}, scheduler=scheduler, **parts)
 
 
+def panorama():
+    unet = Network(in_channels=4, sample_size=64, time_cond_proj_dim=None)
+    vae = autoencoder(block_out_channels=(4,) * 4)
+    parts = {"unet": unet, "vae": vae, "requires_safety_checker": False}
+    inputs = {**TEXT, "height": 512, "width": 576}  # two views
+    return build("StableDiffusionPanorama", inputs, scheduler=tiny_pipelines._ddim(), **parts)
+
+
 def kandinsky_img2img():
     unet = Network(read=lambda x: x.repeat(1, 2, 1, 1), in_channels=3)
     inputs = {"prompt": "", "image": _random(1, 3, 8, 8).sigmoid(), "height": 8, "width": 8}

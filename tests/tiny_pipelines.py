@@ -1,6 +1,6 @@
 """diffusers' real pipeline classes on tiny random networks. Nothing is downloaded.
 
-Each builder gives a pipeline with its stock scheduler, and the arguments that it needs.
+Each builder gives a pipeline with its original scheduler, and the arguments that it needs.
 """
 
 from dataclasses import dataclass

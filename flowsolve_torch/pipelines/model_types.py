@@ -89,6 +89,10 @@ class ModelType:
         alpha, sigma = self.schedule.scales(t)
         return sigma / (alpha or _SMALLEST_ALPHA)
 
+    def largest_sigma(self) -> float:
+        """Return the upper end of the sigmas that the model was trained on."""
+        return max(self.sigma_at(0.0), self.sigma_at(1.0))
+
     def list_sigmas(self, times: list[float]) -> list[float]:
         """Return `scheduler.sigmas` for the times of a run's calls and of its end."""
         return [self.sigma_at(t) for t in times]
@@ -117,6 +121,10 @@ class VPModel(ModelType):
 
         name = one_of("prediction_type", original.config["prediction_type"], _VP_PREDICTIONS)
         self.prediction = _VP_PREDICTIONS[name]
+
+    def largest_sigma(self) -> float:
+        alpha, sigma = self.schedule.scales(0.0)
+        return sigma / alpha if alpha else math.inf
 
 
 class SigmaSpaceVPModel(VPModel):

@@ -21,6 +21,7 @@ ARGUMENTS_THAT_PICK_STEPS = frozenset(
         "t0",
         # Something is on for some of the steps only.
         "adapter_conditioning_factor",
+        "ar_step",
         "audio_cover_strength",
         "cfg_trunc_ratio",
         "control_guidance_end",
@@ -32,6 +33,8 @@ ARGUMENTS_THAT_PICK_STEPS = frozenset(
         "max_iter_to_alter",
         "num_temporal_reasoning_steps",
         "sld_warmup_steps",
+        # CogVideoX's guidance then jumps about with the exact value of each timestep.
+        "use_dynamic_cfg",
     }
 )
 """With these, a user names a noise level by a step's index, so the timesteps must not move."""
@@ -41,6 +44,8 @@ NEEDS_ORIGINAL_TIMESTEPS = frozenset(
         "LTXI2VLongMultiPromptPipeline",  # it drops the last timestep
         "StableCascadeDecoderPipeline",  # these two round their timesteps, to index a table
         "StableCascadePriorPipeline",
+        "StableDiffusionPix2PixZeroPipeline",  # it retraces an inversion on those timesteps
+        "StableDiffusionSAGPipeline",  # it insists on integers
     }
 )
 
@@ -50,14 +55,17 @@ NEEDS_ORIGINAL_SCHEDULER = frozenset(
         "CycleDiffusionPipeline",
         "LEditsPPPipelineStableDiffusion",
         "LEditsPPPipelineStableDiffusionXL",
-        # These insist on the original's class, or call methods that only it has.
+        # This calls methods that only the original has.
         "StableDiffusionParadigmsPipeline",
-        "StableDiffusionSAGPipeline",
         # These predict the mean velocity over a step, for which only Euler's step is right.
         "AnyFlowFARPipeline",
         "AnyFlowPipeline",
+        "Flux3DistilledModularPipeline",
     }
 )
+
+STEP_DISTILLED = frozenset({"WanAnimate2DistilledModularPipeline"})
+"""Their models are distilled for 10 steps or more, so the count does not protect them."""
 
 PASSES_MU_TO_ORIGINAL_ONLY = frozenset(
     {
@@ -67,6 +75,9 @@ PASSES_MU_TO_ORIGINAL_ONLY = frozenset(
         "EasyAnimatePipeline",
     }
 )
+"""They test the scheduler's class, and pass `mu` to no other than diffusers' own."""
+
+_GUIDERS = ("guider", "guider_2", "audio_guider", "ocr_guider")
 
 
 def needs_original_scheduler(pipe: Pipeline) -> bool:
@@ -78,15 +89,35 @@ def needs_original_scheduler(pipe: Pipeline) -> bool:
     return bool(is_flow_map or names & NEEDS_ORIGINAL_SCHEDULER)
 
 
+def prefers_original_scheduler(pipe: Pipeline) -> bool:
+    """Tell whether the original's steps are the right ones, unless the user asks for others."""
+    # CFG-Zero* skips steps with a zero output, from which a multistep solver would extrapolate.
+    skips_steps = any(_config_of(pipe, name).get("zero_init_steps") for name in _GUIDERS)
+    return skips_steps or bool(_class_names(pipe) & STEP_DISTILLED)
+
+
 def needs_original_timesteps(pipe: Pipeline) -> bool:
     """Tell whether some call of the pipeline would go wrong on the solver's own grid."""
     has_timestep_table = _config_of(pipe, "unet").get("time_embedding_type") == "learned"
+    arguments = call_arguments(pipe)
+    # Most pipelines that can hand over to a refiner show in a property whether this call does.
+    hands_over_unseen = "denoising_end" in arguments and not hasattr(type(pipe), "denoising_end")
     return bool(
-        call_arguments(pipe) & ARGUMENTS_THAT_PICK_STEPS
+        arguments & ARGUMENTS_THAT_PICK_STEPS
+        or hands_over_unseen
         or _class_names(pipe) & NEEDS_ORIGINAL_TIMESTEPS
         or has_timestep_table
-        or _guider_picks_steps(pipe)
+        or any(_guider_picks_steps(_config_of(pipe, name)) for name in _GUIDERS)
     )
+
+
+def parts_sharing_scheduler(pipe: Pipeline) -> list[str]:
+    """Return the names of a combined pipeline's parts that step with its scheduler."""
+    return [
+        name
+        for name, part in vars(pipe).items()
+        if name.endswith("_pipe") and getattr(part, "scheduler", None) is pipe.scheduler
+    ]
 
 
 def call_arguments(pipe: Pipeline) -> set[str]:
@@ -98,9 +129,9 @@ def call_arguments(pipe: Pipeline) -> set[str]:
     return names
 
 
-def _guider_picks_steps(pipe: Pipeline) -> bool:
-    """Tell whether the pipeline's guider starts or stops something in mid-run."""
-    for key, value in _config_of(pipe, "guider").items():
+def _guider_picks_steps(config: Mapping[str, Any]) -> bool:
+    """Tell whether a guider with this config starts or stops something in mid-run."""
+    for key, value in config.items():
         if key.endswith("start") and value != 0:
             return True
         if key.endswith("stop") and value != 1:

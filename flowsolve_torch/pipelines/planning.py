@@ -104,7 +104,7 @@ class Planner:
         else:
             # The values are read on the CPU, so that nothing waits for the device.
             self.original.set_timesteps(**{**arguments, "device": "cpu"})
-            schedule = read_original_schedule(self.original, self.model)
+            schedule = read_original_schedule(self.original, self.model, request)
             if request.device is not None:
                 self.original.set_timesteps(**arguments)
 

@@ -9,7 +9,7 @@ import warnings
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -94,6 +94,10 @@ class Sampler(ABC):
     @abstractmethod
     def is_deterministic(self, options: StepOptions) -> bool:
         """Tell whether each call is one step along the model's ODE, with nothing else done."""
+
+    def copy_for_run(self) -> Self:
+        """Return a copy of a sampler that has taken no step. Its steps leave this one as it is."""
+        return copy.copy(self)
 
     def find_call(self, timestep: float) -> int | None:
         """Return the call that has this timestep, or None if there is none.
@@ -234,6 +238,11 @@ class OriginalSampler(Sampler):
         self.init_noise_sigma = float(getattr(original, "init_noise_sigma", 1))
         self._original = original
         self._eta = eta
+
+    def copy_for_run(self) -> Self:
+        twin = super().copy_for_run()
+        twin._original = copy.copy(self._original)
+        return twin
 
     def set_begin_index(self, index: int) -> None:
         self.begin_index = index

@@ -2,11 +2,16 @@
 
 A scheduler keeps the original scheduler that its config came from (`originals.py`).
 `set_timesteps` asks a planner (`planning.py`) for the run's sampler (`samplers.py`), which is
-either that original or one of our solvers. `step` hands each model output to the sampler.
+either that original or one of our solvers. `step` hands each model output to the sampler:
+
+- `OriginalSampler` passes it on to the original scheduler's `step`.
+- `SolverSampler` opens a `Run` (`runs.py`) at its first step. The run gives each output to a
+  `flowsolve.Stepper`, which applies the weights that the solver's plan has for that call.
+- With a different timestep for each sample, either one takes a first-order step for each.
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from numbers import Integral
 from typing import Any, Unpack
 
@@ -181,10 +186,11 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all
             **options: Those of `Scheduler`.
 
         Returns:
-            A `Scheduler`, or the original scheduler if the pipeline works with no other.
+            A `Scheduler`, or the original scheduler if the pipeline needs its steps.
 
         Raises:
-            ValueError: If an option does not suit the model or the pipeline.
+            ValueError: If an option does not suit the model or the pipeline, or the pipeline is a
+                combined one, whose parts take the steps.
 
         Example:
             >>> import diffusers
@@ -198,12 +204,22 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all
         source = getattr(pipe, "scheduler", None)
         if source is None:
             raise ValueError(
-                f"{type(pipe).__name__} has no scheduler; pass a pipeline whose components are "
-                "loaded, or for a combined pipeline, one of its parts such as pipe.decoder_pipe"
+                f"{type(pipe).__name__} has no pipe.scheduler; load its components first, or if it "
+                "has schedulers under other names, convert each with from_config"
             )
         config = make_config(source, options)
         if not can_wrap(config) or overrides.needs_original_scheduler(pipe):
             return _original_scheduler(source, config, options)
+        has_chosen_solver = read_settings(config).needs_our_solver
+        if overrides.prefers_original_scheduler(pipe) and not has_chosen_solver:
+            return _original_scheduler(source, config, options)
+
+        parts = overrides.parts_sharing_scheduler(pipe)
+        if parts:
+            raise ValueError(
+                f"{type(pipe).__name__} leaves the steps to its parts, so a new scheduler would "
+                f"have no effect on it; convert pipe.{' and pipe.'.join(parts)}"
+            )
 
         scheduler = cls(source, **options)
         is_own_grid_safe = not overrides.needs_original_timesteps(pipe)
@@ -341,6 +357,8 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all
         sampler = self._require_sampler()
         if sampler.step_index is None:
             self._check_first_step(return_dict, generator)
+            # Shallow copies of a planned scheduler, as Panorama's views have, each get a run.
+            self._sampler = sampler = sampler.copy_for_run()
         options = StepOptions(
             generator,
             eta,
@@ -527,7 +545,7 @@ def _original_scheduler(
     source: DiffusersScheduler | Config, config: Config, options: Options
 ) -> DiffusersScheduler:
     """Return the original scheduler itself, for a model or a pipeline that takes no other."""
-    is_original = hasattr(source, "step") and not isinstance(source, Scheduler)
+    is_original = not isinstance(source, Mapping | Scheduler)
     if is_original and not options:
         return source
     original = build_original(config)

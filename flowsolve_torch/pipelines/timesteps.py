@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby, pairwise
+from itertools import accumulate, groupby, pairwise
 from typing import Any
 
 import numpy as np
@@ -112,7 +112,9 @@ def without_repeats(times: Sequence[float]) -> list[float]:
     return [t for t, _ in groupby(times)]
 
 
-def read_original_schedule(original: DiffusersScheduler, model: ModelType) -> TimestepSchedule:
+def read_original_schedule(
+    original: DiffusersScheduler, model: ModelType, request: Request
+) -> TimestepSchedule:
     """Read the schedule of an original scheduler whose `set_timesteps` has run on the CPU."""
     timesteps = original.timesteps
     calls_per_step = getattr(original, "order", 1)
@@ -123,6 +125,9 @@ def read_original_schedule(original: DiffusersScheduler, model: ModelType) -> Ti
         times = _times_at_sigmas(model, sigmas[: len(timesteps) + 1].tolist())
     else:
         times = [*_times_at_timesteps(model.clock, timesteps.tolist()), 1.0]
+    if not request.has_nodes:
+        # The original's own sigmas can rise a little at either end, from rounding and clamping.
+        times = list(accumulate(times, max))
     _check_order(times)
 
     if isinstance(model, Cosmos2Model) and original.config.get("final_sigmas_type") == "sigma_min":
@@ -206,8 +211,7 @@ def round_to_whole_timesteps(nodes: Sequence[float], clock: InvertibleClock) -> 
 
 def _times_at_sigmas(model: ModelType, sigmas: Array) -> list[float]:
     values = finite_numbers("sigmas", sigmas)
-    low, high = sorted([model.sigma_at(0.0), model.sigma_at(1.0)])
-    _check_range("sigmas", values, low, high * _SIGMA_SLACK)
+    _check_range("sigmas", values, 0, model.largest_sigma() * _SIGMA_SLACK)
     return [min(max(model.time_at_sigma(sigma), 0.0), 1.0) for sigma in values]
 
 

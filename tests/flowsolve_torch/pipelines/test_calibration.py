@@ -9,12 +9,12 @@ from tests import tiny_pipelines
 @pytest.mark.parametrize("family", ["stable_diffusion", "flux"])
 def test_a_pipeline_is_calibrated_with_its_prompts_and_keeps_the_plan(family, tmp_path):
     tiny = getattr(tiny_pipelines, family)("text")
-    stock = tiny.pipe.scheduler
+    original = tiny.pipe.scheduler
     runs = [{"prompt_embeds": tiny.inputs["prompt_embeds"] * scale} for scale in (1, 0.9, 1.1, 1)]
     scheduler = ft.calibrate_pipeline(
         tiny.pipe, 4, runs, progress=False, num_images_per_prompt=4, **tiny.inputs
     )
-    assert tiny.pipe.scheduler is stock
+    assert tiny.pipe.scheduler is original
     assert (scheduler.plan.report.fit_samples, scheduler.plan.report.fitted) == (12, True)
 
     scheduler.save_pretrained(tmp_path)
@@ -33,7 +33,7 @@ def test_a_pipeline_is_calibrated_with_its_prompts_and_keeps_the_plan(family, tm
 
 
 @pytest.mark.parametrize(
-    "stock",
+    "original",
     [
         diffusers.DDIMScheduler(thresholding=True, sample_max_value=1.5),
         diffusers.EDMEulerScheduler(),
@@ -41,19 +41,19 @@ def test_a_pipeline_is_calibrated_with_its_prompts_and_keeps_the_plan(family, tm
     ],
     ids=["thresholding", "edm", "euler"],
 )
-def test_the_configs_way_to_the_predicted_data_is_fitted_too(stock):
+def test_the_configs_way_to_the_predicted_data_is_fitted_too(original):
     tiny = tiny_pipelines.stable_diffusion()
-    tiny.pipe.scheduler = stock
+    tiny.pipe.scheduler = original
     fitted = ft.calibrate_pipeline(
         tiny.pipe, 4, 2, progress=False, num_images_per_prompt=4, **tiny.inputs
     )
-    default = ft.Scheduler.from_config(stock.config, grid="auto")
+    default = ft.Scheduler.from_config(original.config, grid="auto")
     truth = tiny(default, 40, seed=9)
     errors = [(tiny(each, 4, seed=9) - truth).norm() for each in (fitted, default)]
     assert errors[0] < errors[1] / 2
 
 
-def test_what_cannot_be_calibrated_is_refused_and_the_pipeline_is_left_alone():
+def test_what_cannot_be_calibrated_raises_and_the_pipeline_is_left_alone():
     tiny = tiny_pipelines.stable_diffusion("img2img")
     with pytest.raises(ValueError, match="strength=1"):
         ft.calibrate_pipeline(tiny.pipe, 4, 2, **tiny.inputs)

@@ -35,7 +35,7 @@ def reloaded(scheduler, folder):
 
 
 @pytest.mark.parametrize(
-    "stock",
+    "original",
     [
         FlowMatchEulerDiscreteScheduler(**FLOW),
         UniPCMultistepScheduler(**WAN_FLOW),
@@ -43,43 +43,43 @@ def reloaded(scheduler, folder):
         FlowMatchEulerDiscreteScheduler.from_config({**WAN_FLOW, "flow_shift": 7}, shift=3.0),
         UniPCMultistepScheduler.from_config({"shift": 7}, **WAN_FLOW),
     ],
-    ids=lambda stock: type(stock).__name__,
+    ids=lambda original: type(original).__name__,
 )
-def test_a_flow_keeps_its_timesteps_however_it_travels(stock, tmp_path):
-    scheduler = Scheduler.from_config(stock.config)
-    stock.save_pretrained(tmp_path)
-    stock.set_timesteps(4)
+def test_a_flow_keeps_its_timesteps_however_it_travels(original, tmp_path):
+    scheduler = Scheduler.from_config(original.config)
+    original.save_pretrained(tmp_path)
+    original.set_timesteps(4)
     for each in (scheduler, Scheduler.from_pretrained(tmp_path), reloaded(scheduler, tmp_path)):
-        assert sigmas_of(each.config) == stock.sigmas.tolist()
+        assert sigmas_of(each.config) == original.sigmas.tolist()
         assert each.ode.shift == 3
         assert (each.ode.schedule, each.ode.prediction) == (fs.RF(), "velocity")
 
 
 @pytest.mark.parametrize("kind", ["exponential", "linear"])
 @pytest.mark.parametrize("terminal", [None, 0.1])
-def test_dynamic_and_terminal_shifts_are_the_stock_ones(kind, terminal):
-    stock = FlowMatchEulerDiscreteScheduler(
+def test_dynamic_and_terminal_shifts_are_the_original_ones(kind, terminal):
+    original = FlowMatchEulerDiscreteScheduler(
         shift=2.0, use_dynamic_shifting=True, time_shift_type=kind, shift_terminal=terminal
     )
     arguments = {"sigmas": [1, 0.8, 0.3, 0.1], "mu": 1.3}
-    stock.set_timesteps(**arguments)
-    assert sigmas_of(stock.config, **arguments) == pytest.approx(stock.sigmas.tolist())
+    original.set_timesteps(**arguments)
+    assert sigmas_of(original.config, **arguments) == pytest.approx(original.sigmas.tolist())
 
 
 @pytest.mark.parametrize(
-    "stock",
+    "original",
     [
         diffusers.PNDMScheduler(**SD_BETAS, skip_prk_steps=True),
         diffusers.DDPMScheduler(beta_schedule="sigmoid", num_train_timesteps=200),
         diffusers.EulerDiscreteScheduler(trained_betas=np.linspace(0.001, 0.01, 1000)),
         diffusers.CogVideoXDDIMScheduler(rescale_betas_zero_snr=True),
     ],
-    ids=lambda stock: type(stock).__name__,
+    ids=lambda original: type(original).__name__,
 )
-def test_vp_tables_are_the_stock_ones(stock, tmp_path):
-    table = reloaded(Scheduler.from_config(stock.config), tmp_path).alphas_cumprod
-    torch.testing.assert_close(table, stock.alphas_cumprod)
-    schedule = Scheduler.from_config(stock.config).ode.schedule
+def test_vp_tables_are_the_original_ones(original, tmp_path):
+    table = reloaded(Scheduler.from_config(original.config), tmp_path).alphas_cumprod
+    torch.testing.assert_close(table, original.alphas_cumprod)
+    schedule = Scheduler.from_config(original.config).ode.schedule
     times = torch.linspace(1, 0, len(table) + 1, dtype=torch.float64)[1:]
     torch.testing.assert_close(schedule.alpha(times).float() ** 2, table.float())
 
@@ -96,23 +96,23 @@ def test_the_grid_is_chosen_in_order():
     assert scheduler.plan == fs.make_plan(scheduler.ode, solver="ipndm", steps=4)
 
 
-def test_vp_sigmas_are_the_stock_eulers():
+def test_vp_sigmas_are_the_original_eulers():
     sigmas = diffusers.schedulers.AysSchedules["StableDiffusionXLSigmas"]
-    stock = diffusers.EulerDiscreteScheduler(**SD_BETAS)
-    scheduler = Scheduler.from_config(stock.config, solver="ddim")
-    for each in (stock, scheduler):
+    original = diffusers.EulerDiscreteScheduler(**SD_BETAS)
+    scheduler = Scheduler.from_config(original.config, solver="ddim")
+    for each in (original, scheduler):
         each.set_timesteps(sigmas=sigmas)
-    torch.testing.assert_close(scheduler.timesteps, stock.timesteps, atol=0.02, rtol=0)
+    torch.testing.assert_close(scheduler.timesteps, original.timesteps, atol=0.02, rtol=0)
     assert scheduler.sigmas.tolist() == pytest.approx(sigmas, rel=1e-4)
 
 
 def test_sigmas_with_timesteps_set_the_models_clock():
-    stock = FlowMatchEulerDiscreteScheduler(**FLOW)
-    scheduler = Scheduler.from_config(stock.config, solver="euler")
-    for each in (stock, scheduler):
+    original = FlowMatchEulerDiscreteScheduler(**FLOW)
+    scheduler = Scheduler.from_config(original.config, solver="euler")
+    for each in (original, scheduler):
         each.set_timesteps(sigmas=[1, 0.5, 0.2], timesteps=[1000, 500, 200])
-    torch.testing.assert_close(scheduler.timesteps, stock.timesteps)
-    torch.testing.assert_close(scheduler.sigmas, stock.sigmas)
+    torch.testing.assert_close(scheduler.timesteps, original.timesteps)
+    torch.testing.assert_close(scheduler.sigmas, original.sigmas)
 
 
 def test_cosmos_karras_grid_has_one_call_more_and_no_shift():
@@ -130,17 +130,17 @@ def test_options_and_later_changes_replace_the_models_keys():
 
 
 @pytest.mark.parametrize(
-    "stock",
+    "original",
     [
         DDIMScheduler(**SD_BETAS, clip_sample=False, steps_offset=1),
         FlowMatchEulerDiscreteScheduler(shift=3.0, base_shift=0.3),
         UniPCMultistepScheduler(solver_order=3, **WAN_FLOW),
     ],
-    ids=lambda stock: type(stock).__name__,
+    ids=lambda original: type(original).__name__,
 )
-def test_the_stock_scheduler_comes_back(stock):
-    back = type(stock).from_config(Scheduler.from_config(stock.config, solver="heun").config)
-    assert all(back.config[key] == value for key, value in stock.config.items() if key[0] != "_")
+def test_the_original_scheduler_comes_back(original):
+    back = type(original).from_config(Scheduler.from_config(original.config, solver="heun").config)
+    assert all(back.config[key] == value for key, value in original.config.items() if key[0] != "_")
     assert "solver" not in back.config
 
 
@@ -197,7 +197,7 @@ def test_version_1_loads():
     )
 
 
-def test_a_plan_refuses_another_run():
+def test_a_plan_raises_for_another_run():
     dynamic = {**FLOW, "use_dynamic_shifting": True}
     scheduler = Scheduler.from_config(dynamic, solver=PLAN, plan_mu=0.8)
     scheduler.set_timesteps(sigmas=[1, 0.75, 0.5, 0.25], mu=0.8)
@@ -235,7 +235,7 @@ def test_a_plan_refuses_another_run():
         (SD_BETAS, {"solver": PLAN}, "made for the schedule 'rf'"),
     ],
 )
-def test_bad_configs_are_refused_by_name(config, options, message):
+def test_bad_configs_raise_by_name(config, options, message):
     with pytest.raises(ValueError, match=message):
         Scheduler.from_config(config, **options)
 
@@ -258,7 +258,7 @@ def test_bad_configs_are_refused_by_name(config, options, message):
         (SD_BETAS, 3, {"shift": 3}, "for flows"),
     ],
 )
-def test_bad_grids_are_refused_by_name(config, steps, arguments, message):
+def test_bad_grids_raise_by_name(config, steps, arguments, message):
     with pytest.raises(ValueError, match=message):
         sigmas_of(config, steps, **arguments)
 
@@ -279,9 +279,9 @@ def test_only_a_vp_model_has_a_table_and_a_v_target():
 
 
 def test_the_old_scheduler_brings_the_shift_that_it_was_set_to():
-    stock = FlowMatchEulerDiscreteScheduler(shift=7.0)
-    stock.set_shift(3.0)
-    assert sigmas_of(stock, sigmas=[1, 0.75, 0.5, 0.25]) == SHIFTED
+    original = FlowMatchEulerDiscreteScheduler(shift=7.0)
+    original.set_shift(3.0)
+    assert sigmas_of(original, sigmas=[1, 0.75, 0.5, 0.25]) == SHIFTED
 
 
 def test_a_saved_stochastic_config_opens_and_runs_once_told_to_draw_no_noise():
@@ -298,12 +298,19 @@ def test_a_saved_stochastic_config_opens_and_runs_once_told_to_draw_no_noise():
     "name", ["RePaint", "CMStochasticIterative", "ScoreSdeVe", "MiniMaxH3", "Helios", "DDIMInverse"]
 )
 def test_a_class_with_an_interface_of_its_own_comes_back_as_it_is(name, tmp_path):
-    stock = getattr(diffusers, f"{name}Scheduler")()
-    stock.save_pretrained(tmp_path)
-    for source in (stock, stock.config, dict(stock.config), stock.load_config(tmp_path)):
+    original = getattr(diffusers, f"{name}Scheduler")()
+    original.save_pretrained(tmp_path)
+    for source in (
+        original,
+        original.config,
+        dict(original.config),
+        original.load_config(tmp_path),
+    ):
         result = Scheduler.from_config(source)
-        assert type(result) is type(stock)
-        assert all(result.config[key] == stock.config[key] for key in stock.config if key[0] != "_")
+        assert type(result) is type(original)
+        assert all(
+            result.config[key] == original.config[key] for key in original.config if key[0] != "_"
+        )
 
 
 def test_a_scheduler_with_steps_that_diffusers_lacks_raises():

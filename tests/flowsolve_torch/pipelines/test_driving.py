@@ -1,4 +1,4 @@
-"""A real pipeline class for each way of driving a scheduler, against its stock scheduler."""
+"""A real pipeline class for each way of driving a scheduler, against its original scheduler."""
 
 import diffusers
 import pytest
@@ -25,11 +25,13 @@ MATCHING = {
     "ltx_condition": EULER,
     "ltx_long": {},
     "kandinsky_img2img": DDIM,
+    "panorama": DDIM,
     "stable_cascade": {},
     "wuerstchen": {},
 }
 ODES = [name for name, options in MATCHING.items() if options and "eta" not in options]
 ODES.remove("ddim_with_eta")
+ODES.remove("panorama")  # slow at 500 steps
 
 
 def run(tiny, scheduler, steps, **arguments):
@@ -38,28 +40,34 @@ def run(tiny, scheduler, steps, **arguments):
 
 
 @pytest.mark.parametrize("name", MATCHING)
-def test_the_matching_solver_is_the_stock_scheduler(name):
+def test_the_matching_solver_is_the_original_scheduler(name):
     tiny = getattr(stub_pipelines, name)()
     scheduler = ours(tiny, **MATCHING[name])
-    stock = run(tiny, None, 10)
-    assert distance(run(tiny, scheduler, 10), stock) < 1e-4
+    original = run(tiny, None, 10)
+    assert distance(run(tiny, scheduler, 10), original) < 1e-4
 
 
 @pytest.mark.parametrize("convert", [ours, from_pipeline])
 @pytest.mark.parametrize("name", ODES)
-def test_the_default_nears_the_stock_schedulers_limit(name, convert):
+def test_the_default_nears_the_original_schedulers_limit(name, convert):
     tiny = getattr(stub_pipelines, name)()
     scheduler = convert(tiny)
-    stock, limit = run(tiny, None, 20), run(tiny, None, 100 if name == "playground" else 500)
-    assert distance(run(tiny, scheduler, 20), limit) < max(distance(stock, limit), 0.01)
+    original, limit = run(tiny, None, 20), run(tiny, None, 100 if name == "playground" else 500)
+    assert distance(run(tiny, scheduler, 20), limit) < max(distance(original, limit), 0.01)
+
+
+def test_each_view_of_a_panorama_has_its_own_step_index():
+    tiny = stub_pipelines.swapped(stub_pipelines.panorama(), diffusers.EulerDiscreteScheduler())
+    original = tiny(None, 5)
+    assert distance(tiny(ours(tiny), 5), original) < 1e-5
 
 
 def test_unclips_steps_are_ancestral():
     tiny = stub_pipelines.kandinsky_prior()
     scheduler = ours(tiny, **ANCESTRAL)
-    stock = tiny(None, 10)
-    # The stock last step divides a beta of 4e-5 by 1 - (1 - beta), in float32.
-    assert distance(tiny(scheduler, 10), stock) < 1e-3
+    original = tiny(None, 10)
+    # The original last step divides a beta of 4e-5 by 1 - (1 - beta), in float32.
+    assert distance(tiny(scheduler, 10), original) < 1e-3
 
 
 def test_diffedit_inverts_reads_the_table_and_comes_back():
@@ -74,13 +82,13 @@ def test_diffedit_inverts_reads_the_table_and_comes_back():
     )
 
 
-def test_edm_image_to_image_starts_at_the_stock_level():
+def test_edm_image_to_image_starts_at_the_original_level():
     tiny = stub_pipelines.playground("img2img")
-    stock = tiny(steps=40)
-    assert distance(tiny(ours(tiny), 40), stock) < 0.05
+    original = tiny(steps=40)
+    assert distance(tiny(ours(tiny), 40), original) < 0.05
 
 
-def test_latents_that_the_user_noised_start_at_the_stock_level():
+def test_latents_that_the_user_noised_start_at_the_original_level():
     tiny, latents = build("sd3", "img2img"), torch.ones(1, 16, 8, 8)
     scheduler = ours(tiny)
     tiny(scheduler, 20, latents=latents)
@@ -115,5 +123,5 @@ def test_at_few_steps_a_pipeline_gives_what_it_gave(name):
     tiny = getattr(stub_pipelines, name)()
     if name == "playground":  # its scheduler is of second order
         tiny = stub_pipelines.swapped(tiny, diffusers.EDMEulerScheduler())
-    stock = run(tiny, None, 5)
-    assert distance(run(tiny, from_pipeline(tiny), 5), stock) < 1e-5
+    original = run(tiny, None, 5)
+    assert distance(run(tiny, from_pipeline(tiny), 5), original) < 1e-5

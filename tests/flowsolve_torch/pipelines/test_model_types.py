@@ -1,4 +1,4 @@
-"""Each family of model, stepped by hand beside its stock scheduler with the same noise."""
+"""Each family of model, stepped by hand beside its original scheduler with the same noise."""
 
 import copy
 import inspect
@@ -78,27 +78,27 @@ FLOWS = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_it_is_the_stock_scheduler_saved_or_not(name, tmp_path):
-    stock, options, step = CASES[name]
-    scheduler, theirs = Scheduler.from_config(stock, **options), sample(stock, **step)
+def test_it_is_the_original_scheduler_saved_or_not(name, tmp_path):
+    original, options, step = CASES[name]
+    scheduler, theirs = Scheduler.from_config(original, **options), sample(original, **step)
     scheduler.save_pretrained(tmp_path)
     for each in (scheduler, Scheduler.from_pretrained(tmp_path)):
         assert agree(sample(each, **step), theirs)
-    assert agree(sample(type(stock).from_config(scheduler.config), **step), theirs)
+    assert agree(sample(type(original).from_config(scheduler.config), **step), theirs)
 
 
 @pytest.mark.parametrize("name", FLOWS)
-def test_it_is_the_stock_flow_scheduler(name):
-    stock, solver = FLOWS[name]
-    scheduler = Scheduler.from_config(stock, **{"solver": solver} if solver else {})
-    assert agree(sample(scheduler, LEVELS), sample(stock, LEVELS))
-    torch.testing.assert_close(scheduler.sigmas, stock.sigmas)
+def test_it_is_the_original_flow_scheduler(name):
+    original, solver = FLOWS[name]
+    scheduler = Scheduler.from_config(original, **{"solver": solver} if solver else {})
+    assert agree(sample(scheduler, LEVELS), sample(original, LEVELS))
+    torch.testing.assert_close(scheduler.sigmas, original.sigmas)
 
 
 def test_sde_dpm_solver_on_a_flow():
-    stock = d.DPMSolverMultistepScheduler(**WAN_FLOW, **SDE)
-    scheduler = Scheduler.from_config(stock.config, solver="dpmpp", eta=1.0)
-    assert agree(sample(scheduler), sample(stock))
+    original = d.DPMSolverMultistepScheduler(**WAN_FLOW, **SDE)
+    scheduler = Scheduler.from_config(original.config, solver="dpmpp", eta=1.0)
+    assert agree(sample(scheduler), sample(original))
 
 
 def test_stable_audios_clock_and_dance_diffusions():
@@ -109,35 +109,35 @@ def test_stable_audios_clock_and_dance_diffusions():
     angles = np.arctan(np.geomspace(500, 0.3, 5))
     assert scheduler.timesteps.tolist() == pytest.approx(angles * 2 / math.pi)
 
-    stock = d.IPNDMScheduler()
-    limit = sample(stock, {"num_inference_steps": 400})
+    original = d.IPNDMScheduler()
+    limit = sample(original, {"num_inference_steps": 400})
     assert (
-        sample(Scheduler.from_config(stock.config, grid="auto"), {"num_inference_steps": 40})
+        sample(Scheduler.from_config(original.config, grid="auto"), {"num_inference_steps": 40})
         - limit
     ).norm() < 0.01 * limit.norm()
 
 
 @pytest.mark.parametrize("solver", ["default", "heun", "unipc"])
-@pytest.mark.parametrize("stock", [d.EDMEulerScheduler(), d.EulerDiscreteScheduler(**SVD)])
-def test_an_edm_model_reaches_the_closed_form(stock, solver):
+@pytest.mark.parametrize("original", [d.EDMEulerScheduler(), d.EulerDiscreteScheduler(**SVD)])
+def test_an_edm_model_reaches_the_closed_form(original, solver):
     """For data ~ N(0, sigma_data^2), the ideal network returns 0."""
-    scheduler = Scheduler.from_config(stock.config, solver=solver, grid="auto")
+    scheduler = Scheduler.from_config(original.config, solver=solver, grid="auto")
     scheduler.set_timesteps(20 if solver == "default" else 80)
     x = scheduler.init_noise_sigma * torch.ones(1)
     for t in scheduler.timesteps:
         assert (t.isfinite() & scheduler.scale_model_input(x, t).isfinite()).all()
         x = scheduler.step(torch.zeros(1), t, x).prev_sample
-    assert x.item() == pytest.approx(stock.config.get("sigma_data", 1), rel=0.02)
+    assert x.item() == pytest.approx(original.config.get("sigma_data", 1), rel=0.02)
 
 
 def test_each_sample_may_have_its_generator():
     def generators(*seeds):
         return [torch.Generator().manual_seed(seed) for seed in seeds]
 
-    stock = d.EulerAncestralDiscreteScheduler(**TRAILING)
-    scheduler = Scheduler.from_config(stock.config, solver="ddim", eta=1.0)
+    original = d.EulerAncestralDiscreteScheduler(**TRAILING)
+    scheduler = Scheduler.from_config(original.config, solver="ddim", eta=1.0)
     both = sample(scheduler, generator=generators(3, 4))
-    assert agree(both, sample(stock, generator=generators(3, 4)))
+    assert agree(both, sample(original, generator=generators(3, 4)))
     assert agree(both[1:], sample(scheduler, x=X[1:], generator=generators(4)))
 
 
@@ -172,14 +172,14 @@ def test_an_inverse_schedulers_config_is_inverse_and_does_not_pass_that_on():
 
 
 def test_the_table_may_be_read_at_the_timesteps():
-    stock = d.DDPMScheduler(**SD_BETAS)
-    scheduler = Scheduler.from_config(stock.config)
+    original = d.DDPMScheduler(**SD_BETAS)
+    scheduler = Scheduler.from_config(original.config)
     scheduler.set_timesteps(12)
     expected = 1 / (1 + scheduler.sigmas[:-1] ** 2)
     torch.testing.assert_close(scheduler.alphas_cumprod[scheduler.timesteps], expected)
-    torch.testing.assert_close(scheduler.betas, stock.betas)
+    torch.testing.assert_close(scheduler.betas, original.betas)
     timesteps = torch.tensor([3, 700])
-    velocities = (each.get_velocity(X, X.flip(0), timesteps) for each in (scheduler, stock))
+    velocities = (each.get_velocity(X, X.flip(0), timesteps) for each in (scheduler, original))
     torch.testing.assert_close(*velocities)
 
 
@@ -195,9 +195,9 @@ def test_whole_timesteps_are_the_nodes(grid):
 
 
 def test_the_beta_grid_is_diffusers():
-    stock = d.EulerDiscreteScheduler(**SD_BETAS, use_beta_sigmas=True)
+    original = d.EulerDiscreteScheduler(**SD_BETAS, use_beta_sigmas=True)
     flow = d.FlowMatchEulerDiscreteScheduler(use_beta_sigmas=True)
-    for each in (stock, flow):
+    for each in (original, flow):
         scheduler = Scheduler.from_config(each.config, grid="beta")
         for one in (each, scheduler):
             one.set_timesteps(9)

@@ -1,4 +1,4 @@
-"""`from_diffusers` on EDM's configs, against their stock schedulers and a closed form."""
+"""`from_diffusers` on EDM's configs, against their original schedulers and a closed form."""
 
 import diffusers as d
 import pytest
@@ -15,23 +15,23 @@ class Network(torch.nn.Module):
 
 
 @pytest.mark.parametrize(
-    "stock",
+    "original",
     [
         d.EDMEulerScheduler(),
         d.EDMDPMSolverMultistepScheduler(prediction_type="v_prediction", solver_order=1),
         d.EulerDiscreteScheduler(**SVD, timestep_spacing="leading"),
     ],
-    ids=lambda stock: type(stock).__name__,
+    ids=lambda original: type(original).__name__,
 )
-def test_ddim_on_the_stock_nodes_is_the_stock_loop_with_guidance(stock):
+def test_ddim_on_the_original_nodes_is_the_original_loop_with_guidance(original):
     net = Network()
-    stock.set_timesteps(10)
-    x = X * stock.init_noise_sigma
-    for t in stock.timesteps:
-        cond, uncond = (net(stock.scale_model_input(x, t), t, each) for each in (1.0, 0.0))
-        x = stock.step(uncond + 3 * (cond - uncond), t, x).prev_sample
-    ode = ft.from_diffusers(net, stock.config, guidance=3, uncond={"cond": 0.0})
-    times = [ode.schedule.time_at(-float(sigma.log())) for sigma in stock.sigmas]
+    original.set_timesteps(10)
+    x = X * original.init_noise_sigma
+    for t in original.timesteps:
+        cond, uncond = (net(original.scale_model_input(x, t), t, each) for each in (1.0, 0.0))
+        x = original.step(uncond + 3 * (cond - uncond), t, x).prev_sample
+    ode = ft.from_diffusers(net, original.config, guidance=3, uncond={"cond": 0.0})
+    times = [ode.schedule.time_at(-float(sigma.log())) for sigma in original.sigmas]
     kwargs = {"cond": torch.ones(2, 1, 1, 1)}
     ours = fs.solve(ode, X, solver="ddim", times=times, kwargs=kwargs).x
     torch.testing.assert_close(ours, x, atol=2e-4, rtol=0)

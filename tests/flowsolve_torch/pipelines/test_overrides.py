@@ -78,6 +78,41 @@ def test_a_guider_that_stops_early_keeps_the_original_timesteps(guider, keeps):
     assert (timesteps_for(pipe) == ORIGINAL) == keeps
 
 
+def test_a_second_guider_counts_too():
+    pipe = Pipeline(ddim())
+    pipe.guider_2 = d.ClassifierFreeGuidance(stop=0.6)
+    assert timesteps_for(pipe) == ORIGINAL
+
+
+def test_a_guider_that_zeroes_outputs_keeps_the_original_unless_a_solver_is_named():
+    pipe = Pipeline(ddim())
+    pipe.guider = d.ClassifierFreeZeroStarGuidance(zero_init_steps=1)
+    assert Scheduler.from_pipeline(pipe) is pipe.scheduler
+    assert isinstance(Scheduler.from_pipeline(pipe, solver="default"), Scheduler)
+
+
+@pytest.mark.parametrize("name", ["Flux3Distilled", "WanAnimate2Distilled"])
+def test_a_model_that_is_distilled_for_ten_steps_or_more_keeps_the_original(name):
+    pipe = getattr(d, f"{name}ModularPipeline")()
+    pipe.update_components(scheduler=d.FlowMatchEulerDiscreteScheduler())
+    assert Scheduler.from_pipeline(pipe) is pipe.scheduler
+
+
+def test_a_pipeline_that_hides_its_denoising_end_keeps_the_original_timesteps():
+    parts = tiny_pipelines.sdxl().pipe.components
+    del parts["image_encoder"], parts["feature_extractor"]
+    pipe = d.StableDiffusionXLInstructPix2PixPipeline(**parts, add_watermarker=False)
+    assert timesteps_for(pipe) == ORIGINAL
+
+
+def test_a_combined_pipeline_names_the_part_to_convert():
+    parts = tiny_pipelines.kandinsky_img2img().pipe.components
+    pipe = stub_pipelines.build("KandinskyV22Combined", {}, **parts).pipe
+    with pytest.raises(ValueError, match=r"convert pipe\.decoder_pipe$"):
+        Scheduler.from_pipeline(pipe)
+    assert isinstance(Scheduler.from_pipeline(pipe.decoder_pipe), Scheduler)
+
+
 def test_a_network_with_a_table_of_timesteps_gets_whole_ones():
     pipe = d.DDPMPipeline(stub_pipelines.Part(time_embedding_type="learned"), ddim())
     assert timesteps_for(pipe) == ORIGINAL

@@ -1,4 +1,4 @@
-"""The scheduler inside diffusers' own pipelines, against their stock schedulers."""
+"""The scheduler inside diffusers' own pipelines, against their original schedulers."""
 
 from functools import cache
 
@@ -37,42 +37,42 @@ def distance(result, truth):
 
 
 @pytest.mark.parametrize(("family", "task"), VP_CASES)
-def test_ddim_is_the_stock_ddim(family, task):
+def test_ddim_is_the_original_ddim(family, task):
     tiny = build(family, task)
-    stock = tiny(diffusers.DDIMScheduler.from_config(tiny.config), 10)
-    assert distance(tiny(ours(tiny, solver="ddim"), 10), stock) < 1e-5
+    original = tiny(diffusers.DDIMScheduler.from_config(tiny.config), 10)
+    assert distance(tiny(ours(tiny, solver="ddim"), 10), original) < 1e-5
 
 
 @pytest.mark.parametrize(("family", "task"), EULER_CASES)
-def test_euler_is_the_stock_euler(family, task):
+def test_euler_is_the_original_euler(family, task):
     tiny = build(family, task)
-    stock = tiny(diffusers.FlowMatchEulerDiscreteScheduler.from_config(tiny.config), 6)
-    assert distance(tiny(ours(tiny, solver="euler"), 6), stock) < 1e-5
+    original = tiny(diffusers.FlowMatchEulerDiscreteScheduler.from_config(tiny.config), 6)
+    assert distance(tiny(ours(tiny, solver="euler"), 6), original) < 1e-5
 
 
 @pytest.mark.parametrize(("family", "task"), WAN_CASES)
-def test_bh2_is_wans_stock_unipc(family, task):
+def test_bh2_is_wans_original_unipc(family, task):
     tiny = build(family, task)
-    stock = tiny(diffusers.UniPCMultistepScheduler(**tiny_pipelines.WAN_FLOW), 8)
-    assert distance(tiny(ours(tiny, solver=BH2), 8), stock) < 1e-5
+    original = tiny(diffusers.UniPCMultistepScheduler(**tiny_pipelines.WAN_FLOW), 8)
+    assert distance(tiny(ours(tiny, solver=BH2), 8), original) < 1e-5
 
 
-def test_bh2_is_the_stock_unipc_on_stable_diffusion():
+def test_bh2_is_the_original_unipc_on_stable_diffusion():
     tiny = build("stable_diffusion")
-    stock = diffusers.UniPCMultistepScheduler(**tiny_pipelines.SD_BETAS)
-    theirs = tiny(stock, 8)
-    result = tiny(ours(tiny, solver=BH2), timesteps=stock.timesteps.tolist())
+    original = diffusers.UniPCMultistepScheduler(**tiny_pipelines.SD_BETAS)
+    theirs = tiny(original, 8)
+    result = tiny(ours(tiny, solver=BH2), timesteps=original.timesteps.tolist())
     assert distance(result, theirs) < 1e-5
 
 
 @pytest.mark.parametrize(("family", "task"), [*VP_CASES[:4], *EULER_CASES[::3], *WAN_CASES])
-def test_the_default_converges_to_the_stock_result(family, task):
+def test_the_default_converges_to_the_original_result(family, task):
     tiny = build(family, task)
     is_vp = (family, task) in VP_CASES
-    stock = diffusers.DDIMScheduler if is_vp else diffusers.FlowMatchEulerDiscreteScheduler
+    original = diffusers.DDIMScheduler if is_vp else diffusers.FlowMatchEulerDiscreteScheduler
     config = {"shift": 3.0} if family == "wan" else tiny.config
-    # The stock ones are of first order, so two runs extrapolate to their limit.
-    truth = 2 * tiny(stock.from_config(config), 100) - tiny(stock.from_config(config), 50)
+    # The original ones are of first order, so two runs extrapolate to their limit.
+    truth = 2 * tiny(original.from_config(config), 100) - tiny(original.from_config(config), 50)
     coarse, fine = (
         distance(tiny(from_pipeline(tiny, solver="default"), steps), truth) for steps in (6, 40)
     )
@@ -107,8 +107,8 @@ def test_strength_sets_the_noise_level_whatever_the_solvers_own_grid(strength):
     result = tiny(ours(tiny, solver="ipndm"), 40, strength=strength, callback_on_step_end=note)
     assert told[0] == pytest.approx(1000 * strength, abs=1000 / 40)
     assert len(told) == 40 * strength
-    stock = tiny(diffusers.DDIMScheduler.from_config(tiny.config), 100, strength=strength)
-    assert distance(result, stock) < 0.02
+    original = tiny(diffusers.DDIMScheduler.from_config(tiny.config), 100, strength=strength)
+    assert distance(result, original) < 0.02
 
 
 def test_a_bf16_pipeline_keeps_small_steps():
@@ -132,7 +132,7 @@ def test_a_plan_is_saved_and_loaded_with_its_pipeline(tmp_path):
     assert pipe.scheduler.plan == plan
 
 
-def test_flux_refuses_a_plan_made_at_another_size():
+def test_flux_raises_for_a_plan_made_at_another_size():
     tiny = build("flux")
     plan = fs.make_plan(ours(tiny).ode, steps=2)
     mu = diffusers.pipelines.flux.pipeline_flux.calculate_shift(16)
@@ -145,13 +145,13 @@ def test_ddpm_pipeline_gives_solves_images():
     name = "google/ddpm-cifar10-32"
     try:
         unet = diffusers.UNet2DModel.from_pretrained(name, low_cpu_mem_usage=False)
-        stock = diffusers.DDPMScheduler.from_pretrained(name)
+        original = diffusers.DDPMScheduler.from_pretrained(name)
     except OSError as error:
         pytest.skip(f"{name} cannot be fetched: {error}")
-    pipe = diffusers.DDPMPipeline(unet, stock)
+    pipe = diffusers.DDPMPipeline(unet, original)
     pipe.scheduler = ft.Scheduler.from_pipeline(pipe)
     images = tiny_pipelines.Tiny(pipe, {"output_type": "np"})(steps=10)
 
     noise = torch.randn(1, 3, 32, 32, generator=torch.Generator().manual_seed(0))
-    solved = fs.solve(ft.from_diffusers(unet, stock), noise, steps=10).x
+    solved = fs.solve(ft.from_diffusers(unet, original), noise, steps=10).x
     np.testing.assert_allclose(images, (solved / 2 + 0.5).clamp(0, 1).movedim(1, -1), atol=1e-3)

@@ -1,4 +1,4 @@
-"""Stepping the scheduler by hand, against closed forms and stock schedulers."""
+"""Stepping the scheduler by hand, against closed forms and original schedulers."""
 
 import copy
 import math
@@ -93,18 +93,18 @@ def test_crowded_timesteps_take_one_call_each(steps, config, grid):
     [{}, {"shift_terminal": 0.1}, {"use_karras_sigmas": True, "sigma_min": 0.01, "sigma_max": 200}],
 )
 def test_bh2_is_diffusers_flow_unipc(order, extra):
-    stock = diffusers.UniPCMultistepScheduler(solver_order=order, **WAN_FLOW, **extra)
-    stock.set_timesteps(9)
-    scheduler = planned(9, stock.config, solver=fs.UniPC(order, "bh2"))
+    original = diffusers.UniPCMultistepScheduler(solver_order=order, **WAN_FLOW, **extra)
+    original.set_timesteps(9)
+    scheduler = planned(9, original.config, solver=fs.UniPC(order, "bh2"))
     x = torch.linspace(-1, 1, 6).reshape(2, 3)
-    torch.testing.assert_close(run(scheduler, x, nonlinear), run(stock, x, nonlinear))
+    torch.testing.assert_close(run(scheduler, x, nonlinear), run(original, x, nonlinear))
 
 
 def test_it_is_finite_where_diffusers_unipc_is_not():
-    stock = diffusers.UniPCMultistepScheduler(**WAN_FLOW, solver_type="bh1")
-    stock.set_timesteps(30)
-    scheduler = planned(30, stock.config, solver=fs.UniPC(2, "bh1"))
-    assert run(stock, torch.ones(1, 1), network(scheduler)).isnan()
+    original = diffusers.UniPCMultistepScheduler(**WAN_FLOW, solver_type="bh1")
+    original.set_timesteps(30)
+    scheduler = planned(30, original.config, solver=fs.UniPC(2, "bh1"))
+    assert run(original, torch.ones(1, 1), network(scheduler)).isnan()
     assert run(scheduler) == pytest.approx(0.5, abs=0.01)
 
 
@@ -249,23 +249,23 @@ class PeakMemory(TorchDispatchMode):
 
 @pytest.mark.parametrize("solver", ["default", BH2])
 def test_it_needs_no_more_memory_than_diffusers_unipc(solver):
-    stock = diffusers.UniPCMultistepScheduler(**WAN_FLOW)
-    stock.set_timesteps(20)
+    original = diffusers.UniPCMultistepScheduler(**WAN_FLOW)
+    original.set_timesteps(20)
     peaks = []
-    for scheduler in (planned(20, stock.config, solver=solver), stock):
+    for scheduler in (planned(20, original.config, solver=solver), original):
         with PeakMemory() as memory:
             run(scheduler, torch.ones(1, 10_000), lambda x, t: -x)
         peaks.append(memory.peak)
     assert 0 < peaks[0] <= peaks[1]
 
 
-def test_add_noise_is_the_stock_one_at_any_timestep():
-    stock = diffusers.DDPMScheduler(**SD_BETAS)
+def test_add_noise_is_the_original_one_at_any_timestep():
+    original = diffusers.DDPMScheduler(**SD_BETAS)
     data, noise = torch.ones(3, 2), torch.arange(6.0).reshape(3, 2)
     timesteps = torch.tensor([0, 417, 999])
-    for scheduler in (Scheduler.from_config(stock.config), planned(7, stock.config)):
+    for scheduler in (Scheduler.from_config(original.config), planned(7, original.config)):
         torch.testing.assert_close(
-            scheduler.add_noise(data, noise, timesteps), stock.add_noise(data, noise, timesteps)
+            scheduler.add_noise(data, noise, timesteps), original.add_noise(data, noise, timesteps)
         )
 
 
@@ -303,7 +303,7 @@ def test_misuse_is_named():
 
 @pytest.mark.parametrize("read", [lambda each: each, torch.Tensor.tolist])
 @pytest.mark.parametrize("order", [slice(None, None, 2), slice(None)])
-def test_a_timestep_that_is_skipped_to_or_repeated_is_refused(order, read):
+def test_a_timestep_that_is_skipped_to_or_repeated_raises(order, read):
     with torch.inference_mode():
         scheduler = planned(20, SD_BETAS)
         timesteps = list(read(scheduler.timesteps))[order]
@@ -311,7 +311,7 @@ def test_a_timestep_that_is_skipped_to_or_repeated_is_refused(order, read):
             run(scheduler, timesteps=[*timesteps[:2], *timesteps[1:]])
 
 
-def test_what_step_would_misread_is_refused():
+def test_what_step_would_misread_raises():
     x = torch.ones(1)
     with pytest.raises(TypeError, match="by name"):
         planned(4).step(x, 1000, x, 0.5)
@@ -322,7 +322,7 @@ def test_what_step_would_misread_is_refused():
 @pytest.mark.parametrize(
     "solver", [fs.make_plan(gaussian.flow(), steps=6), fs.UniPC(5, start="full")]
 )
-def test_whole_run_solvers_refuse_a_late_start(solver):
+def test_whole_run_solvers_raise_for_a_late_start(solver):
     scheduler = planned(6, solver=solver)
     with pytest.raises(ValueError, match="whole runs only"):
         run(scheduler, timesteps=scheduler.timesteps[2:])

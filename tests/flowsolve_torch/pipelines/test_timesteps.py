@@ -224,3 +224,30 @@ def test_timesteps_that_the_original_cannot_take_are_solved_on():
     times = [*(0.999 - np.array(timesteps) / 1000), 1]
     ode = gaussian.flow(scheduler.ode.schedule, "noise").with_shift(scheduler.ode.shift)
     assert run(scheduler) == pytest.approx(fs.solve(ode, 1.0, times=times).x, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "steps"),
+    [
+        ("KDPM2AncestralDiscrete", {}, 10),
+        ("KDPM2Discrete", {"use_karras_sigmas": True}, 50),
+        ("EDMDPMSolverMultistep", {"final_sigmas_type": "sigma_min"}, 10),
+        ("EulerDiscrete", {"rescale_betas_zero_snr": True, "prediction_type": "sample"}, 1000),
+    ],
+)
+def test_an_original_whose_sigmas_rise_a_little_is_accepted(name, config, steps):
+    original = getattr(d, f"{name}Scheduler")(**config)
+    results = []
+    for scheduler in (Scheduler.from_config(original), original):
+        torch.manual_seed(0)
+        scheduler.set_timesteps(steps)
+        x = scheduler.init_noise_sigma * torch.ones(1, 2)
+        for t in scheduler.timesteps:
+            x = scheduler.step(
+                torch.full_like(scheduler.scale_model_input(x, t), 0.5), t, x
+            ).prev_sample
+        results.append((scheduler.timesteps, x))
+
+    (timesteps, ours), (original_timesteps, theirs) = results
+    assert torch.equal(timesteps, original_timesteps)
+    torch.testing.assert_close(ours, theirs, rtol=0.05, atol=0.01)
