@@ -1,226 +1,189 @@
-"""Every pipeline class in the installed diffusers, and whether `ft.Scheduler` serves it.
+"""Every pipeline class in the installed diffusers, and what each way in does for it.
 
     python -m tests.benchmarks.survey [--all]
 
-Each class is read from source, with its parents and its module's functions. Its stock scheduler is
-converted, and every attribute and argument that it uses is looked up on the result. A use that a
-look-up cannot vouch for, such as a test of the scheduler's class, must be explained in `REVIEWED`.
-What is left is "unreviewed", so a new release of diffusers cannot pass unread.
+The pipelines are read, not run. Each class's original scheduler goes through `from_config` and
+`from_pipeline`, and a run is planned at the class's default count, to see who takes the steps.
+That vouches for an ordinary loop only. Whatever else the source does with its scheduler must be
+explained in `pipeline_reviews.py`, so a new release of diffusers cannot pass unread.
 """
 
-import ast
 import inspect
 import re
 import sys
 import warnings
 from collections import Counter
-from functools import cache
-from pathlib import Path
 
 import diffusers
+import numpy as np
+import torch
 
 import flowsolve_torch as ft
-from flowsolve_torch.scheduling.habits import HABITS, STEP_COUNTS, STEP_SHARES
+from flowsolve_torch.pipelines.overrides import ARGUMENTS_THAT_PICK_STEPS, call_arguments
+from tests.benchmarks.pipeline_reviews import ORIGINAL_STEPS, OUR_WEIGHTS, OWN_GRID, RAISES, REVIEWS
+from tests.benchmarks.pipeline_sources import modular_pipelines, standard_pipelines
+from tests.tiny_pipelines import WAN_FLOW
 
-DISCRETE = re.compile("Amused|VQDiffusion|BlockRefinement")
-STAND_INS = {"KarrasDiffusionSchedulers": "DDIMScheduler", "SchedulerMixin": "DDIMScheduler"}
-# Where the annotation is not the scheduler that the pipeline's published model has.
-PUBLISHED = {"SanaSprint": "SCM", "SanaSprintImg2Img": "SCM", "DanceDiffusion": "IPNDM"}
-ORDINARY = {
-    *("sigmas", "alphas", "betas", "alphas_cumprod", "num_inference_steps", "__class__"),
-    *("config", "set_timesteps", "timesteps", "step", "order", "init_noise_sigma"),
-    *("scale_model_input", "add_noise", "scale_noise", "set_begin_index", "register_to_config"),
+UNREVIEWED = "unreviewed"
+NO_SCHEDULER = "takes no scheduler"
+DISCRETE = "samples discrete tokens"
+WORKS = (OWN_GRID, OUR_WEIGHTS, ORIGINAL_STEPS)
+
+STEPS = 20
+"""For a pipeline that has no default count."""
+
+PUBLISHED = {
+    "DanceDiffusion": "IPNDMScheduler",
+    "SanaSprint": "SCMScheduler",
+    "SanaSprintImg2Img": "SCMScheduler",
+    "WanAnimate2Modular": "UniPCMultistepScheduler",
+    "WanAnimate2DistilledModular": "FlowMatchEulerDiscreteScheduler",
 }
-NOT_LEVELS = {"self", "timesteps", "num_inference_steps", "callback_steps", "images", "prompt"}
-"""Arguments that an index is compared with, but not to pick a noise level."""
-SUSPECT = {
-    "class": r"(isinstance|type)\((self\.)?\w*scheduler\b|scheduler\.__class__\.__name__ not in",
-    "drops last": r"timesteps\[:-1\]",
-    "mean flow": r"\b(timestep_r|r_timestep)\b",
-    "whole timestep": r"\b(t|timestep)\.(long|int)\(\)|\bint\(t\)",
-    "own noising": r"self\.add_noise\(",
-    "own sigmas": r"(?<![\w.])sigmas\w*\[(i|index|step\w*)\b",
-}
-# (use, why it works): the pipelines
-REVIEWED = {
-    ("_internal_dict=", "the constructor mends an old config, which is then read again"): """
-        AltDiffusion AltDiffusionImg2Img StableDiffusion StableDiffusionDiffEdit
-        StableDiffusionImg2Img StableDiffusionInpaint StableDiffusionInpaintPipelineLegacy
-        StableDiffusionPAG StableDiffusionPAGImg2Img StableDiffusionPAGInpaint
-        StableDiffusionPipelineSafe
-    """,
-    ("class", "the other branch is the ordinary loop, or only logs"): """
-        AudioDiffusion CogVideoX CogVideoXImageToVideo CogVideoXVideoToVideo CogView3Plus ConsisID
-        HiDreamImage LTXI2VLongMultiPrompt StableDiffusionModelEditing
-    """,
-    ("class", "its habit makes up for the stock branch"): """
-        Bria EasyAnimate EasyAnimateControl EasyAnimateInpaint LTX2DFR StableCascadeDecoder
-        StableCascadePrior
-    """,
-    ("class", "only the constructor replaces another class"): "LongCatAudioDiT",
-    ("final_alpha_cumprod", "only encode reads it, and that insists on DDIM"): "AudioDiffusion",
-    ("drops last", "the timesteps list the end"): """
-        LTXI2VLongMultiPrompt SanaSprint SanaSprintImg2Img WuerstchenDecoder WuerstchenPrior
-    """,
-    ("drops last", "only in the stock class's branch"): """
-        LTX2DFR StableCascadeDecoder StableCascadePrior
-    """,
-    ("mean flow", "its habit takes Euler's steps"): """
-        AnyFlow AnyFlowFAR HunyuanImage HunyuanVideo15ImageToVideo
-    """,
-    ("mean flow", "both times are the same, so it is the plain velocity"): "AceStep",
-    ("own sigmas", "they were read from the scheduler"): """
-        AnyFlow LTXI2VLongMultiPrompt SanaWMLTX2Refiner
-    """,
-    ("whole timestep", "its habit gives them"): "StableCascadeDecoder StableCascadePrior",
-    ("own noising", "its habit keeps the stock nodes, whole"): "KandinskyImg2Img",
-    **{
-        (
-            f"step index by skip_layer_guidance_{end}",
-            "skip_guidance_layers keeps the stock nodes",
-        ): "StableDiffusion3"
-        for end in ("start", "stop")
+"""The original scheduler, where the source names none or one that does not fit the model."""
+
+CONFIGS = {
+    "UniPCMultistepScheduler": WAN_FLOW,
+    "RFD4ProteinaScheduler": {
+        "schedule_mode": "log",
+        "noise_mode": "tan",
+        "tsr_k": 1,
+        "tsr_sigma": 1,
     },
-    (
-        "step index by thresholds",
-        "max_iter_to_alter keeps the stock nodes",
-    ): "StableDiffusionAttendAndExcite",
-    ("_step_index=", "the step is taken back"): "CosmosTextToWorld CosmosVideoToWorld",
-    ("_get_conditioning_c_in", "it is provided"): "CosmosVideoToWorld",
-    **{
-        (use, "the history is empty, and the run restarts at the new shape"): "ChronoEdit"
-        for use in ("model_outputs", "last_sample", "last_sample=")
-    },
-    ("timesteps=", "it only casts them"): "DanceDiffusion",
-    ("__dict__", "a deep copy holds the whole run"): "StableDiffusionPanorama",
 }
+"""Arguments of the original scheduler, where its defaults do not serve."""
+
+ORDINARY_ATTRIBUTES = {
+    *("config", "set_timesteps", "timesteps", "step", "order", "init_noise_sigma", "__class__"),
+    *("scale_model_input", "add_noise", "scale_noise", "set_begin_index", "num_inference_steps"),
+    *("sigmas", "alphas", "alphas_cumprod"),
+}
+EVEN_SIGMAS = (
+    r"(np|torch)\.linspace\(1(\.0)?, (1(\.0)? / [\w.]+|0(\.0)?), |None|block_state\.sigmas|sigmas\b"
+    r"|get_default_z_image_sigmas"
+)
+PATTERNS = {
+    "tests the class": r"(isinstance|type)\(\s*[\w.]*scheduler\b",
+    "copies the scheduler": r"copy\([\w.]*scheduler\)",
+    "drops the last timestep": r"timesteps\[:-1\]",
+    "takes two times": r"\b(timestep_r|r_timestep|target_timestep)\b",
+    "rounds timesteps": r"\b(t|timesteps?|step_template)\.(long|int)\(\)|\bint\(t\)"
+    r"|timesteps\.dtype",
+    "makes sigmas": rf"(?m)^ *(block_state\.)?sigmas = (?!{EVEN_SIGMAS})|sigmas=\w+\.tolist",
+    "indexes its sigmas": r"(?<![\w.])sigmas\w*\[(i|index|step\w*)\b",
+    "adds noise itself": r"self\.add_noise\(",
+    "is distilled": r"\bis_distilled\b|class \w*(Distilled|Turbo)",
+    "combines pipelines": r"self\.\w+_pipe = ",
+}
+NOT_NOISE_LEVELS = {
+    *("self", "timesteps", "num_inference_steps", "callback", "callback_steps", "generator"),
+    *("image", "images", "prompt"),
+}
+"""Arguments that stand in a condition on the loop's index, but pick no noise level."""
 
 
-def pipeline_classes():
-    """name -> the nodes of its code: the class, its module's functions, and its parents'."""
-    found = {}
-    for path in sorted((Path(diffusers.__file__).parent / "pipelines").rglob("*.py")):
-        text = path.read_text()
-        if "Pipeline" not in text or path.parent.name == "pipelines":
-            continue
-        body = ast.parse(text).body
-        lines = text.splitlines()
-        methods = [each for top in body if isinstance(top, ast.ClassDef) for each in top.body]
-        for each in (*body, *methods):
-            each.text = "\n".join(lines[each.lineno - 1 : each.end_lineno])
-        helpers = [each for each in body if isinstance(each, ast.FunctionDef)]
-        helpers = [each for each in helpers if each.name != "retrieve_timesteps"]
-        found |= {each.name: [each, *helpers] for each in body if isinstance(each, ast.ClassDef)}
-
-    def lineage(name):
-        bases = [ast.unparse(base) for base in found[name][0].bases]
-        return [name, *bases, *(up for base in bases if base in found for up in lineage(base))]
-
-    return {
-        name: [node for each in dict.fromkeys(line) for node in found.get(each, ())]
-        for name in found
-        if "DiffusionPipeline" in (line := lineage(name)) and not name.startswith("_")
-    }
+def short_name(source):
+    return source.name.removesuffix("Pipeline")
 
 
-def stock_of(name, nodes):
-    """The first scheduler class that its constructor or docstring names; None if it takes none."""
-    if name in PUBLISHED:
-        return f"{PUBLISHED[name]}Scheduler"
-    methods = [each for node in nodes if isinstance(node, ast.ClassDef) for each in node.body]
-    constructor = next((each for each in methods if getattr(each, "name", "") == "__init__"), None)
-    taken = (
-        [each for each in constructor.args.args if "scheduler" in each.arg] if constructor else []
-    )
-    if not taken:
-        return None
-    text = " ".join([ast.unparse(each) for each in taken] + [node.text for node in nodes])
-    named = re.search(r"\b[A-Z]\w*Scheduler\w*|SchedulerMixin", text)[0]
-    return STAND_INS.get(named, named)
+def unusual_uses(source):
+    """Return what the source does beyond the ordinary loop."""
+    code = source.code
+    uses = {name for name, pattern in PATTERNS.items() if re.search(pattern, code)}
+    for name, assigned in re.findall(r"scheduler\.([a-z_]\w*)( [-+]?= )?", code):
+        if assigned or name not in ORDINARY_ATTRIBUTES:
+            uses.add(f"{name}=" if assigned else name)
+
+    comparisons = "\n".join(re.findall(r"(?m)^.*\b(?:if|and|or) \(?i\b.*$", code))
+    arguments = call_arguments(source.pipe) - NOT_NOISE_LEVELS - ARGUMENTS_THAT_PICK_STEPS
+    uses |= {f"counts {name}" for name in arguments & set(re.findall(r"\w+", comparisons))}
+
+    accepted = inspect.signature(ft.Scheduler.step).parameters
+    for call in re.findall(r"scheduler\.step\(((?:[^()]|\([^()]*\))*)\)", code):
+        keywords = re.findall(r"(\w+)=", re.sub(r"\([^()]*\)", "", call))
+        uses |= {f"step({name})" for name in keywords if name not in accepted}
+    return uses
 
 
-def uses(nodes):
-    """The scheduler's attributes that the code reads, "method(argument)", and suspect patterns."""
-    found, arguments = set(), call_arguments(nodes) - NOT_LEVELS - {*STEP_COUNTS, *STEP_SHARES}
-    parts = (
-        each for top in nodes for each in (top.body if isinstance(top, ast.ClassDef) else [top])
-    )
-    for node in (each for part in parts if "scheduler" in part.text for each in ast.walk(part)):
-        if isinstance(node, ast.Call) and is_on_scheduler(node.func):
-            found |= {f"{node.func.attr}({each.arg})" for each in node.keywords if each.arg}
-        elif isinstance(node, ast.Call) and getattr(node.func, "id", "") == "retrieve_timesteps":
-            found |= {f"set_timesteps({each.arg})" for each in node.keywords if each.arg}
-        elif is_on_scheduler(node):
-            found.add(node.attr + "=" * isinstance(node.ctx, ast.Store))
-        elif isinstance(node, ast.Compare) and "i" in (names := names_in(node)):
-            found |= {f"step index by {name}" for name in names & arguments}
-    code = "\n".join(node.text for node in nodes)
-    return found | {name for name, pattern in SUSPECT.items() if re.search(pattern, code)}
+def original_of(source):
+    """Build the original scheduler."""
+    name = PUBLISHED.get(short_name(source), source.original)
+    cls = getattr(diffusers, name)
+    return cls(**CONFIGS.get(name, {}))
 
 
-def call_arguments(nodes):
-    methods = (each for node in nodes if isinstance(node, ast.ClassDef) for each in node.body)
-    calls = (each for each in methods if getattr(each, "name", "") == "__call__")
-    return {argument.arg for call in calls for argument in call.args.args}
+def who_takes_the_steps(scheduler, original, steps, passes_nodes):
+    """Plan a run with our scheduler and with the original, and compare them."""
+    if not isinstance(scheduler, ft.Scheduler):
+        return ORIGINAL_STEPS
+    arguments = {"num_inference_steps": steps}
+    if passes_nodes:
+        arguments["sigmas"] = np.linspace(1, 0, steps, endpoint=False) ** 2
+    scheduler.set_timesteps(**arguments)
+    original.set_timesteps(**arguments)
+    if scheduler.plan is None:
+        return ORIGINAL_STEPS
+    is_same = torch.equal(scheduler.timesteps.float(), original.timesteps.float())
+    return OUR_WEIGHTS if is_same else OWN_GRID
 
 
-def names_in(node):
-    """Those in its arithmetic and calls, but not in what it indexes."""
-    parts = () if isinstance(node, ast.Subscript) else ast.iter_child_nodes(node)
-    return {node.id} if isinstance(node, ast.Name) else set().union(*map(names_in, parts))
+def judge(source):
+    """Return the verdict for `from_config`, the one for `from_pipeline`, and a remark."""
+    if source.original is None:
+        return NO_SCHEDULER, NO_SCHEDULER, ""
+    if re.match("Amused|VQDiffusion|BlockRefinement", source.original):
+        return DISCRETE, DISCRETE, source.original
+
+    original = original_of(source)
+    setattr(source.pipe, source.attribute, original)
+    reviews = [each for each in REVIEWS if short_name(source) in each.pipelines.split()]
+    passes_nodes = any(each.passes_nodes for each in reviews)
+    remarks = [each.finding for each in reviews if each.from_config or each.from_pipeline]
+
+    steps = next(filter(None, (each.steps for each in reviews)), source.default_steps or STEPS)
+    config = {**original.config, "_class_name": type(original).__name__}  # as after loading
+
+    verdicts = []
+    for way, argument in (("from_config", config), ("from_pipeline", source.pipe)):
+        try:
+            scheduler = getattr(ft.Scheduler, way)(argument)
+            verdict = who_takes_the_steps(scheduler, original, steps, passes_nodes)
+        except ValueError as error:
+            verdict = RAISES
+            remarks.append(str(error).split(";")[0])
+        verdicts.append(next(filter(None, (getattr(each, way) for each in reviews)), verdict))
+
+    # A scheduler that both ways return as it is needs no review.
+    if ft.Scheduler.from_config(original) is not original:
+        explained = {use for each in reviews for use in each.uses}
+        unexplained = unusual_uses(source) - explained
+        if unexplained:
+            return UNREVIEWED, UNREVIEWED, ", ".join(sorted(unexplained))
+    return *verdicts, "; ".join(remarks)
 
 
-def is_on_scheduler(node):
-    owner = node.value if isinstance(node, ast.Attribute) else None
-    return getattr(owner, "attr", getattr(owner, "id", "")).endswith("scheduler")
-
-
-def is_ordinary(use, scheduler):
-    if call := re.fullmatch(r"(\w+)\((\w+)\)", use):
-        method = getattr(scheduler, call[1], None)
-        is_passed_on = call[1] == "register_to_config" or call[2] == "scheduler"
-        return bool(method) and (is_passed_on or call[2] in inspect.signature(method).parameters)
-    return use in ORDINARY and hasattr(scheduler, use)
-
-
-@cache
-def converted(stock):
-    arguments = inspect.signature(getattr(diffusers, stock)).parameters.values()
-    config = {each.name: each.default for each in arguments if each.default is not each.empty}
-    return ft.Scheduler.from_config({**config, "_class_name": stock})
-
-
-def judge(name, nodes):
-    """(verdict, cause)"""
-    stock = stock_of(name, nodes)
-    if stock is None:
-        return "takes no scheduler", ""
-    if DISCRETE.match(stock):
-        return "discrete tokens", stock
-    try:
-        scheduler = converted(stock)
-    except ValueError as error:
-        return "refused", str(error).split(", so keep")[0]
-    if name in HABITS and HABITS[name].refusal:
-        return "refused", HABITS[name].refusal
-    unusual = {use for use in uses(nodes) if not is_ordinary(use, scheduler)}
-    explained = {use for (use, _), names in REVIEWED.items() if name in names.split()}
-    if unusual - explained:
-        return "unreviewed", f"{stock} {', '.join(sorted(unusual - explained))}"
-    return "works", stock
-
-
-def survey():
+def read_sources():
     with warnings.catch_warnings(action="ignore"):
-        classes = {name.removesuffix("Pipeline"): code for name, code in pipeline_classes().items()}
-        return {name: judge(name, code) for name, code in classes.items()}
+        return [*standard_pipelines(), *modular_pipelines()]
+
+
+def main():
+    diffusers.logging.set_verbosity_error()
+    results = {source.name: judge(source) for source in read_sources()}
+    print("| Pipeline | from_config | from_pipeline | Remark |\n|---|---|---|---|")
+    for name, (*verdicts, remark) in sorted(results.items()):
+        if "--all" in sys.argv or not set(verdicts) <= {*WORKS, NO_SCHEDULER, DISCRETE}:
+            print(f"| {name} | {' | '.join(verdicts)} | {remark} |")
+
+    modular = sum(name.endswith("ModularPipeline") for name in results)
+    print(f"\ndiffusers {diffusers.__version__}: {len(results)} classes, {modular} of them modular")
+    for column, way in enumerate(("from_config", "from_pipeline")):
+        counts = Counter(result[column] for result in results.values())
+        continuous = len(results) - counts[NO_SCHEDULER] - counts[DISCRETE]
+        working = sum(counts[verdict] for verdict in WORKS)
+        print(f"\n{way}: {working} of {continuous} work, or {working / continuous:.1%}")
+        for verdict, count in counts.most_common():
+            print(f"  {count:4} {verdict}")
 
 
 if __name__ == "__main__":
-    results = survey()
-    for name, (verdict, cause) in sorted(results.items(), key=lambda item: (item[1][0], item[0])):
-        if verdict != "works" or "--all" in sys.argv:
-            print(f"| {name} | {verdict} | {cause} |")
-    counts = Counter(verdict for verdict, _ in results.values())
-    share = counts["works"] / (counts["works"] + counts["refused"] + counts["unreviewed"])
-    print(f"diffusers {diffusers.__version__}: {len(results)} classes, {dict(counts)}; {share:.1%}")
+    main()
