@@ -319,3 +319,9 @@ def _restore_state(
 
     state["state"] = {int(index): entry for index, entry in state["state"].items()}
     optimizer.load_state_dict(state)
+
+    # A fused optimizer pairs its state with the weights in memory order, which files do not keep.
+    for weight, entry in optimizer.state.items():
+        for name, value in entry.items():
+            if isinstance(value, Tensor) and value.shape == weight.shape:
+                entry[name] = torch.empty_like(weight, dtype=value.dtype).copy_(value)

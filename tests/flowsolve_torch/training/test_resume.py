@@ -382,3 +382,19 @@ def test_unfinished_pairs_of_version_2_are_completed(version_2, tmp_path):
     pairs = version_2["pairs"](out=tmp_path / "pairs")
     torch.testing.assert_close(pairs.data, expected.data)
     assert torch.equal(pairs.conditions["label"], expected.conditions["label"])
+
+
+def test_a_channels_last_network_resumes_bit_for_bit(tmp_path):
+    def interrupt(step, loss):
+        if step == 5:
+            raise KeyboardInterrupt
+
+    def trained(out, **options):
+        torch.manual_seed(0)
+        net, data = ft.UNet(1, 4), 0.5 * torch.randn(300, 1, 4, 4)
+        ft.train(net, data, steps=8, checkpoint_every=2, out=out, **options)
+        return net(data, 0.3)
+
+    with pytest.raises(KeyboardInterrupt):
+        trained(tmp_path, callback=interrupt)
+    assert torch.equal(trained(tmp_path), trained(None))
