@@ -91,7 +91,7 @@ def _load_ode(arguments: Namespace) -> tuple[ODE, Sequence[int]]:
 
     check_unused(arguments, _FLOW_OPTIONS, "the model's config sets it")
     # The core does not depend on flowsolve_torch, so the commands look it up by name.
-    load_pretrained = resolve_name("flowsolve_torch.pretrained:load_pretrained")
+    load_pretrained = resolve_name("flowsolve_torch.pipelines.networks:load_pretrained")
     ode, shape = load_pretrained(name, arguments.shape)
     return ode, shape
 

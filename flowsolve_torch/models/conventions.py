@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from flowsolve.arrays.aliases import Array
+from flowsolve.arrays.types import Array
 from flowsolve.checks import finite_numbers, one_of
 
 Times = TypeVar("Times", Tensor, NDArray[np.float64])

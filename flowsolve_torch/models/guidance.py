@@ -24,7 +24,7 @@ import torch
 from torch import Tensor
 
 from flowsolve.arrays import trees
-from flowsolve.arrays.aliases import State, Time
+from flowsolve.arrays.types import State, Time
 from flowsolve.checks import finite_numbers
 from flowsolve_torch.models.conditions import ConditionPair, Conditions
 from flowsolve_torch.models.placement import Placement, map_tensors

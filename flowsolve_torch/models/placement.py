@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from flowsolve.arrays import trees
-from flowsolve.arrays.aliases import State
+from flowsolve.arrays.types import State
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from flowsolve.arrays import trees
-from flowsolve.arrays.aliases import State, Time
+from flowsolve.arrays.types import State, Time
 from flowsolve.equations.flow import FlowODE, Projection
 from flowsolve.equations.metadata import Metadata, layers_of, metadata_in, metadata_of
 from flowsolve.equations.schedules import Schedule

@@ -204,6 +204,3 @@ def check_unit_scale(batch: Columns) -> None:
                 "variance, as in images / 127.5 - 1; or, if the network allows for the scale "
                 "itself, pass check_scale=False"
             )
-
-
-placed = to_device  # RENAMED

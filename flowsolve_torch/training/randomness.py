@@ -62,6 +62,3 @@ def _seeded_on(device: torch.device, seed: int) -> Iterator[None]:
         with nullcontext() if device.type == "mps" else backend.device(device):
             backend.manual_seed(seed)
         yield
-
-
-derive = derive_seed  # RENAMED

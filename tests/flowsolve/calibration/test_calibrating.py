@@ -6,7 +6,7 @@ import torch
 import flowsolve as fs
 import flowsolve_torch as ft
 from flowsolve.testing.problems import GaussianMixture
-from tests.gaussian import SCHEDULES, Spy, exact, velocity
+from tests.support.gaussian import SCHEDULES, Spy, exact, velocity
 
 MIXTURE = GaussianMixture.random(4, 8)
 NOISE, FRESH = np.random.default_rng(0).normal(size=(2, 96, 8))

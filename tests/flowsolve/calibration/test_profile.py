@@ -7,7 +7,7 @@ import torch
 import flowsolve as fs
 import flowsolve_torch as ft
 from flowsolve.testing.problems import GaussianMixture
-from tests.gaussian import Spy, velocity
+from tests.support.gaussian import Spy, velocity
 
 MIXTURE = GaussianMixture.random(4, 8)
 FLOW = MIXTURE.ode()

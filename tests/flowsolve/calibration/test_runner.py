@@ -9,7 +9,7 @@ import pytest
 import flowsolve as fs
 from flowsolve.calibration.runner import _plan_key
 from flowsolve.testing.problems import GaussianMixture
-from tests.gaussian import velocity
+from tests.support.gaussian import velocity
 
 FLOW = GaussianMixture.random(4, 8).ode()
 NOISE, FRESH = np.random.default_rng(0).normal(size=(2, 96, 8))

@@ -11,9 +11,9 @@ from PIL import Image
 import flowsolve as fs
 import flowsolve_torch as ft
 from flowsolve.cli import main
-from tests.gaussian import velocity
+from tests.support.gaussian import velocity
 
-GAUSSIAN = ["tests.gaussian:velocity", "--shape", "2"]
+GAUSSIAN = ["tests.support.gaussian:velocity", "--shape", "2"]
 INTERRUPTED = [f"{__name__}:interrupted", "--shape", "2"]
 DECAY = fs.LinearODE(-1.0, lambda x, t: 0 * x)
 PLUG_IN = """
@@ -114,8 +114,8 @@ def test_without_a_count_calibrate_writes_a_profile_for_any(capsys):
     [
         (["compare", "--solvers", "eulr"], "euler"),
         (["compare", "--plot", "a.doc"], ".png"),
-        (["compare", "tests.gaussian:velocity"], "--shape"),
-        (["compare", "tests.gaussian:nothing", "--shape", "2"], "cannot find"),
+        (["compare", "tests.support.gaussian:velocity"], "--shape"),
+        (["compare", "tests.support.gaussian:nothing", "--shape", "2"], "cannot find"),
         (["sample", *GAUSSIAN, "-o", "mine.png"], "--overwrite"),
         (["sample", *GAUSSIAN, "--plan", "mine.png"], "not JSON"),
         (["sample", *GAUSSIAN, "--samples", "0"], "--samples"),

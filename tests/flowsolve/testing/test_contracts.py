@@ -7,7 +7,7 @@ import torch
 import flowsolve as fs
 from flowsolve.testing import check_schedule, check_solver
 from tests.flowsolve.testing.specimens import kutta3, stale_time
-from tests.gaussian import SCHEDULES
+from tests.support.gaussian import SCHEDULES
 
 
 def only_forwards(f, x, t, h):

@@ -12,7 +12,7 @@ from torch import nn
 
 import flowsolve as fs
 import flowsolve_torch as ft
-from flowsolve.equations.frames import DATA
+from flowsolve.equations.coordinates import DATA
 from tests.flowsolve_torch.training.toys import Noisy, points, small_mlp
 
 BENT = fs.Schedule(lambda t: t * t, lambda t: math.sqrt(1 - t), name="bent")

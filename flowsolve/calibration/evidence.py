@@ -1,2 +1,0 @@
-# MOVED
-from flowsolve.calibration.observations import rms_distances as distances

@@ -1,2 +1,0 @@
-# MOVED
-from flowsolve.calibration.calibrator import Calibration as Calibration

@@ -1,2 +1,0 @@
-# MOVED
-from flowsolve_torch.models.conventions import OutputFormat as OutputFormat

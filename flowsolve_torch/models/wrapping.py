@@ -1,2 +1,0 @@
-# MOVED
-from flowsolve_torch.models.wrap import wrap as wrap

@@ -1,2 +1,0 @@
-# MOVED
-from flowsolve_torch.training.checkpoints import digest as digest

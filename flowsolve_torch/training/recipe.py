@@ -1,2 +1,0 @@
-# MOVED
-from flowsolve_torch.training.config import MAX_STEPS as MAX_STEPS

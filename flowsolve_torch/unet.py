@@ -1,2 +1,0 @@
-# MOVED
-from flowsolve_torch.models.unet import UNet as UNet
