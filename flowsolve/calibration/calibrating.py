@@ -24,6 +24,7 @@ from flowsolve.equations.metadata import metadata_of
 from flowsolve.equations.ode import ODE, BoundODE, as_ode
 from flowsolve.equations.settings import Setting, setting_of
 from flowsolve.plans.grids import GridSpec
+from flowsolve.plans.ivp import ode_for_state
 from flowsolve.plans.plan import Plan
 from flowsolve.plans.stepper import Stepper
 from flowsolve.solving import make_plan
@@ -125,7 +126,7 @@ def calibrate(
         raise ValueError(f"{len(odes)} models need {min_samples} or more samples, not {count}")
 
     shape = sample_backend.shape
-    odes = [ode.for_shape(shape) for ode in odes]
+    odes = [ode_for_state(ode, sample_backend) for ode in odes]
     if batch_size is None:
         batch_size = max(_BATCH_VALUES // math.prod(shape), 1)
     batch_size = whole_number("batch_size", batch_size)
@@ -140,9 +141,10 @@ def calibrate(
     held_out_batches = samples.batches(odes, range(count - held_out, count), batch_size)
 
     ode = odes[0]
+    as_flow = FlowODE(ode.model, shift=getattr(ode, "shift", None))
     calibration = Calibration(
         ode=ode,
-        scale=FlowODE(ode.model, shift=getattr(ode, "shift", None)).for_shape(shape).scale,
+        scale=ode_for_state(as_flow, sample_backend).scale,
         name=getattr(ode.model, "__name__", type(ode.model).__name__),
         config=config,
         history=whole_number("history", history),

@@ -72,9 +72,6 @@ class Setting(NamedTuple):
         """Return the setting of a solve that also computes in these dtypes."""
         return self._replace(roundoff=max(self.roundoff, roundoff_of(dtypes)))
 
-    under = with_projection  # RENAMED
-    in_dtypes = with_dtypes  # RENAMED
-
 
 def setting_of(model: object) -> Setting:
     """Return what the model tells about itself. A plain function tells nothing."""

@@ -16,8 +16,7 @@ steps can share their coefficients.
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import InitVar, dataclass
-from typing import Any
+from dataclasses import dataclass
 
 from flowsolve.arrays.backend import Terms
 from flowsolve.arrays.operators import Weight
@@ -67,10 +66,6 @@ class Coefficients:
             if terms:
                 lags.update([lag for lag, _ in terms])
         return lags
-
-    next = property(lambda self: self.next_state)  # RENAMED
-    reached = property(lambda self: self.node_states)  # RENAMED
-    lags = property(lambda self: sum(2**lag for lag in self.lags_read()))  # RENAMED
 
 
 class LazyCoefficients(LazySequence[Coefficients]):
@@ -124,9 +119,6 @@ def draws_noise(coefficients: Sequence[Coefficients]) -> bool:
     return any(each.noise for each in coefficients)
 
 
-class _Rows(tuple[Coefficients, ...]): ...  # RENAMED
-
-
 @dataclass(frozen=True, repr=False)
 class PlanData:
     """The content of a `Plan`, without its role as a solver. `Plan` describes the fields.
@@ -144,11 +136,6 @@ class PlanData:
     report: Report | None = None
     green: Green | None = None
     breaks: Breaks = NO_BREAKS
-    rows: InitVar[Any] = None  # RENAMED
-
-    def __post_init__(self, rows: Any) -> None:  # RENAMED
-        if rows is not None and not isinstance(rows, _Rows | LazyCoefficients):  # RENAMED
-            object.__setattr__(self, "coefficients", rows)  # RENAMED
 
     @property
     def steps(self) -> int:
@@ -176,14 +163,6 @@ class PlanData:
             ode.check_form(self.coefficients[0].form)
         ode.choose_span(self.span)
         check_schedule("plan", self.schedule, self.fingerprint, ode)
-
-
-def _rows(plan: PlanData) -> Any:  # RENAMED
-    is_lazy = isinstance(plan.coefficients, LazyCoefficients)  # RENAMED
-    return plan.coefficients if is_lazy else _Rows(plan.coefficients)  # RENAMED
-
-
-PlanData.rows = property(_rows)  # type: ignore  # RENAMED
 
 
 def check_schedule(noun: str, name: str, fingerprint: Sequence[float], ode: ODE) -> None:

@@ -18,7 +18,6 @@ from flowsolve.checks import finite_numbers
 from flowsolve.equations.breaks import Breaks
 from flowsolve.equations.ode import ODE
 from flowsolve.plans import cache, plan_file
-from flowsolve.plans import coefficients as _coefficients  # RENAMED
 from flowsolve.plans.coefficients import (
     Coefficients,
     LazyCoefficients,
@@ -138,8 +137,6 @@ class PlannedSolver(Solver):
             green=ode.green().snapshot(times) if holds_linear_part else None,
         )
 
-    _assemble = build_plan  # RENAMED
-
 
 def _step_to_end(stepper: Stepper, model: Model, ivp: IVP) -> None:
     """Run the loop of every solve on a grid."""
@@ -169,7 +166,6 @@ class Plan(PlanData, PlannedSolver):
         report: What `calibrate` measured, or None if the plan was not calibrated.
         green: The Green's function of the `LinearODE` whose A the weights hold, if any.
         breaks: The times at which the plan restarts.
-        rows: The old name of `coefficients`.  # RENAMED
         steps: The number of steps.
         calls: The number of model calls (NFE).
         span: The first and the last node.
@@ -359,6 +355,3 @@ def _concatenate(ode: ODE, plans: Sequence[Plan], breaks: Breaks) -> Plan:
 def _packed_if_long(times: Iterable[float], count: int) -> Sequence[float]:
     """Return the times as a tuple or, if they are many, as an array of a quarter the size."""
     return tuple(times) if count <= MAX_EAGER_LENGTH else array("d", times)
-
-
-check_schedule = _coefficients.check_schedule  # RENAMED

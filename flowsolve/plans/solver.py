@@ -80,13 +80,6 @@ class Solver(ABC):
         """Return the plan for this grid, ready for a stepper, or raise `ValueError` if none."""
         return self.plan_for(ode, grid_spec).compile(ode, GridSpec())
 
-    def program_for(self, ode: ODE, layout: GridSpec) -> CompiledPlan:  # RENAMED
-        return self.compile(ode, layout)  # RENAMED
-
-    def __init_subclass__(cls) -> None:  # RENAMED
-        if "program_for" in vars(cls):  # RENAMED
-            cls.compile = cls.program_for  # type: ignore  # RENAMED
-
 
 SOLVERS: Registry[Solver] = Registry(
     "solver",

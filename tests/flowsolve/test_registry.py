@@ -14,7 +14,7 @@ from flowsolve.equations.schedules import SCHEDULES
 from flowsolve.plans.grids import GRIDS
 from flowsolve.solvers import SOLVERS
 from flowsolve.testing import assert_order, check_schedule, check_solver
-from tests import gaussian
+from tests.support import gaussian
 
 ROOT = Path(__file__).parents[2]
 

@@ -305,6 +305,3 @@ def correct_for_late_first_call(plan: Plan, schedule: Schedule) -> Plan:
     lookback = _PREDICTOR_DIFFERENCES + 1
     coefficients = coefficient_sequence(plan.calls, after_calls, lookback=lookback)
     return replace(plan, coefficients=coefficients)
-
-
-FlowRule = FlowDefault  # RENAMED

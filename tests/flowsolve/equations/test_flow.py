@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import flowsolve as fs
-from tests import gaussian
+from tests.support import gaussian
 
 X = np.linspace(-3, 3, 7)
 EULER_STEP = fs.StepSolver(lambda f, x, t, h: x + h * f(x, t), order=1)

@@ -11,7 +11,7 @@ import torch
 
 import flowsolve as fs
 from flowsolve.testing.problems import GaussianMixture
-from tests import gaussian
+from tests.support import gaussian
 
 SOLVERS = ["default", "euler", "ddim", "dpmpp", "unipc", fs.UniPC(2, "bh1"), fs.UniPC(3, "lawson")]
 FLOW = gaussian.flow()

@@ -1,2 +1,0 @@
-# MOVED
-from flowsolve.plans.compiled import CompiledPlan as Program  # noqa: F401

@@ -1,2 +1,0 @@
-# MOVED
-from flowsolve.solvers.step_solver import StepSolver as StepSolver
