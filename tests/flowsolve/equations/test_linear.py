@@ -170,7 +170,7 @@ def test_saved_states_follow_a_stiff_transient():
 @pytest.mark.parametrize("solver", [*EXPONENTIAL, "rk4"])
 def test_equal_steps_share_their_coefficients(solver):
     short, long = (fs.make_plan(fs.LinearODE(B, 1), solver=solver, steps=n) for n in (30, 3000))
-    assert len(set(map(id, long.rows))) == len(set(map(id, short.rows)))
+    assert len(set(map(id, long.coefficients))) == len(set(map(id, short.coefficients)))
 
 
 @pytest.mark.parametrize("convert", [np.asarray, torch.tensor, jnp.asarray])
@@ -180,7 +180,7 @@ def test_steps_in_the_eigenbasis_equal_dense_steps(A, solver, convert):
     """An A given as a function is never diagonalised."""
     options = {"solver": solver, "steps": 6, "grid": "shifted"}
     modal, dense = (fs.LinearODE(each, lambda x, t: t - 0.01 * x * x) for each in (A, lambda t: A))
-    assert np.shape(fs.make_plan(modal, **options).rows[0].next[0][1]) == (4,)
+    assert np.shape(fs.make_plan(modal, **options).coefficients[0].next_state[0][1]) == (4,)
     x = convert(C[:3])
     ours, truth = (fs.solve(ode, x, save_at="nodes", **options) for ode in (modal, dense))
     tolerance = 1e-9 if x.dtype.itemsize == 8 else 1e-4
