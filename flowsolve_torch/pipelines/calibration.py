@@ -150,17 +150,18 @@ class _ObservedScheduler(Scheduler):
     ) -> StepOutput:
         result = super().step(model_output, timestep, sample, *args, **kwargs)
         sampler = self._require_sampler()
-        model = sampler.model
+        model_type = sampler.model_type
         assert self.step_index is not None
 
         if self.show is not None:
             t = sampler.query_time(self.step_index - 1)
-            of_sample, of_output = data_weights(self.ode, model, t)
-            if model.project is not None and of_output != 0:  # the plan weighs the projected output
+            of_sample, of_output = data_weights(self.ode, model_type, t)
+            if model_type.project is not None and of_output != 0:
+                # The plan weighs the projected output.
                 weights = (-of_sample / of_output, 1 / of_output)
                 model_output = weighted_sum(weights, sample, result.pred_original_sample)
-            output = model.output.read(model_output, sample.shape).reshape(sample.shape)
-            self.show(sample / model.latent_scale(t), output)
+            output = model_type.output.read(model_output, sample.shape).reshape(sample.shape)
+            self.show(sample / model_type.latent_scale(t), output)
 
         if self.step_index == len(self.timesteps):
             self.end = result.prev_sample.reshape(sample.shape).clone()
@@ -170,7 +171,7 @@ class _ObservedScheduler(Scheduler):
         """Return what the finished run was made with."""
         assert self.end is not None
         setting = PipelineLink(pipe, is_own_grid_safe=True).setting().with_dtypes(self.end.dtype)
-        return setting.with_projection(self._require_sampler().model.project)
+        return setting.with_projection(self._require_sampler().model_type.project)
 
 
 class _PipelineRunner:

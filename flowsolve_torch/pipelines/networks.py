@@ -101,13 +101,13 @@ def from_diffusers(
         3
     """
     check_network(net)
-    model = _read_model(scheduler)
-    options.setdefault("project", model.project)
-    if isinstance(model, EDMModel):
-        return _wrap_edm(net, model, options)
+    model_type = _read_model(scheduler)
+    options.setdefault("project", model_type.project)
+    if isinstance(model_type, EDMModel):
+        return _wrap_edm(net, model_type, options)
 
-    if isinstance(model, FlowModel) and (mu is not None or not model.has_dynamic_shift):
-        shift = model.shift_for(mu)
+    if isinstance(model_type, FlowModel) and (mu is not None or not model_type.has_dynamic_shift):
+        shift = model_type.shift_for(mu)
         options.setdefault("shift", None if shift == 1 else shift)  # 1 is the unset default
 
     if "clock" in options:
@@ -115,13 +115,13 @@ def from_diffusers(
     else:
         inner = unwrapped(net)
         convention = convention_of(inner)
-        clock = cast(Clock, model.clock)
+        clock = cast(Clock, model_type.clock)
         options["clock"] = convention.clock(clock, getattr(inner, "config", None))
         is_reversed = convention.is_reversed and is_decreasing(clock)
 
-    ode = wrap(net, schedule=model.schedule, prediction=model.prediction, **options)
+    ode = wrap(net, schedule=model_type.schedule, prediction=model_type.prediction, **options)
     # DiT and PixArt have a learned variance that their schedulers' configs do not mention.
-    output = OutputFormat(model.prediction, is_reversed, has_variance=True)
+    output = OutputFormat(model_type.prediction, is_reversed, has_variance=True)
     cast(WrappedNetwork, ode.model).output = output
     return ode
 
@@ -133,10 +133,10 @@ def _read_model(scheduler: DiffusersScheduler | Config) -> ModelType:
     original = build_original(config)
 
     if can_wrap(config) and not has_special_steps(original):
-        model = read_model_type(original, read_settings(config))
-        is_preconditioned = isinstance(model, EDMModel) and model.scales_input
-        if is_preconditioned or isinstance(model, VPModel | FlowModel):
-            return model
+        model_type = read_model_type(original, read_settings(config))
+        is_preconditioned = isinstance(model_type, EDMModel) and model_type.scales_input
+        if is_preconditioned or isinstance(model_type, VPModel | FlowModel):
+            return model_type
 
     message = (
         f"the model of this {type(original).__name__} has steps or a scaling that only its "
@@ -147,12 +147,12 @@ def _read_model(scheduler: DiffusersScheduler | Config) -> ModelType:
     raise ValueError(message)
 
 
-def _wrap_edm(net: nn.Module, model: EDMModel, options: WrapOptions) -> FlowODE:
+def _wrap_edm(net: nn.Module, model_type: EDMModel, options: WrapOptions) -> FlowODE:
     if "clock" in options:
         raise ValueError("an EDM model's config decides its clock; leave that out")
 
-    circle = _QuarterCircle(model)
-    schedule = Schedule(circle.alpha, circle.sigma, name=f"edm from {model.sigma_max:g}")
+    circle = _QuarterCircle(model_type)
+    schedule = Schedule(circle.alpha, circle.sigma, name=f"edm from {model_type.sigma_max:g}")
     wrapped = wrap(
         _PreconditionedInput(net, circle), schedule=schedule, prediction="data", **options
     )
@@ -166,10 +166,10 @@ def _wrap_edm(net: nn.Module, model: EDMModel, options: WrapOptions) -> FlowODE:
 class _QuarterCircle:
     """The schedule alpha = cos(angle), sigma = sin(angle). EDM's sigma is tan(angle)."""
 
-    model: EDMModel
+    model_type: EDMModel
 
     def angle(self, t: Array) -> Array:
-        return (1 - t) * math.atan(self.model.sigma_max)
+        return (1 - t) * math.atan(self.model_type.sigma_max)
 
     def alpha(self, t: float) -> float:
         return math.cos(self.angle(t))
@@ -178,7 +178,7 @@ class _QuarterCircle:
         return math.sin(self.angle(t))
 
     def output_coefficients(self, alpha: float, sigma: float) -> tuple[float, float]:
-        c_skip, c_out = self.model.output_coefficients(1.0, sigma / alpha)
+        c_skip, c_out = self.model_type.output_coefficients(1.0, sigma / alpha)
         return c_skip / alpha, c_out
 
 
@@ -192,13 +192,13 @@ class _PreconditionedInput(nn.Module):
         self._takes_time_by_name = takes_time_by_name(unwrapped(net))
 
     def forward(self, x: Tensor, t: Tensor, /, **conditions: Any) -> Any:
-        model = self._circle.model
+        model_type = self._circle.model_type
         angle = self._circle.angle(t)
         sigma = torch.tan(angle)
 
-        scale = model.input_scale(sigma) / torch.cos(angle)
+        scale = model_type.input_scale(sigma) / torch.cos(angle)
         scaled = (scale.view(-1, *[1] * (x.ndim - 1)) * x).to(x)
-        timestep = model.timestep_at_sigma(sigma)
+        timestep = model_type.timestep_at_sigma(sigma)
         if self._takes_time_by_name:
             return self.net(scaled, timestep=timestep, **conditions)
         return self.net(scaled, timestep, **conditions)

@@ -223,6 +223,13 @@ def has_special_steps(original: DiffusersScheduler) -> bool:
     return type(original).__name__ in CONSISTENCY
 
 
+def draws_noise(original: DiffusersScheduler) -> bool:
+    """Tell whether a scheduler's steps are ancestral, or solve an SDE."""
+    is_sde = str(own_argument(original, "algorithm_type")).startswith("sde")
+    name = type(original).__name__
+    return is_sde or any(word in name for word in ("Ancestral", "DDPM", "UnCLIP"))
+
+
 def is_first_order(original: DiffusersScheduler) -> bool:
     """Tell whether the scheduler takes Euler's or DDIM's steps, with or without noise."""
     if isinstance(original, PlainFlowScheduler):

@@ -24,11 +24,10 @@ from flowsolve_torch.pipelines.originals import (
 from flowsolve_torch.pipelines.overrides import PipelineLink
 from flowsolve_torch.pipelines.runs import CalledAtNodes
 from flowsolve_torch.pipelines.samplers import (
-    WHOLE_RUNS_ONLY,
-    Method,
     OriginalSampler,
     Sampler,
     SolverSampler,
+    SolverSetup,
 )
 from flowsolve_torch.pipelines.timesteps import (
     Request,
@@ -68,11 +67,11 @@ class Planner:
     def __init__(self, original: DiffusersScheduler, settings: Settings) -> None:
         self.original = original
         self.settings = settings
-        self.model = read_model_type(original, settings)
+        self.model_type = read_model_type(original, settings)
         self.solver = settings.solver or SOLVERS.resolve("default")
 
         one_step = make_plan(
-            self.model.ode(), solver=self.solver, steps=self.solver.fixed_steps or 1
+            self.model_type.ode(), solver=self.solver, steps=self.solver.fixed_steps or 1
         )
         self.calls_per_step = one_step.calls // one_step.steps
 
@@ -86,40 +85,41 @@ class Planner:
             raise ValueError("a plan has its own grid; leave grid= out")
         if settings.inverse and settings.eta:
             raise ValueError("noise in the steps cannot be inverted; pass eta=0 with inverse=True")
-        if settings.inverse and self.model.prediction == "preconditioned":
+        if settings.inverse and self.model_type.prediction == "preconditioned":
             raise ValueError("an EDM model's pipeline scales its latents, so it cannot be inverted")
         self._solver_with_noise()
 
     def make_sampler(self, request: Request, pipeline: PipelineLink | None) -> Sampler:
         """Return the sampler for one call of `set_timesteps`."""
         self.check_settings()
-        ode = self.model.ode(request.mu, request.shift)
+        self._check_handover(pipeline)
+        ode = self.model_type.ode(request.mu, request.shift)
         if self.solver.is_fitted:
             setting = pipeline.setting() if pipeline else Setting()
-            ode.model.flowsolve_setting = setting.with_projection(self.model.project)  # type: ignore[attr-defined]
+            ode.model.flowsolve_setting = setting.with_projection(self.model_type.project)  # type: ignore[attr-defined]
 
         arguments = request.arguments_for(self.original)
         if arguments is None:
-            schedule = schedule_from_request(request, self.model)
+            schedule = schedule_from_request(request, self.model_type)
         else:
             # The values are read on the CPU, so that nothing waits for the device.
             self.original.set_timesteps(**{**arguments, "device": "cpu"})
-            schedule = read_original_schedule(self.original, self.model, request)
+            schedule = read_original_schedule(self.original, self.model_type, request)
             if request.device is not None:
                 self.original.set_timesteps(**arguments)
 
         steps = request.num_inference_steps or len(schedule.nodes) - 1
-        on_own_grid = self._uses_own_grid(request, steps, pipeline)
-        if arguments is not None and not on_own_grid and self._original_takes_the_steps(steps):
-            return OriginalSampler(self.model, ode, schedule, self.original, self.settings.eta)
+        on_solver_grid = self._uses_solver_grid(request, steps, pipeline)
+        if arguments is not None and not on_solver_grid and self._original_takes_the_steps(steps):
+            return OriginalSampler(self.model_type, ode, schedule, self.original, self.settings.eta)
         if has_special_steps(self.original):
             raise ValueError(
                 f"{type(self.original).__name__} takes this model's steps, and its set_timesteps "
                 "lacks an argument that you passed; leave out sigmas=, timesteps= or shift="
             )
 
-        if on_own_grid or callable(self.settings.grid):
-            sampler = self._sampler_on_new_grid(request, ode, steps, on_own_grid)
+        if on_solver_grid or callable(self.settings.grid):
+            sampler = self._sampler_on_new_grid(request, ode, steps, on_solver_grid)
         else:
             sampler = self._sampler_on_original_grid(request, ode, schedule)
 
@@ -131,27 +131,32 @@ class Planner:
             sampler.order = 1
         return sampler
 
-    def _uses_own_grid(self, request: Request, steps: int, pipeline: PipelineLink | None) -> bool:
+    def _check_handover(self, pipeline: PipelineLink | None) -> None:
+        """Raise if a base would stop on timesteps that its refiner does not have."""
+        is_grid_forced = self.solver.fixed_steps or self.settings.grid == "auto"
+        if is_grid_forced and pipeline is not None and pipeline.hands_over():
+            raise ValueError(
+                "denoising_end hands over to a refiner, which needs the original timesteps; "
+                'leave out grid="auto", and use a profile in place of a plan'
+            )
+
+    def _uses_solver_grid(
+        self, request: Request, steps: int, pipeline: PipelineLink | None
+    ) -> bool:
         """Tell whether the solver chooses the timesteps."""
         settings = self.settings
-        if has_special_steps(self.original):
+        if self.solver.fixed_steps:
+            return True
+        if has_special_steps(self.original) or not request.is_only_a_count(self.model_type):
+            return False
+        if settings.grid == "auto":
+            return self.solver.prefers_own_grid or not self.model_type.has_tuned_timesteps
+        if settings.grid is not None:
             return False
 
-        if self.solver.fixed_steps or settings.grid == "auto":
-            if pipeline is not None and pipeline.hands_over():
-                raise ValueError(
-                    "denoising_end hands over to a refiner, which needs the original timesteps; "
-                    'leave out grid="auto", and use a profile in place of a plan'
-                )
-            is_wanted = self.solver.prefers_own_grid or not self.model.has_tuned_timesteps
-        elif settings.grid is None:
-            is_safe = pipeline.allows_own_grid() if pipeline else settings.prefer_own_grid
-            may_be_distilled = steps < FEW_STEPS and settings.solver is None
-            is_wanted = is_safe and self.solver.prefers_own_grid and not may_be_distilled
-        else:
-            is_wanted = False
-
-        return bool(self.solver.fixed_steps) or (is_wanted and request.is_only_a_count(self.model))
+        is_safe = pipeline.allows_own_grid() if pipeline else settings.prefer_own_grid
+        may_be_distilled = steps < FEW_STEPS and settings.solver is None
+        return is_safe and self.solver.prefers_own_grid and not may_be_distilled
 
     def _original_takes_the_steps(self, steps: int) -> bool:
         """Tell whether we have nothing better to offer on the original timesteps."""
@@ -179,19 +184,19 @@ class Planner:
         else:
             schedule = self._schedule_of(plan, ode)
 
-        project = self.model.project or self._clip_near_noise(original.nodes)
-        sampler = SolverSampler(self.model, ode, schedule, self._method(plan, project))
-        if self.model.scales_input and not request.has_nodes:
+        project = self.model_type.project or self._clip_near_noise(original.nodes)
+        sampler = SolverSampler(self.model_type, ode, schedule, self._setup(plan, project))
+        if self.model_type.scales_input and not request.has_nodes:
             sampler.init_noise_sigma = float(self.original.init_noise_sigma)
         return sampler
 
     def _sampler_on_new_grid(
-        self, request: Request, ode: FlowODE, steps: int, on_own_grid: bool
+        self, request: Request, ode: FlowODE, steps: int, on_solver_grid: bool
     ) -> SolverSampler:
         """Plan a run on the solver's own grid, or on the one that the user named."""
         solver = self._solver_with_noise()
-        grid_spec = GridSpec(steps, grid=None if on_own_grid else self.settings.grid)
-        late_start_error = _OWN_GRID_ERROR if on_own_grid else None
+        grid_spec = GridSpec(steps, grid=None if on_solver_grid else self.settings.grid)
+        late_start_error = _OWN_GRID_ERROR if on_solver_grid else None
 
         if solver.fixed_steps:
             self._check_plan_fits(steps, request.mu)
@@ -202,8 +207,8 @@ class Planner:
         plan = plan_from(solver, ode, grid_spec)
         if self.settings.inverse and plan.times[0] < plan.times[-1]:
             raise ValueError("this plan runs from noise to data; leave solver= or inverse= out")
-        method = self._method(plan, self.model.project, late_start_error)
-        return SolverSampler(self.model, ode, self._schedule_of(plan, ode), method)
+        setup = self._setup(plan, self.model_type.project, late_start_error)
+        return SolverSampler(self.model_type, ode, self._schedule_of(plan, ode), setup)
 
     def _sampler_on_nodes(
         self,
@@ -215,21 +220,21 @@ class Planner:
     ) -> SolverSampler:
         """Plan a run on nodes that `whole_timesteps` rounds, or that `inverse` reverses."""
         if self.settings.whole_timesteps:
-            nodes = round_to_whole_timesteps(nodes, self.model.clock)
+            nodes = round_to_whole_timesteps(nodes, self.model_type.clock)
         if self.settings.inverse:
             nodes = nodes[::-1]
             late_start_error = _INVERSE_ERROR
 
         plan = plan_from(self._solver_with_noise(), ode, GridSpec(times=nodes))
         schedule = self._schedule_of(plan, ode, is_whole and plan.calls == plan.steps)
-        method = self._method(plan, self.model.project, late_start_error)
-        return SolverSampler(self.model, ode, schedule, method)
+        setup = self._setup(plan, self.model_type.project, late_start_error)
+        return SolverSampler(self.model_type, ode, schedule, setup)
 
     def _schedule_of(self, plan: Plan, ode: FlowODE, is_whole: bool = False) -> TimestepSchedule:
         """List the calls of a plan."""
         times = plan.times[:-1] if plan.calls == plan.steps else plan.query_times
         return schedule_from_times(
-            self.model,
+            self.model_type,
             CompiledPlan(plan, ode).query_times,
             [*times, plan.times[-1]],
             calls_per_step=self.calls_per_step,
@@ -240,13 +245,19 @@ class Planner:
         eta = self.settings.eta
         return self.solver.with_noise(eta) if eta else self.solver
 
-    def _method(
+    def _setup(
         self, plan: Plan, project: Projection | None, late_start_error: str | None = None
-    ) -> Method:
-        if self.solver.fixed_steps or plan.calls != plan.steps * self.calls_per_step:
-            late_start_error = WHOLE_RUNS_ONLY
-        can_undo = type(self.original).__name__ == "EDMEulerScheduler"  # for Cosmos
-        return Method(self.solver, plan, self.settings.eta, project, late_start_error, can_undo)
+    ) -> SolverSetup:
+        has_extra_calls = plan.calls != plan.steps * self.calls_per_step  # as under start="full"
+        return SolverSetup(
+            solver=self.solver,
+            plan=plan,
+            eta=self.settings.eta,
+            project=project,
+            late_start_error=late_start_error,
+            is_for_whole_runs=bool(self.solver.fixed_steps) or has_extra_calls,
+            can_undo=type(self.original).__name__ == "EDMEulerScheduler",  # for Cosmos
+        )
 
     def _clip_near_noise(self, nodes: Sequence[float]) -> Projection | None:
         """Return the original's `clip_sample`, for the calls that need it.
@@ -254,7 +265,7 @@ class Planner:
         Close to pure noise, a small error in the predicted noise is a huge one in the predicted
         data. On its own grid a solver avoids such calls. On the original's, clipping bounds them.
         """
-        ode = self.model.ode()
+        ode = self.model_type.ode()
         if not (own_argument(self.original, "clip_sample") and ode.magnifies_errors(nodes[0])):
             return None
         last = max(t for t in nodes[:-1] if ode.magnifies_errors(t))
@@ -270,7 +281,7 @@ class Planner:
             )
 
         made_for = self.settings.plan_mu
-        uses_mu = isinstance(self.model, FlowModel) and self.model.has_dynamic_shift
+        uses_mu = isinstance(self.model_type, FlowModel) and self.model_type.has_dynamic_shift
         if made_for is None and not uses_mu:
             return
         if mu is not None and made_for is not None:

@@ -98,11 +98,11 @@ class _InPipelineUnits(_Adapter):
     The two factors go into the plan's weights, so they cost no pass over the latent.
     """
 
-    def __init__(self, ode: FlowODE, model: ModelType) -> None:
+    def __init__(self, ode: FlowODE, model_type: ModelType) -> None:
         super().__init__(ode)
         self.prediction = f"pipeline's {ode.prediction}"  # so that every output is converted
-        self._latent_scale = model.latent_scale
-        self._sign = model.output.sign
+        self._latent_scale = model_type.latent_scale
+        self._sign = model_type.output.sign
 
     def cache_key(self) -> None:
         return None
@@ -120,22 +120,21 @@ class RunPlan:
     Args:
         plan: The plan, for the ODE's state.
         ode: The ODE that it was made for.
-        model: How the pipeline's tensors relate to that ODE.
+        model_type: How the pipeline's tensors relate to that ODE.
         project: Replaces the predicted data at each call.
     """
 
     def __init__(
-        self, plan: Plan, ode: FlowODE, model: ModelType, project: Projection | None
+        self, plan: Plan, ode: FlowODE, model_type: ModelType, project: Projection | None
     ) -> None:
-        self.plan = plan
-        self.model = model
+        self.solver_plan = plan
         self.project = project
-        self.output = model.output
-        self.ode = _InPipelineUnits(ode, model)
+        self.output = model_type.output
+        self.ode = _InPipelineUnits(ode, model_type)
 
         self.compiled = CompiledPlan(plan, self.ode)
         self.query_times = self.compiled.query_times
-        scales = [model.latent_scale(t) for t in (*self.query_times, plan.times[-1])]
+        scales = [model_type.latent_scale(t) for t in (*self.query_times, plan.times[-1])]
         if set(scales) != {1}:
             self.compiled = CompiledPlan(_for_scaled_states(plan, scales), self.ode)
 
@@ -160,9 +159,16 @@ def weighted_sum(weights: tuple[float, float], sample: Tensor, other: Tensor) ->
     return torch.add(weights[0] * sample.to(dtype), other, alpha=weights[1])
 
 
-def data_weights(ode: FlowODE, model: ModelType, t: float) -> tuple[float, float]:
+def per_sample(values: Sequence[float], like: Tensor) -> Tensor:
+    """Return one value for each sample, shaped to multiply a batch, in float32 or better."""
+    dtype = torch.promote_types(like.dtype, torch.float32)
+    column = torch.tensor(values, dtype=dtype, device=like.device)
+    return column.reshape(-1, *[1] * (like.ndim - 1))
+
+
+def data_weights(ode: FlowODE, model_type: ModelType, t: float) -> tuple[float, float]:
     """Return the weights of the latent and of the network's raw output in the predicted data."""
-    return _InPipelineUnits(ode, model).data_weights(t)
+    return _InPipelineUnits(ode, model_type).data_weights(t)
 
 
 def _for_scaled_states(plan: Plan, scales: Sequence[float]) -> Plan:
@@ -218,13 +224,14 @@ class Run:
 
         if plan.project is not None:
             output = self._project(plan.project, backend.accept(output))
-        if noise is None and plan.plan.coefficients[call].noise:
+        if noise is None and plan.solver_plan.coefficients[call].noise:
             is_shared = isinstance(rng, list) and len(rng) == 1  # as in diffusers
             noise = Noise(backend, rng[0] if is_shared else rng).draw()
 
         data = stepper.advance_keeping(output, plan.data_weights[call], noise)
         self.calls = call + 1
         if finish is None:
+            # The pipeline may edit this in place, as it enters the history only at the next call.
             return StepOutput((stepper.state, data))
         return StepOutput((finish(stepper.state), lambda: finish(data())))
 
@@ -257,14 +264,16 @@ class PerTokenRun(Run):
 
     def __init__(self, plan: RunPlan, sample: Tensor) -> None:
         super().__init__(plan, sample)
-        if plan.plan.calls != plan.plan.steps or plan.output.sign != -1:
+        if plan.solver_plan.calls != plan.solver_plan.steps or plan.output.sign != -1:
             raise ValueError(
                 "per_token_timesteps needs a flow, and a solver with one call a step such as "
                 '"default"'
             )
-        longest_lag = max(max(step.lags_read()) for step in plan.plan.coefficients)
+        longest_lag = max(max(step.lags_read()) for step in plan.solver_plan.coefficients)
         self._history = longest_lag // ENTRIES_PER_CALL
-        self._sigmas = 1 - torch.tensor(plan.plan.times, dtype=torch.float32, device=sample.device)
+        self._sigmas = 1 - torch.tensor(
+            plan.solver_plan.times, dtype=torch.float32, device=sample.device
+        )
         self._calls_in_pace: Tensor | int = self._history
 
     def step_tokens(self, output: Tensor, sample: Tensor, sigmas: Tensor, rng: Rng) -> StepOutput:

@@ -24,6 +24,7 @@ from flowsolve_torch.pipelines.model_types import ModelType
 from flowsolve_torch.pipelines.originals import (
     DiffusersScheduler,
     arguments_of,
+    draws_noise,
     has_special_steps,
     own_argument,
 )
@@ -34,6 +35,7 @@ from flowsolve_torch.pipelines.runs import (
     RunPlan,
     StepOutput,
     data_weights,
+    per_sample,
     weighted_sum,
 )
 from flowsolve_torch.pipelines.timesteps import TimestepSchedule, without_repeats
@@ -67,8 +69,8 @@ class Sampler(ABC):
     begin_index: int | None = None
     plan: Plan | None = None
 
-    def __init__(self, model: ModelType, ode: FlowODE, schedule: TimestepSchedule) -> None:
-        self.model = model
+    def __init__(self, model_type: ModelType, ode: FlowODE, schedule: TimestepSchedule) -> None:
+        self.model_type = model_type
         self.ode = ode
         self.schedule = schedule
         self._values: list[float] = schedule.timesteps.tolist()
@@ -92,7 +94,7 @@ class Sampler(ABC):
         """Go back to where the run was before the latest step."""
 
     @abstractmethod
-    def is_deterministic(self, options: StepOptions) -> bool:
+    def takes_plain_ode_steps(self, options: StepOptions) -> bool:
         """Tell whether each call is one step along the model's ODE, with nothing else done."""
 
     def copy_for_run(self) -> Self:
@@ -138,9 +140,9 @@ class Sampler(ABC):
         """Return the weights of data and of noise in the pipeline's latent at any timestep."""
         call = self._noise_level_call(timestep)
         if call is None:
-            return latent_weights(self.model, timestep)
-        scale = self.model.latent_scale(self.query_time(call))
-        alpha, sigma = self.model.schedule.scales(self.schedule.times[call])
+            return latent_weights_by_clock(self.model_type, timestep)
+        scale = self.model_type.latent_scale(self.query_time(call))
+        alpha, sigma = self.model_type.schedule.scales(self.schedule.times[call])
         return scale * alpha, scale * sigma
 
     def _noise_level_call(self, timestep: float) -> int | None:
@@ -154,7 +156,7 @@ class Sampler(ABC):
 
     def input_scale(self, call: int) -> float:
         """Return the network's input divided by the pipeline's latent, at this call."""
-        return float(self.model.input_scale(self.model.sigma_at(self.query_time(call))))
+        return float(self.model_type.input_scale(self.model_type.sigma_at(self.query_time(call))))
 
     def query_time(self, call: int) -> float:
         """Return the time that the model receives at this call."""
@@ -169,10 +171,11 @@ class Sampler(ABC):
 
             x_next = (sigma_next / sigma) (x - alpha data) + alpha_next data
         """
-        if not self.is_deterministic(options):
+        if not self.takes_plain_ode_steps(options):
             raise ValueError(
-                "a timestep for each sample needs plain ODE steps of one call each; leave out eta= "
-                "and project=, or give each timestep a copy.deepcopy of the scheduler"
+                "a timestep for each sample needs steps of one call each, with no noise, clipping "
+                'or projection; pass solver="ddim" and leave out eta= and project=, or give each '
+                "timestep a copy.deepcopy of the scheduler"
             )
         timesteps = torch.as_tensor(timestep).flatten().tolist()
         if len(timesteps) not in (1, len(sample)):
@@ -181,11 +184,9 @@ class Sampler(ABC):
                 "timestep, or one for each sample"
             )
 
-        output = self.model.output.without_variance(output, sample.shape)
-        dtype = torch.promote_types(sample.dtype, torch.float32)
+        output = self.model_type.output.without_variance(output, sample.shape)
         weights = [self._first_order_weights(self.require_call(t)) for t in timesteps]
-        columns = torch.tensor(weights, dtype=dtype, device=sample.device).T
-        columns = columns.reshape(4, len(timesteps), *[1] * (sample.ndim - 1))
+        columns = [per_sample(values, sample) for values in zip(*weights, strict=True)]
 
         data = columns[0] * sample + columns[1] * output
         following = columns[2] * sample + columns[3] * data
@@ -196,24 +197,24 @@ class Sampler(ABC):
         times = self.schedule.times
         t = times[call]
         t_next = next((later for later in times[call:] if later != t), t)
-        alpha, sigma = self.model.schedule.scales(t)
-        alpha_next, sigma_next = self.model.schedule.scales(t_next)
+        alpha, sigma = self.model_type.schedule.scales(t)
+        alpha_next, sigma_next = self.model_type.schedule.scales(t_next)
 
         ratio = sigma_next / sigma if sigma else 1.0
-        scale_next = self.model.latent_scale(t_next)
-        of_latent = scale_next * ratio / self.model.latent_scale(self.query_time(call))
+        scale_next = self.model_type.latent_scale(t_next)
+        of_latent = scale_next * ratio / self.model_type.latent_scale(self.query_time(call))
         of_data = scale_next * (alpha_next - ratio * alpha)
-        return *data_weights(self.ode, self.model, self.query_time(call)), of_latent, of_data
+        return *data_weights(self.ode, self.model_type, self.query_time(call)), of_latent, of_data
 
 
-def latent_weights(model: ModelType, timestep: float) -> tuple[float, float]:
+def latent_weights_by_clock(model_type: ModelType, timestep: float) -> tuple[float, float]:
     """Return the weights of data and of noise in a pipeline's latent, by the model's clock."""
-    clock = model.clock
+    clock = model_type.clock
     t = clock.time_at(timestep)
     if not 0 <= t <= 1:
         raise ValueError(f"timesteps must lie between {clock.noise:g} and {max(clock.data, 0):g}")
-    alpha, sigma = model.schedule.scales(t)
-    return model.latent_scale(t) * alpha, model.latent_scale(t) * sigma
+    alpha, sigma = model_type.schedule.scales(t)
+    return model_type.latent_scale(t) * alpha, model_type.latent_scale(t) * sigma
 
 
 class OriginalSampler(Sampler):
@@ -225,51 +226,51 @@ class OriginalSampler(Sampler):
 
     def __init__(
         self,
-        model: ModelType,
+        model_type: ModelType,
         ode: FlowODE,
         schedule: TimestepSchedule,
         original: DiffusersScheduler,
         eta: Any,
     ) -> None:
-        super().__init__(model, ode, schedule)
+        super().__init__(model_type, ode, schedule)
         self.timesteps = original.timesteps
         self.sigmas = getattr(original, "sigmas", schedule.sigmas)
         self.order = schedule.calls_per_step
         self.init_noise_sigma = float(getattr(original, "init_noise_sigma", 1))
-        self._original = original
+        self.original = original
         self._eta = eta
 
     def copy_for_run(self) -> Self:
         twin = super().copy_for_run()
-        twin._original = copy.copy(self._original)
+        twin.original = copy.copy(self.original)
         return twin
 
     def set_begin_index(self, index: int) -> None:
         self.begin_index = index
-        if hasattr(self._original, "set_begin_index"):
-            self._original.set_begin_index(index)
+        if hasattr(self.original, "set_begin_index"):
+            self.original.set_begin_index(index)
 
     def _locate(self, timestep: Time) -> tuple[int, Tensor]:
         """Return the call that is next, and its timestep in the form that the original accepts."""
-        if not hasattr(self._original, "step_index"):  # like DDIM, it goes by the timestep alone
+        if not hasattr(self.original, "step_index"):  # like DDIM, it goes by the timestep alone
             call = self.require_call(float(timestep))
             return call, self.schedule.timesteps[call]
 
         call = self.current_call(timestep)
-        if self._original.step_index is None:
-            self._original.set_begin_index(call)
+        if self.original.step_index is None:
+            self.original.set_begin_index(call)
         return call, self.timesteps[call]
 
     def scale_model_input(self, sample: Tensor, timestep: Time) -> Tensor:
-        scaled: Tensor = self._original.scale_model_input(sample, self._locate(timestep)[1])
+        scaled: Tensor = self.original.scale_model_input(sample, self._locate(timestep)[1])
         return scaled
 
     def step(
         self, output: Tensor, timestep: Time, sample: Tensor, options: StepOptions
     ) -> StepOutput:
-        original = self._original
+        original = self.original
         call, timestep = self._locate(timestep)
-        prediction = self.model.output.without_variance(output, sample.shape)
+        prediction = self.model_type.output.without_variance(output, sample.shape)
         if own_argument(original, "variance_type") is None:  # it would not expect the variance
             output = prediction
 
@@ -278,7 +279,7 @@ class OriginalSampler(Sampler):
 
         data = result.get("pred_original_sample", result.get("denoised"))
         if data is None:
-            weights = data_weights(self.ode, self.model, self.query_time(call))
+            weights = data_weights(self.ode, self.model_type, self.query_time(call))
             data = weighted_sum(weights, sample, prediction).to(sample.dtype)
         return StepOutput((result.prev_sample, lambda: data))
 
@@ -288,22 +289,25 @@ class OriginalSampler(Sampler):
             options = options._replace(eta=self._eta)
         given = {name: value for name, value in options._asdict().items() if value is not None}
         # Pipelines pass these two if the signature has them, and ours always does.
-        for name in {"eta", "generator"} - arguments_of(type(self._original).step):
+        for name in {"eta", "generator"} - arguments_of(type(self.original).step):
             given.pop(name, None)
         return given
 
     def undo_step(self) -> None:
         assert self.step_index is not None
         self.step_index -= 1
-        self._original._step_index -= 1  # the very statement of the pipeline, passed on
+        self.original._step_index -= 1  # the very statement of the pipeline, passed on
 
-    def is_deterministic(self, options: StepOptions) -> bool:
-        is_plain = self.order == 1 and self.model.project is None and not options.eta
-        return is_plain and not has_special_steps(self._original)
+    def takes_plain_ode_steps(self, options: StepOptions) -> bool:
+        original = self.original
+        if options.eta or draws_noise(original) or has_special_steps(original):
+            return False
+        is_projected = self.model_type.project is not None or own_argument(original, "clip_sample")
+        return self.order == 1 and not is_projected
 
 
 @dataclass(frozen=True)
-class Method:
+class SolverSetup:
     """How `SolverSampler` steps."""
 
     solver: Solver
@@ -314,7 +318,9 @@ class Method:
     """The config's."""
     project: Projection | None
     late_start_error: str | None
-    """Why the run may begin only at its first call, if that is so."""
+    """Why a late start on this grid would be wrong, if it would."""
+    is_for_whole_runs: bool
+    """Whether the solver cannot plan for part of a run."""
     can_undo: bool
     """Whether to keep what `undo_step` needs."""
 
@@ -327,21 +333,21 @@ class SolverSampler(Sampler):
     """
 
     def __init__(
-        self, model: ModelType, ode: FlowODE, schedule: TimestepSchedule, method: Method
+        self, model_type: ModelType, ode: FlowODE, schedule: TimestepSchedule, setup: SolverSetup
     ) -> None:
-        super().__init__(model, ode, schedule)
+        super().__init__(model_type, ode, schedule)
         self.timesteps = schedule.timesteps.clone()
         self.sigmas = schedule.sigmas.clone()
         self.order = schedule.calls_per_step
-        self.plan = method.plan
+        self.plan = setup.plan
         self.run: Run | None = None
 
-        self._method = method
-        self._whole_plan = RunPlan(method.plan, ode, model, method.project)
+        self._setup = setup
+        self._whole_plan = RunPlan(setup.plan, ode, model_type, setup.project)
         self._eta: float | None = None
         """The pipeline's, which replaces the config's."""
         self._first_call = 0
-        self._awaits_input_scaling = model.scales_input
+        self._awaits_input_scaling = model_type.scales_input
         self._idle_calls = self._find_repeats()
         self._before_step: tuple[Run | None, int | None] = None, None
 
@@ -351,11 +357,13 @@ class SolverSampler(Sampler):
             schedule.times[call] if call in self._idle_calls else next(moving)
             for call in range(schedule.calls)
         ]
-        self.init_noise_sigma = math.hypot(schedule.sigmas[0], 1) if model.scales_input else 1.0
+        self.init_noise_sigma = (
+            math.hypot(schedule.sigmas[0], 1) if model_type.scales_input else 1.0
+        )
 
     def _find_repeats(self) -> set[int]:
         """Return the calls that go nowhere because the schedule repeats a time, as PNDM's does."""
-        if self._method.plan.calls == self.schedule.calls:
+        if self._setup.plan.calls == self.schedule.calls:
             return set()
         return {call for call, (s, t) in enumerate(pairwise(self.schedule.times)) if s == t}
 
@@ -373,30 +381,36 @@ class SolverSampler(Sampler):
         return sample * self.input_scale(self.current_call(timestep))
 
     def _check_start(self, call: int) -> None:
-        if call > 0 and self._method.late_start_error:
-            raise ValueError(f"the run begins at call {call}, {self._method.late_start_error}")
+        if call > 0 and self._setup.is_for_whole_runs:
+            raise ValueError(f"the run begins at call {call}, {_WHOLE_RUNS_ONLY}")
+        if call > 0 and self._setup.late_start_error:
+            raise ValueError(f"the run begins at call {call}, {self._setup.late_start_error}")
 
     def step(
         self, output: Tensor, timestep: Time, sample: Tensor, options: StepOptions
     ) -> StepOutput:
-        if self._method.can_undo:
+        if self._setup.can_undo:
             self._before_step = copy.deepcopy(self.run), self.step_index
 
         call = self.step_index
-        run = self.run
         if call is None or call == len(self._values):
             call = self._begin(timestep, options.eta)
-            run = None
         else:
             self._check_turn(call, timestep)
 
-        if run is not None and sample.shape == run.shape and call not in self._idle_calls:
-            result = self._advance(run, output, sample, options)
-        elif self._is_idle(call, sample):
+        if self._is_guidance_probe(sample):
             result = self._stay(call, output, sample)
         else:
-            self.run = self._open_run(call, sample, options)
-            result = self._advance(self.run, output, sample, options)
+            if self.run is not None and sample.shape != self.run.shape:
+                self.run = None  # its history is of no use
+            if self.run is None:
+                self._idle_calls |= self._repeated_stages(call)
+
+            if call in self._idle_calls:
+                result = self._stay(call, output, sample)
+            else:
+                self.run = self.run or self._open_run(call, sample, options)
+                result = self._advance(self.run, output, sample, options)
 
         self.step_index = call + 1
         if self.step_index == len(self._values):
@@ -427,20 +441,21 @@ class SolverSampler(Sampler):
         self._eta = eta or None  # pipelines pass 0 by default, which must not undo the config's
         return call
 
-    def _is_idle(self, call: int, sample: Tensor) -> bool:
-        """Tell whether a call that no open run takes should leave the latent where it is."""
-        if self._method.can_undo and self.run is not None:
-            # Cosmos passes both halves of guidance to learn their data, and then undoes the step.
-            batch, *rest = self.run.shape
-            if sample.shape == (2 * batch, *rest):
-                return True
+    def _is_guidance_probe(self, sample: Tensor) -> bool:
+        """Tell whether this is Cosmos's extra step, on both halves of guidance.
 
-        # A Runge-Kutta step that is joined in its middle may have two stages at one time.
+        Its pipelines take that step to learn the predicted data, and then undo it.
+        """
+        if not self._setup.can_undo or self.run is None:
+            return False
+        batch, *rest = self.run.shape
+        return sample.shape == (2 * batch, *rest)
+
+    def _repeated_stages(self, call: int) -> set[int]:
+        """Return the calls that cannot move on, in a Runge-Kutta step that is joined midway."""
         times = self.schedule.times
-        for stage in range(call, self._next_node_call(call)):
-            if times[stage] == times[stage + 1]:
-                self._idle_calls.add(stage)
-        return call in self._idle_calls
+        stages = range(call, self._next_node_call(call))
+        return {stage for stage in stages if times[stage] == times[stage + 1]}
 
     def _next_node_call(self, call: int) -> int:
         """Return the first call from this one on that opens a step."""
@@ -466,8 +481,8 @@ class SolverSampler(Sampler):
 
     def _stay(self, call: int, output: Tensor, sample: Tensor) -> StepOutput:
         """Return the latent unchanged, with the data that the output predicts."""
-        weights = data_weights(self.ode, self.model, self._query_times[call])
-        output = self.model.output.without_variance(output, sample.shape)
+        weights = data_weights(self.ode, self.model_type, self._query_times[call])
+        output = self.model_type.output.without_variance(output, sample.shape)
         data = weighted_sum(weights, sample, output).to(sample.dtype)
         return StepOutput((sample.expand_as(data), lambda: data))
 
@@ -481,23 +496,23 @@ class SolverSampler(Sampler):
 
         if not isinstance(run, PerTokenRun):
             raise ValueError("per_token_timesteps must be passed from a run's first step on")
-        sigmas = options.per_token_timesteps / self.model.clock.noise
+        sigmas = options.per_token_timesteps / self.model_type.clock.noise
         return run.step_tokens(output, sample, sigmas, options.generator)
 
     def _open_run(self, call: int, sample: Tensor, options: StepOptions) -> Run:
         is_whole_run = self._idle_calls.issuperset(range(call))
         plan = self._whole_plan if is_whole_run and not self._eta else self._plan_from(call)
-        self.plan = plan.plan
+        self.plan = plan.solver_plan
         return (Run if options.per_token_timesteps is None else PerTokenRun)(plan, sample)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _plan_from(self, first: int) -> RunPlan:
         """Plan the calls from `first` on, at the timesteps that the pipeline already holds."""
-        method = self._method
-        whole = method.plan
+        setup = self._setup
+        whole = setup.plan
         stages = self.schedule.calls_per_step
-        if first > 0 and method.late_start_error == WHOLE_RUNS_ONLY:
-            raise ValueError(f"the run begins again at call {first}, {WHOLE_RUNS_ONLY}")
+        if first > 0 and setup.is_for_whole_runs:
+            raise ValueError(f"the run begins again at call {first}, {_WHOLE_RUNS_ONLY}")
 
         times = self.schedule.times
         node_call = self._next_node_call(first)
@@ -511,31 +526,31 @@ class SolverSampler(Sampler):
 
         nodes = without_repeats([*times[node_call:-1:stages], times[-1]])
         if len(nodes) > 1:
-            eta = self._eta or method.eta or 0.0
-            coefficients += make_plan(ode, solver=method.solver, times=nodes, eta=eta).coefficients
+            eta = self._eta or setup.eta or 0.0
+            coefficients += make_plan(ode, solver=setup.solver, times=nodes, eta=eta).coefficients
 
         calls = [call for call in range(first, len(self._values)) if call not in self._idle_calls]
         if len(coefficients) != len(calls):  # start="full" wants more calls than are listed
-            raise ValueError(f"the run begins at call {first}, {WHOLE_RUNS_ONLY}")
+            raise ValueError(f"the run begins at call {first}, {_WHOLE_RUNS_ONLY}")
         plan = replace(
             whole,
             times=(*lead_in[:-1], *nodes),
             query_times=tuple(self._query_times[call] for call in calls),
             coefficients=tuple(coefficients),
         )
-        return RunPlan(plan, ode, self.model, method.project)
+        return RunPlan(plan, ode, self.model_type, setup.project)
 
     def undo_step(self) -> None:
-        if not self._method.can_undo:
+        if not self._setup.can_undo:
             raise ValueError("a step can be undone only on the config of an EDMEulerScheduler")
         self.run, self.step_index = self._before_step
 
-    def is_deterministic(self, options: StepOptions) -> bool:
-        is_noisy = bool(options.eta or self._method.eta)
-        return self.schedule.calls_per_step == 1 and self.model.project is None and not is_noisy
+    def takes_plain_ode_steps(self, options: StepOptions) -> bool:
+        is_noisy = bool(options.eta or self._setup.eta)
+        return self.schedule.calls_per_step == 1 and self._setup.project is None and not is_noisy
 
 
-WHOLE_RUNS_ONLY = (
+_WHOLE_RUNS_ONLY = (
     'but a plan, or a solver with start="full", holds for whole runs only; use solver="default" '
     "here, or strength=1"
 )

@@ -40,8 +40,13 @@ from flowsolve_torch.pipelines.config import (
 from flowsolve_torch.pipelines.model_types import VPModel
 from flowsolve_torch.pipelines.originals import Config, DiffusersScheduler
 from flowsolve_torch.pipelines.planning import Planner, check_special_step_settings
-from flowsolve_torch.pipelines.runs import StepOutput
-from flowsolve_torch.pipelines.samplers import Sampler, StepOptions, latent_weights
+from flowsolve_torch.pipelines.runs import StepOutput, per_sample
+from flowsolve_torch.pipelines.samplers import (
+    OriginalSampler,
+    Sampler,
+    StepOptions,
+    latent_weights_by_clock,
+)
 from flowsolve_torch.pipelines.timesteps import Request
 
 _ORIGINAL_ATTRIBUTES = frozenset(
@@ -62,7 +67,7 @@ _ORIGINAL_ATTRIBUTES = frozenset(
         "model_outputs",
     }
 )
-"""Attributes of the original scheduler that hold whoever takes the steps."""
+"""The attributes that are read from the original scheduler, whichever sampler steps."""
 
 
 class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all of diffusers
@@ -259,7 +264,7 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all
     def _read_config(self) -> None:
         self._planner = Planner(build_original(self.config), read_settings(self.config))
         self._config_read = dict(self.config)
-        self.ode = self._planner.model.ode()
+        self.ode = self._planner.model_type.ode()
 
     def _follow_config_edits(self) -> None:
         """Read the config again if a pipeline or the user has changed it."""
@@ -307,7 +312,7 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all
         self._follow_config_edits()
         self._sampler = sampler = self._planner.make_sampler(request, self.pipeline_link)
 
-        self.ode = self._planner.model.ode(mu, shift)
+        self.ode = self._planner.model_type.ode(mu, shift)
         self.mu = mu
         self.num_inference_steps = num_inference_steps or len(sampler.schedule.nodes) - 1
         self._latest = None
@@ -320,7 +325,7 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all
 
     def scale_model_input(self, sample: Tensor, timestep: Time = None) -> Tensor:
         """Return the network's input for this latent, as the original scheduler does."""
-        if not self._planner.model.scales_input:
+        if not self._planner.model_type.scales_input:
             return sample
         sampler = self._require_sampler()
         if not (self._steps_each_sample or _differs_between_samples(timestep)):
@@ -328,7 +333,7 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all
 
         values = torch.as_tensor(timestep).flatten().tolist()
         scales = [sampler.input_scale(sampler.require_call(value)) for value in values]
-        return (_column(scales, sample) * sample).to(sample.dtype)
+        return (per_sample(scales, sample) * sample).to(sample.dtype)
 
     def step(
         self,
@@ -346,9 +351,12 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all
     ) -> StepOutput:
         """Take in one model output, and return the latent for the next model call.
 
-        Call it once for each entry of `timesteps`, in order. The arguments are those of diffusers'
-        schedulers. `timestep` may also have an entry for each sample. Only a run's first `eta` is
-        read.
+        Call it once for each entry of `timesteps`, in order. Like diffusers' schedulers, it counts
+        the calls. It checks `timestep` against that count only on the CPU, as reading it from an
+        accelerator would stall the run.
+
+        The arguments are those of diffusers' schedulers. `timestep` may also have an entry for each
+        sample. Only a run's first `eta` is read.
 
         Returns:
             The pair (prev_sample, pred_original_sample). It also has those two attributes,
@@ -407,12 +415,12 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all
         """Return the latent that holds this data and noise at a timestep, or at one per sample."""
         values = torch.as_tensor(timesteps).flatten().tolist()
         if self._sampler is None:
-            weights = [latent_weights(self._planner.model, value) for value in values]
+            weights = [latent_weights_by_clock(self._planner.model_type, value) for value in values]
         else:
             weights = [self._sampler.latent_weights(value) for value in values]
 
-        of_data = _column([pair[0] for pair in weights], original_samples)
-        of_noise = _column([pair[1] for pair in weights], original_samples)
+        of_data = per_sample([pair[0] for pair in weights], original_samples)
+        of_noise = per_sample([pair[1] for pair in weights], original_samples)
         return (of_data * original_samples + of_noise * noise).to(original_samples.dtype)
 
     def scale_noise(self, sample: Tensor, timestep: Time, noise: Tensor) -> Tensor:
@@ -421,16 +429,16 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all
 
     def get_velocity(self, sample: Tensor, noise: Tensor, timesteps: Array) -> Tensor:
         """Return alpha noise - sigma data, which is the training target of v-prediction."""
-        model = self._planner.model
-        if not isinstance(model, VPModel):
+        model_type = self._planner.model_type
+        if not isinstance(model_type, VPModel):
             raise ValueError(
                 "get_velocity is for VP models, and this config is not one; a flow's target is "
                 "noise - sample"
             )
         values = torch.as_tensor(timesteps).flatten().tolist()
-        scales = [model.schedule.scales(model.clock.time_at(value)) for value in values]
-        alpha = _column([pair[0] for pair in scales], sample)
-        sigma = _column([pair[1] for pair in scales], sample)
+        scales = [model_type.schedule.scales(model_type.clock.time_at(value)) for value in values]
+        alpha = per_sample([pair[0] for pair in scales], sample)
+        sigma = per_sample([pair[1] for pair in scales], sample)
         return (alpha * noise - sigma * sample).to(sample.dtype)
 
     @property
@@ -471,7 +479,7 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all
         """The standard deviation of the first latents."""
         if self._sampler is not None:
             return self._sampler.init_noise_sigma
-        if self._planner.model.scales_input:
+        if self._planner.model_type.scales_input:
             return float(self._planner.original.init_noise_sigma)
         return 1.0
 
@@ -515,7 +523,8 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all
 
     def __getattr__(self, name: str) -> Any:
         if "_planner" in vars(self):  # it is not while a copy is being made
-            original = self._planner.original
+            sampler = vars(self).get("_sampler")
+            original = (sampler if isinstance(sampler, OriginalSampler) else self._planner).original
             if name in _ORIGINAL_ATTRIBUTES:
                 return getattr(original, name)
             is_method = callable(getattr(type(original), name, None))
@@ -564,10 +573,3 @@ def _differs_between_samples(timestep: Time) -> bool:
     if not isinstance(timestep, Tensor) or timestep.numel() == 1:
         return False
     return len(set(timestep.flatten().tolist())) > 1
-
-
-def _column(values: list[float], like: Tensor) -> Tensor:
-    """Return one value for each sample, shaped to multiply a batch, in float32 or better."""
-    dtype = torch.promote_types(like.dtype, torch.float32)
-    column = torch.tensor(values, dtype=dtype, device=like.device)
-    return column.reshape(-1, *[1] * (like.ndim - 1))

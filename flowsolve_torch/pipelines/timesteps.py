@@ -51,7 +51,7 @@ class Request:
         """Whether the caller passed `sigmas` or `timesteps`."""
         return self.sigmas is not None or self.timesteps is not None
 
-    def is_only_a_count(self, model: ModelType) -> bool:
+    def is_only_a_count(self, model_type: ModelType) -> bool:
         """Tell whether the caller has chosen no nodes.
 
         Many pipelines, such as Flux's, pass evenly spaced sigmas unless the user gives others.
@@ -62,7 +62,7 @@ class Request:
             return True
 
         sigmas = finite_numbers("sigmas", self.sigmas)
-        if isinstance(model, Cosmos2Model):
+        if isinstance(model_type, Cosmos2Model):
             even = np.linspace(0, 1, len(sigmas))
         else:
             even = np.linspace(1, 0, len(sigmas), endpoint=False)
@@ -113,7 +113,7 @@ def without_repeats(times: Sequence[float]) -> list[float]:
 
 
 def read_original_schedule(
-    original: DiffusersScheduler, model: ModelType, request: Request
+    original: DiffusersScheduler, model_type: ModelType, request: Request
 ) -> TimestepSchedule:
     """Read the schedule of an original scheduler whose `set_timesteps` has run on the CPU."""
     timesteps = original.timesteps
@@ -122,63 +122,64 @@ def read_original_schedule(
 
     if sigmas is not None and calls_per_step == 1:
         # The sigmas are the more exact: the multistep schedulers truncate their timesteps.
-        times = _times_at_sigmas(model, sigmas[: len(timesteps) + 1].tolist())
+        times = _times_at_sigmas(model_type, sigmas[: len(timesteps) + 1].tolist())
     else:
-        times = [*_times_at_timesteps(model.clock, timesteps.tolist()), 1.0]
+        times = [*_times_at_timesteps(model_type.clock, timesteps.tolist()), 1.0]
     if not request.has_nodes:
         # The original's own sigmas can rise a little at either end, from rounding and clamping.
         times = list(accumulate(times, max))
     _check_order(times)
 
-    if isinstance(model, Cosmos2Model) and original.config.get("final_sigmas_type") == "sigma_min":
+    stops_early = original.config.get("final_sigmas_type") == "sigma_min"
+    if stops_early and isinstance(model_type, Cosmos2Model):
         times[-1] = times[-2]  # its pipelines write this into `sigmas` afterwards
     if sigmas is None:
-        sigmas = _tensor(model.list_sigmas(times))
+        sigmas = _tensor(model_type.list_sigmas(times))
     return TimestepSchedule(timesteps, sigmas, times, calls_per_step)
 
 
-def schedule_from_request(request: Request, model: ModelType) -> TimestepSchedule:
+def schedule_from_request(request: Request, model_type: ModelType) -> TimestepSchedule:
     """Make the schedule for arguments of `set_timesteps` that the original scheduler lacks."""
     if request.sigmas is not None and request.timesteps is not None:
         raise ValueError("pass sigmas= or timesteps= to this scheduler, not both")
 
     if request.timesteps is not None:
-        times = [*_times_at_timesteps(model.clock, request.timesteps), 1.0]
-    elif isinstance(model, FlowModel):
-        times = _flow_times(request, model)
+        times = [*_times_at_timesteps(model_type.clock, request.timesteps), 1.0]
+    elif isinstance(model_type, FlowModel):
+        times = _flow_times(request, model_type)
     elif request.shift is not None or request.use_kerras_sigma:
         raise ValueError(
             "shift= and use_kerras_sigma= are for flows, and this config is not one; choose the "
             "spacing with grid="
         )
     else:  # as in `EulerDiscreteScheduler`, these include the end
-        times = _times_at_sigmas(model, request.sigmas)
+        times = _times_at_sigmas(model_type, request.sigmas)
 
     _check_order(times)
     times = without_repeats(times)
-    return schedule_from_times(model, times[:-1], times)
+    return schedule_from_times(model_type, times[:-1], times)
 
 
-def _flow_times(request: Request, model: FlowModel) -> list[float]:
+def _flow_times(request: Request, model_type: FlowModel) -> list[float]:
     """Return the nodes of `FlowUniPCMultistepScheduler` in the repositories of Wan and Cosmos."""
     steps = request.num_inference_steps or 0
     if request.use_kerras_sigma:  # sigma / alpha runs from 200 to 0.01, in one call more
         return list(grid_nodes(Karras(r_min=0.01), steps + 1, (1 / (1 + 200), 1.0), RF()))
 
     if request.sigmas is None:
-        highest = 1 - 1 / max(model.clock.noise, model.clock.data)
+        highest = 1 - 1 / max(model_type.clock.noise, model_type.clock.data)
         sigmas = np.linspace(highest, 0, steps, endpoint=False)
     else:
         sigmas = np.array(finite_numbers("sigmas", request.sigmas))
-    if model.has_dynamic_shift and request.mu is None:
+    if model_type.has_dynamic_shift and request.mu is None:
         raise ValueError("the config has use_dynamic_shifting; pass mu= to set_timesteps")
 
-    shift = request.shift or model.shift_for(request.mu)
+    shift = request.shift or model_type.shift_for(request.mu)
     return [*(1 - shift_levels(sigmas, shift)).tolist(), 1.0]
 
 
 def schedule_from_times(
-    model: ModelType,
+    model_type: ModelType,
     query_times: Sequence[float],
     times: Sequence[float],
     *,
@@ -186,11 +187,11 @@ def schedule_from_times(
     whole_timesteps: bool = False,
 ) -> TimestepSchedule:
     """Make the schedule of a run whose model receives `query_times` for latents at `times`."""
-    timesteps = _tensor(model.clock(np.array(query_times)))
+    timesteps = _tensor(model_type.clock(np.array(query_times)))
     if whole_timesteps:
         timesteps = timesteps.round().long()
     # Some pipelines give the model sigmas[i] as its time, so these follow the query times too.
-    sigmas = _tensor(model.list_sigmas([*query_times, times[-1]]))
+    sigmas = _tensor(model_type.list_sigmas([*query_times, times[-1]]))
     return TimestepSchedule(timesteps, sigmas, list(times), calls_per_step)
 
 
@@ -209,10 +210,10 @@ def round_to_whole_timesteps(nodes: Sequence[float], clock: InvertibleClock) -> 
     return [*reversed(rounded), nodes[-1]]
 
 
-def _times_at_sigmas(model: ModelType, sigmas: Array) -> list[float]:
+def _times_at_sigmas(model_type: ModelType, sigmas: Array) -> list[float]:
     values = finite_numbers("sigmas", sigmas)
-    _check_range("sigmas", values, 0, model.largest_sigma() * _SIGMA_SLACK)
-    return [min(max(model.time_at_sigma(sigma), 0.0), 1.0) for sigma in values]
+    _check_range("sigmas", values, 0, model_type.largest_sigma() * _SIGMA_SLACK)
+    return [min(max(model_type.time_at_sigma(sigma), 0.0), 1.0) for sigma in values]
 
 
 def _times_at_timesteps(clock: InvertibleClock, timesteps: Array) -> list[float]:

@@ -13,8 +13,8 @@ from diffusers import DDIMScheduler, FlowMatchEulerDiscreteScheduler, UniPCMulti
 
 import flowsolve as fs
 from flowsolve_torch import Scheduler
-from tests import gaussian
 from tests.flowsolve_torch.pipelines.test_model_types import sample
+from tests.support import gaussian
 from tests.tiny_pipelines import SD_BETAS, WAN_FLOW
 
 STORED = Path(__file__).with_name("stored")

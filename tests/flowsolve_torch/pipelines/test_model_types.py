@@ -11,8 +11,8 @@ import torch
 
 import flowsolve as fs
 from flowsolve_torch import Scheduler
-from tests import gaussian
 from tests.flowsolve_torch.pipelines.test_scheduler import network
+from tests.support import gaussian
 from tests.tiny_pipelines import SD_BETAS, WAN_FLOW
 
 SVD = {

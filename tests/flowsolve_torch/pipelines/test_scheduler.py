@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import flowsolve as fs
 from flowsolve_torch import Scheduler
-from tests import gaussian
+from tests.support import gaussian
 from tests.tiny_pipelines import SD_BETAS, WAN_FLOW
 
 FLOW = {"shift": 3.0}

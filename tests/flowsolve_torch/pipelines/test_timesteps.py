@@ -11,15 +11,15 @@ import torch
 import flowsolve as fs
 from flowsolve_torch import Scheduler
 from flowsolve_torch.pipelines.originals import ODE_SOLVERS
-from tests import gaussian
 from tests.flowsolve_torch.pipelines.test_scheduler import network, run
+from tests.support import gaussian
 from tests.tiny_pipelines import SD_BETAS, WAN_FLOW
 
 KARRAS = {"use_karras_sigmas": True}
 ORIGINALS = {
     **{name: getattr(d, name)() for name in ODE_SOLVERS},
     "leading": d.DDIMScheduler(**SD_BETAS, steps_offset=1),
-    "trailing": d.DDIMScheduler(**SD_BETAS, timestep_spacing="trailing"),
+    "trailing": d.DDIMScheduler(**SD_BETAS, timestep_spacing="trailing", clip_sample=False),
     "pndm of sd 1.5": d.PNDMScheduler(**SD_BETAS, skip_prk_steps=True, steps_offset=1),
     "multistep leading": d.UniPCMultistepScheduler(**SD_BETAS, timestep_spacing="leading"),
     "multistep karras": d.DPMSolverMultistepScheduler(**SD_BETAS, **KARRAS),
@@ -125,7 +125,6 @@ def pipeline_loop(scheduler, net):
 @pytest.mark.parametrize("name", ["trailing", "EulerDiscreteScheduler", "karras", "sd3"])
 def test_the_weights_alone_beat_a_first_order_original(name):
     original, ours = planned_pair(name, 20)
-    original.register_to_config(clip_sample=False)
     truth = gaussian.exact(ours.ode.schedule)
     errors = [abs(pipeline_loop(each, network(ours)) - truth) for each in (ours, original)]
     assert errors[0] < errors[1] / 1.5
@@ -182,10 +181,8 @@ def test_assigning_another_grid_raises_and_a_cast_does_not(name):
 @pytest.mark.parametrize("name", ["sd3", "trailing", "EulerDiscreteScheduler"])
 def test_each_sample_takes_the_originals_step_from_its_own_timestep(name, steps):
     original, ours = planned_pair(name, steps)
-    original.register_to_config(clip_sample=False)
     if name == "trailing":  # DDIM is right only where its steps divide the table
         original, ours = planned_pair(name, steps - 1 if steps == 6 else 10)
-        original.register_to_config(clip_sample=False)
     x, output = torch.tensor([[0.3], [-0.7]]), torch.tensor([[1.0], [0.5]])
 
     for calls in ([1, 3], [2, 4], [0, 0]):
@@ -208,8 +205,12 @@ def test_equal_timesteps_for_each_sample_are_an_ordinary_run():
     assert torch.equal(run(scheduler, None, lambda x, t: net(x, t[0]), repeated), expected)
 
 
-def test_a_timestep_for_each_sample_raises_where_the_step_draws_noise():
-    _, scheduler = planned_pair("sd3", 12, eta=1.0)
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("sd3", {"eta": 1.0}), ("EulerAncestralDiscreteScheduler", {}), ("DDIMScheduler", {})],
+)
+def test_a_timestep_for_each_sample_raises_where_the_step_draws_noise_or_clips(name, options):
+    _, scheduler = planned_pair(name, 6, **options)
     with pytest.raises(ValueError, match="a timestep for each sample"):
         scheduler.step(torch.ones(2), scheduler.timesteps[[1, 2]], torch.ones(2))
 
