@@ -6,15 +6,13 @@ from dataclasses import dataclass
 from typing import Any, TypedDict
 
 import torch
-from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch import Tensor
 
 from flowsolve.checks import positive_number, whole_number
 from flowsolve_torch.training.history import Trackers, check_trackers
 from flowsolve_torch.training.losses import Loss, Times, resolve_loss, resolve_times
+from flowsolve_torch.training.optimizers import MakeOptimizer
 from flowsolve_torch.training.processes import processes
-
-MakeOptimizer = Callable[[list[nn.Parameter]], Optimizer]
 
 # Limits that no real run reaches, so that a mistyped number raises at once.
 MAX_STEPS = 10**9

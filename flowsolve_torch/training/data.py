@@ -28,6 +28,7 @@ from flowsolve.arrays import trees
 from flowsolve.arrays.conditions import take
 from flowsolve_torch.training.checkpoints import digest
 from flowsolve_torch.training.conditioning import AcceptedConditions
+from flowsolve_torch.training.fingerprints import Fingerprint
 from flowsolve_torch.training.inputs import (
     Column,
     Columns,
@@ -38,7 +39,6 @@ from flowsolve_torch.training.inputs import (
     to_tensor,
 )
 from flowsolve_torch.training.randomness import derive_seed, seeded
-from flowsolve_torch.training.resume import Fingerprint
 
 _Batch = TypeVar("_Batch")
 _SAMPLE_KEYS = ("data", "x")
@@ -210,7 +210,9 @@ class IndexedLoader:
         """Return the dataset's length. Its items are not read, and so are unchecked."""
         dataset = self.loader.dataset
         length = len(dataset) if isinstance(dataset, Sized) else None
-        return Fingerprint(extras={"data's length": length}, unchecked=frozenset({"data"}))
+        return Fingerprint(
+            compared_if_present={"data's length": length}, unchecked=frozenset({"data"})
+        )
 
     def batches(self, request: BatchRequest) -> Iterator[Columns]:
         """Yield this process's rows of each batch. No other item is read, even to skip it."""

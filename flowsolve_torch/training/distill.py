@@ -8,15 +8,15 @@ from torch import nn
 from flowsolve.checks import whole_number
 from flowsolve_torch.training.config import GridTimes
 from flowsolve_torch.training.inputs import Folder, check_option_names
+from flowsolve_torch.training.optimizers import default_learning_rate
 from flowsolve_torch.training.pairs import Pairs
-from flowsolve_torch.training.reflow import (
+from flowsolve_torch.training.students import (
     StudentOptions,
     copy_student,
     student_config,
     train_student,
 )
 from flowsolve_torch.training.teachers import Teacher
-from flowsolve_torch.training.trainer import default_learning_rate
 
 _MAX_SAMPLE_STEPS = 10_000
 
@@ -45,7 +45,7 @@ def distill(
         sample_steps: The number of Euler steps, and so of model calls, that the student is for.
         student: The network to start from, as in `reflow`.
         out: A folder for the pairs, checkpoints and result, as in `reflow`.
-        resume: True says that a run in `out` is this one, as in `reflow`.
+        resume: Not needed to resume. True says that a run in `out` is this one, as in `reflow`.
         shape, source, conditions, invert, solver, solver_steps: As in `make_pairs`.
         mask, validation: As in `reflow`.
         loss: As in `train`, but by default "keep-spread" for one step and "pseudo-huber" for more.

@@ -6,11 +6,9 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import nn
 
-from flowsolve.arrays.conditions import take
 from flowsolve.equations.metadata import Metadata, metadata_of
 from flowsolve_torch.models.built_in import adapt_to_data
 from flowsolve_torch.training.checkpoints import (
@@ -18,8 +16,8 @@ from flowsolve_torch.training.checkpoints import (
     is_finished,
     set_metadata,
 )
-from flowsolve_torch.training.conditioning import Mask, check_mask_polarity
-from flowsolve_torch.training.config import GridTimes, TrainingConfig
+from flowsolve_torch.training.conditioning import check_mask_polarity
+from flowsolve_torch.training.config import TrainingConfig
 from flowsolve_torch.training.data import (
     BatchParser,
     BatchRequest,
@@ -31,25 +29,20 @@ from flowsolve_torch.training.data import (
 from flowsolve_torch.training.history import History, TrackerLog
 from flowsolve_torch.training.inputs import (
     Columns,
-    as_columns,
     check_unit_scale,
     conditions_in,
     parameters_of,
     to_device,
-    to_tensor,
     working_dtype,
 )
-from flowsolve_torch.training.losses import resolve_times
 from flowsolve_torch.training.objective import Objective, check_labelled
 from flowsolve_torch.training.processes import device_of, on_device, processes, progress_bar
 from flowsolve_torch.training.randomness import CPU, derive_seed, seeded
-from flowsolve_torch.training.resume import Fingerprint, load_result, save_result, sketch
+from flowsolve_torch.training.resume import load_result, save_result
 from flowsolve_torch.training.sources import Source
-from flowsolve_torch.training.trainer import Trainer, describe_optimizer
+from flowsolve_torch.training.trainer import Trainer
 
 _MAX_VALIDATION_BATCHES = 100
-_EXAMPLE_ROWS = 8  # few enough to fit on any one device that can train the network
-_SKETCHED_TIMES = 64  # fixed by the folders that exist
 
 
 class Validation:
@@ -181,7 +174,7 @@ def _train(
             trainer.load_checkpoint(folder / CHECKPOINT)
         _take_steps(trainer, data, stage, folder)
     finally:
-        if trainer.history.steps == trainer.first_step:  # it failed before any weight changed
+        if trainer.history.steps == trainer.schedule_start:  # it failed before any weight changed
             set_metadata(net, metadata_before)
 
     trainer.finish()
@@ -281,40 +274,3 @@ def _run_callback(callback: Callable[..., object] | None, history: History) -> b
     except StopIteration:
         return True
     return False
-
-
-def example_batch(rows: Columns, config: TrainingConfig, mask: Mask) -> Columns:
-    """Return a batch for `network_output`, from some rows of the training data."""
-    size = min(config.batch_size, _EXAMPLE_ROWS)
-    batch = take(rows, np.arange(size) % len(rows["data"]))
-    return as_columns(mask.for_network(conditions_in(batch)), data=batch["data"])
-
-
-def config_fingerprint(config: TrainingConfig, net: nn.Module, mask: Mask) -> Fingerprint:
-    """Return the options that bear on the weights."""
-    settings: dict[str, object] = {
-        "steps": config.steps,
-        "batch_size": config.batch_size,
-        "learning_rate": config.learning_rate,
-        "weight_decay": config.weight_decay,
-        "ema": config.ema,
-        "seed": config.seed,
-        "accumulate": None if config.accumulate == 1 else config.accumulate,
-        "optimizer": config.optimizer and describe_optimizer(config.optimizer, net),
-        "mask": mask.name,
-    }
-    unchecked = set()
-
-    if isinstance(config.times, str | GridTimes):
-        with seeded(0):  # stored folders hold some draws, and not the name
-            settings["times"] = sketch(to_tensor(resolve_times(config.times)(_SKETCHED_TIMES)))
-    else:
-        unchecked.add("times")
-
-    if isinstance(config.loss, str):
-        settings["loss"] = config.loss
-    else:
-        settings["loss"] = getattr(config.loss, "__name__", type(config.loss).__name__)
-        unchecked.add("loss")
-
-    return Fingerprint(settings, unchecked=frozenset(unchecked))

@@ -19,9 +19,9 @@ from flowsolve_torch.models.conditions import encode_uncond
 from flowsolve_torch.training.checkpoints import digest
 from flowsolve_torch.training.conditioning import Mask, drop_conditions, resolve_mask
 from flowsolve_torch.training.couplings import optimal_transport
+from flowsolve_torch.training.fingerprints import Fingerprint, sketch
 from flowsolve_torch.training.inputs import Conditions, output_of
 from flowsolve_torch.training.losses import Loss, Times, compute_loss, resolve_times
-from flowsolve_torch.training.resume import Fingerprint, sketch
 
 UNCOND_SHARE = 0.1
 _SCHEDULE_TOLERANCE = 1e-4  # a stored schedule is a spline, which is about this accurate

@@ -32,6 +32,7 @@ from flowsolve_torch.training.checkpoints import (
     save_tensors,
 )
 from flowsolve_torch.training.data import Table, concatenate
+from flowsolve_torch.training.fingerprints import Fingerprint, sketch
 from flowsolve_torch.training.inputs import (
     Columns,
     Conditions,
@@ -49,11 +50,9 @@ from flowsolve_torch.training.inputs import (
 from flowsolve_torch.training.processes import on_device, processes, progress_bar
 from flowsolve_torch.training.randomness import CPU, derive_seed, seeded
 from flowsolve_torch.training.resume import (
-    Fingerprint,
     check_resume,
     claim_folder,
     read_settings,
-    sketch,
 )
 from flowsolve_torch.training.sources import Source, SourceLike, looks_gaussian
 from flowsolve_torch.training.teachers import (
@@ -194,9 +193,10 @@ def make_pairs(
         seed: Fixes the pairs, whatever the number of processes.
         out: A folder for the pairs. Memory then does not grow with their number, and repeating
             the call makes only those that are missing.
-        resume: True says that the pairs in `out` are those of this call, as far as that cannot be
-            checked: for a teacher that is a function, or a `source` that is not an array. Other
-            settings, arrays or teacher's weights still raise. A new folder does not need it.
+        resume: Not needed to resume: repeating the call does that. True says that the pairs in
+            `out` are those of this call, as far as that cannot be checked: for a teacher that is a
+            function, or a `source` that is not an array. Other settings, arrays or teacher's
+            weights still raise.
         progress: Whether to show a progress bar on a terminal.
         shape: The shape of one sample. It is required unless `source` or `invert` gives it.
         source: Where paths start, in place of Gaussian noise: samples, a Dataset, a torch
@@ -290,12 +290,13 @@ class PairMaker:
         rows = np.resize(self.order, self.shard_rows)
         return take(self.given, rows) | {"data": torch.zeros(()).expand(len(rows), *self.shape)}
 
-    def check_room(self, folder: Path | None) -> None:
-        """Raise if the pairs would not fit in the folder, or without one in memory."""
+    def check_room(self, folder: Path | None, multiple: float = 1) -> None:
+        """Raise if so many times the pairs would not fit in the folder, or else in memory."""
+        rows = math.ceil(multiple * self.rows)
         conditions = flatten_columns(conditions_in(self.given)).values()
         condition_bytes = sum(to_tensor(rows[:1]).nbytes for rows in conditions)
         sample_bytes = math.prod(self.shape) * self.dtype.itemsize
-        needed = self.rows * (condition_bytes + 2 * sample_bytes)
+        needed = rows * (condition_bytes + 2 * sample_bytes)
 
         if folder is None:
             room = psutil.virtual_memory().total
@@ -309,7 +310,7 @@ class PairMaker:
 
         if needed > room:
             raise ValueError(
-                f"{self.rows:,} pairs take {needed / 1e9:,.1f} GB, and there are "
+                f"{rows:,} pairs take {needed / 1e9:,.1f} GB, and there are "
                 f"{room / 1e9:,.1f} GB of {remedy}"
             )
 
@@ -335,14 +336,14 @@ class PairMaker:
             "solver_steps": self.solver_options["steps"],
             "seed": self.seed,
         }
-        extras: dict[str, object] = {"own source": self._own_source}
+        if_present: dict[str, object] = {"own source": self._own_source}
         if source.unchecked:
-            extras["solutions from Gaussian noise"] = solutions
+            if_present["solutions from Gaussian noise"] = solutions
         else:
             settings["solutions"] = solutions
 
         unchecked = frozenset({"teacher"} if weights is None else ())
-        return Fingerprint(settings, extras, unchecked) | source
+        return Fingerprint(settings, if_present, unchecked) | source
 
     def make(self, batch_size: int, folder: Path | None, progress: bool, resume: bool) -> Pairs:
         """Make the pairs in memory, or make those that `folder` lacks."""

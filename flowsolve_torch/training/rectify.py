@@ -33,13 +33,14 @@ from flowsolve_torch.training.datasets import (
     read_samples,
 )
 from flowsolve_torch.training.distill import distill
+from flowsolve_torch.training.fingerprints import Fingerprint
 from flowsolve_torch.training.images import ImageFormat, read_images
 from flowsolve_torch.training.pairs import MAX_PAIRS, SOLVER_STEPS, PairMaker, make_pairs
 from flowsolve_torch.training.processes import processes
 from flowsolve_torch.training.randomness import derive_seed, seeded
 from flowsolve_torch.training.reflow import MAX_ROUNDS, reflow
 from flowsolve_torch.training.reports import Report, describe_cost, estimate_seconds, generate
-from flowsolve_torch.training.resume import Fingerprint, claim_folder, read_settings
+from flowsolve_torch.training.resume import claim_folder, read_settings
 from flowsolve_torch.training.tables import TableFormat
 from flowsolve_torch.training.train import train
 

@@ -13,21 +13,17 @@ import copy
 import json
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from filelock import FileLock, Timeout
 from torch import Tensor, nn
 
 from flowsolve.equations.metadata import metadata_of
 from flowsolve.files import write_atomically
-from flowsolve_torch.models.built_in import MOMENTS, uncompiled
-from flowsolve_torch.models.modes import EvalMode
 from flowsolve_torch.training.checkpoints import (
     CHECKPOINT,
     HISTORY,
@@ -47,166 +43,15 @@ from flowsolve_torch.training.checkpoints import (
     set_metadata,
     weights_of,
 )
+from flowsolve_torch.training.fingerprints import Fingerprint, Sketch, gives_output, network_output
 from flowsolve_torch.training.history import History
 from flowsolve_torch.training.inputs import (
     Columns,
-    conditions_in,
-    output_of,
-    to_device,
-    working_dtype,
 )
-from flowsolve_torch.training.processes import device_of, mixed_precision, on_device, processes
-from flowsolve_torch.training.randomness import CPU, seeded
-
-Sketch = dict[str, list[float]]
-"""A few random projections of a tensor, which can be compared up to rounding."""
+from flowsolve_torch.training.processes import mixed_precision, processes
 
 _LOCK = ".flowsolve.lock"
-_PROJECTIONS = 8
-# Outputs that differ by more than this fraction come from different functions. It leaves room for
-# the reduced precision of some accelerators' float32.
-_ROUNDING = 3e-3
-# The initial output must agree more closely, as fine-tuned weights may be near their origin.
-# A false alarm here only asks for resume=True.
-_INITIAL_ROUNDING = 1e-5
-_HALF_ROUNDING = 5e-2  # the same for a pass in mixed precision: a few times bfloat16's epsilon
 _DESCRIPTIONS = {"solutions": "solutions (the teacher's output, or the solver)"}
-
-
-@dataclass(frozen=True)
-class Fingerprint:
-    """All that decides the result of a run, as JSON values by name. Join two with `|`."""
-
-    settings: Mapping[str, object] = field(default_factory=dict)
-    """Always compared. A folder that lacks one has None, so a new option's default is None."""
-    extras: Mapping[str, object] = field(default_factory=dict)
-    """Compared only if both runs have a value, since older folders have fewer."""
-    unchecked: frozenset[str] = frozenset()
-    """The names of the inputs that cannot be compared, such as a dataset or a function."""
-    initial_output: Sketch | None = None
-    """One output of the network before training. A new random initialisation may change it, so
-    `resume=True` overrules a difference."""
-
-    def __or__(self, other: "Fingerprint") -> "Fingerprint":
-        return Fingerprint(
-            settings={**self.settings, **other.settings},
-            extras={**self.extras, **other.extras},
-            unchecked=self.unchecked | other.unchecked,
-            initial_output=self.initial_output or other.initial_output,
-        )
-
-    def to_json(self) -> Header:
-        """Return the entries of `run.json`."""
-        return {
-            **self.settings,
-            "fingerprints": self.extras,
-            "unchecked": sorted(self.unchecked),
-            "initial output": self.initial_output,
-        }
-
-    def differences(self, stored: Header) -> list[str]:
-        """Return the names of what is known to differ from the run in `run.json`."""
-        changed_kind = self.unchecked ^ set(stored.get("unchecked", self.unchecked))
-        if changed_kind:  # such as a dataset in place of an array
-            return sorted(changed_kind)
-
-        changed = [name for name, ours in self.settings.items() if _differ(stored.get(name), ours)]
-        if changed:
-            return changed
-
-        extras = stored.get("fingerprints", {})
-        return [
-            name
-            for name, ours in self.extras.items()
-            if ours is not None and extras.get(name) is not None and _differ(extras[name], ours)
-        ]
-
-    def doubt(self, stored: Header) -> str | None:
-        """Return why a run with no known difference may still be another one, if it may."""
-        if self.unchecked:
-            return (
-                f"its {' and '.join(sorted(self.unchecked))} cannot be compared with this call's, "
-                "as only plain arrays can be, and not datasets, loaders or functions"
-            )
-
-        stored_output = stored.get("initial output")
-        is_comparable = stored_output and self.initial_output
-        if is_comparable and _differ(stored_output, self.initial_output, _INITIAL_ROUNDING):
-            return (
-                "it started from a network with another output. This one may have other pretrained "
-                "weights or other code. Or it only has the weights that an interrupted call left, "
-                "or another random initialisation (to avoid that, call torch.manual_seed before "
-                "you build it)"
-            )
-        return None
-
-
-def sketch(output: Tensor) -> Sketch:
-    """Return a few random projections of a tensor."""
-    values = output.detach().cpu().double().reshape(-1).numpy()
-    random = np.random.RandomState(0)  # NumPy keeps this generator's stream fixed
-    return {"sketch": [float(values @ random.randn(len(values))) for _ in range(_PROJECTIONS)]}
-
-
-def _differ(stored: object, ours: object, tolerance: float = _ROUNDING) -> bool:
-    """Return whether a stored value differs from ours: exactly, or for sketches beyond rounding."""
-    match stored, ours:
-        case {"sketch": old}, {"sketch": new}:
-            return bool(np.linalg.norm(np.subtract(old, new)) > tolerance * np.linalg.norm(old))
-    return bool(stored != json.loads(json.dumps(ours)))
-
-
-def network_fingerprint(net: nn.Module) -> Fingerprint:
-    """Return what can be read off a network without calling it, apart from its weights' values."""
-    shapes = {
-        name: str(list(weight.shape))
-        for name, weight in weights_of(net).items()
-        if not name.endswith(MOMENTS)  # which training may add to a built-in network
-    }
-    trained = [
-        f"{name} {weight.dtype}" for name, weight in net.named_parameters() if weight.requires_grad
-    ]
-    torch_layers = [
-        type(module).__name__
-        for module in net.modules()
-        if type(module).__module__.startswith("torch.nn.") and not list(module.children())
-    ]
-    # Dropout does not show in the stored output, which is taken in eval mode.
-    dropout_rates = [
-        f"{place}.{name} {value:g}"
-        for place, module in net.named_modules()
-        for name, value in vars(module).items()
-        if isinstance(value, float) and (name == "p" or "drop" in name)
-    ]
-    extras = {
-        "network's trained weights": trained,
-        "network's layers": digest([], " ".join(torch_layers)),
-        "network's dropout": sorted(dropout_rates),
-    }
-    return Fingerprint({"network": shapes}, extras)
-
-
-def network_output(net: nn.Module, example: Columns) -> Sketch:
-    """Return a sketch of one forward pass, on fixed noise and with the conditions of `example`.
-
-    The pass runs in eval mode and in the precision of training, which some layers require. It
-    leaves the network's mode and the random generators as they were.
-    """
-    net = uncompiled(net)  # or this one pass would be compiled too
-    with on_device(net), EvalMode(net), torch.inference_mode(False), torch.no_grad():
-        device = device_of(net)
-        precision = mixed_precision()
-        autocast = torch.autocast(
-            device.type, precision, enabled=precision is not None, cache_enabled=False
-        )
-        with seeded(0, device):
-            noise = torch.randn(example["data"].shape, dtype=torch.float32, device=CPU)
-            batch = to_device(example | {"data": noise}, device, working_dtype(net))
-            x = batch["data"]
-            t = torch.linspace(0.02, 0.98, len(x)).to(x)
-            with autocast:
-                output = net(x, t, **conditions_in(batch))
-    return sketch(output_of(output, x))
 
 
 @contextmanager
@@ -262,7 +107,7 @@ def _continue_run(folder: Path, kind: str, fingerprint: Fingerprint, resume: boo
             "call to resume it, or name another folder"
         )
 
-    for draft in folder.glob(".*.safetensors.*.tmp"):  # left by a kill in the middle of a write
+    for draft in folder.rglob(".*.safetensors.*.tmp"):  # left by a kill in the middle of a write
         draft.unlink()
 
     doubt = fingerprint.doubt(stored)
@@ -349,6 +194,19 @@ def original_steps(folder: Path | None, steps: int) -> int:
     return steps
 
 
+def is_complete(folder: Path | None, steps: int) -> bool:
+    """Return whether the folder holds a result that a call with these steps would not extend."""
+    if folder is None or not is_finished(folder):
+        return False
+    _, header = load_tensors(folder / MODEL, "model")
+    return _planned_steps(folder, header, steps) >= steps
+
+
+def _planned_steps(folder: Path, header: Header, steps: int) -> int:
+    """Return the steps that a result was asked for. Version 1 has them only in `run.json`."""
+    return header.get("steps") or original_steps(folder, steps)
+
+
 def initial_output(net: nn.Module, example: Columns, folder: Path) -> Sketch | None:
     """Return the output to compare with the one that the run in `folder` started from.
 
@@ -386,7 +244,7 @@ def load_result(
         before that.
     """
     _, header = load_tensors(folder / MODEL, "model")
-    planned_steps = header.get("steps") or original_steps(folder, steps)
+    planned_steps = _planned_steps(folder, header, steps)
     if planned_steps > steps:
         raise ValueError(
             f"{folder} holds a run that differs in its steps, of which it has {planned_steps}; ask "
@@ -399,12 +257,8 @@ def load_result(
 
     # This shows a change of code even if the last layer starts at zero and hid it at the start.
     stored_output = header.get("output")
-    tolerance = _HALF_ROUNDING if header.get("mixed precision") or mixed_precision() else _ROUNDING
-    if (
-        example
-        and stored_output
-        and _differ(stored_output, network_output(net, example), tolerance)
-    ):
+    was_mixed = header.get("mixed precision", False)
+    if example and stored_output and not gives_output(net, example, stored_output, was_mixed):
         load_weights(net, weights_before, "the network")
         set_metadata(net, metadata_before)
         raise ValueError(

@@ -13,9 +13,9 @@ from torch.utils.data import Dataset
 from flowsolve.checks import whole_number
 from flowsolve_torch.training.checkpoints import digest
 from flowsolve_torch.training.data import BatchParser, BatchRequest, Table, collate, is_dataset
+from flowsolve_torch.training.fingerprints import Fingerprint, sketch
 from flowsolve_torch.training.inputs import Column, Rows, checked_rows, to_tensor
 from flowsolve_torch.training.randomness import CPU, seeded
-from flowsolve_torch.training.resume import Fingerprint, sketch
 
 SourceLike = Rows | Dataset[Any] | Distribution | Callable[[int], Rows]
 

@@ -13,27 +13,29 @@ from flowsolve_torch.models.conditions import encode_uncond
 from flowsolve_torch.training.conditioning import AcceptedConditions, resolve_mask
 from flowsolve_torch.training.config import TrainingConfig, TrainOptions
 from flowsolve_torch.training.data import BatchParser, BatchSource, Data, Table, as_batch_source
+from flowsolve_torch.training.fingerprints import (
+    Fingerprint,
+    config_fingerprint,
+    example_batch,
+    network_fingerprint,
+)
 from flowsolve_torch.training.history import History
 from flowsolve_torch.training.inputs import Conditions, Folder, Rows, check_option_names
 from flowsolve_torch.training.loop import (
     Stage,
     Validation,
-    config_fingerprint,
-    example_batch,
     fit,
 )
 from flowsolve_torch.training.objective import UNCOND_SHARE, Objective, Target
+from flowsolve_torch.training.optimizers import check_trainable
 from flowsolve_torch.training.pairs import Pairs
 from flowsolve_torch.training.resume import (
-    Fingerprint,
     check_resume,
     claim_folder,
     initial_output,
-    network_fingerprint,
     original_steps,
 )
 from flowsolve_torch.training.sources import Source, SourceLike, starts_at_gaussian
-from flowsolve_torch.training.trainer import trainable_weights
 
 _SKETCHED_DRAWS = 4  # fixed by the folders that exist
 
@@ -83,9 +85,9 @@ def train(
         check_scale: Whether to raise for data that is far from unit scale.
         out: A folder for checkpoints and the result. Repeating the call resumes the run, or loads
             its result. With more steps it extends a finished run.
-        resume: True says that a run in `out` is this one, as far as that cannot be checked: for a
-            Dataset, a DataLoader, a function, or a network with other initial weights. Other
-            settings or other arrays still raise. A new folder does not need it.
+        resume: Not needed to resume: repeating the call does that. True says that a run in `out`
+            is this one, as far as that cannot be checked: for a Dataset, a DataLoader, a function,
+            or a network with other initial weights. Other settings or other arrays still raise.
         batch_size: The samples in one batch, over all processes. 256, or a DataLoader's own.
         accumulate: The number of batches in one step, by default 1.
         optimizer: A function from the list of weights to a torch optimizer. By default AdamW.
@@ -126,7 +128,7 @@ def train(
         >>> fs.solve(ft.wrap(net), torch.randn(3, 2), steps=4).x.shape
         torch.Size([3, 2])
     """
-    trainable_weights(net)
+    check_trainable(net)
     check_option_names(options, TrainOptions)
     check_resume(resume)
     if isinstance(data, DataLoader):
@@ -166,8 +168,8 @@ def train(
         return fit(net, stage, config, None)
 
     folder = Path(out)
-    original_config = replace(config, steps=original_steps(folder, config.steps))
-    fingerprint = _fingerprint(net, original_config, objective, starts)
+    config_before_extension = replace(config, steps=original_steps(folder, config.steps))
+    fingerprint = _fingerprint(net, config_before_extension, objective, starts)
     fingerprint |= batches.fingerprint()
 
     # A dataset is not read for an example. Its run needs resume=True in any case.

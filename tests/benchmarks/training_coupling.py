@@ -19,7 +19,7 @@ import flowsolve as fs
 import flowsolve_torch as ft
 from flowsolve_torch.training.datasets import read_samples
 from flowsolve_torch.training.metrics import sliced_wasserstein
-from flowsolve_torch.training.trainer import default_learning_rate, default_optimizer
+from flowsolve_torch.training.optimizers import default_learning_rate, default_optimizer
 from tests.benchmarks.measuring import timed
 from tests.benchmarks.training_digits import digits
 

@@ -10,7 +10,6 @@ from torch.utils.data import TensorDataset
 import flowsolve as fs
 import flowsolve_torch as ft
 from flowsolve_torch.training.rectify import is_rectified, sample_rectified
-from tests import gaussian
 from tests.flowsolve_torch.training.toys import (
     Interrupt,
     Noisy,
@@ -19,6 +18,7 @@ from tests.flowsolve_torch.training.toys import (
     same_weights,
     small_mlp,
 )
+from tests.support import gaussian
 
 VERSION_1 = Path(__file__).with_name("version_1")
 

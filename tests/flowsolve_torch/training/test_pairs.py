@@ -8,7 +8,6 @@ from torch.utils.data import TensorDataset
 import flowsolve as fs
 import flowsolve_torch as ft
 from flowsolve_torch.training import pairs as pairs_module
-from tests import gaussian
 from tests.flowsolve_torch.training.toys import (
     Interrupt,
     Noisy,
@@ -16,6 +15,7 @@ from tests.flowsolve_torch.training.toys import (
     interrupt_at,
     shift_by_label,
 )
+from tests.support import gaussian
 
 
 @pytest.mark.parametrize("solver", [None, "dopri5", fs.make_plan(gaussian.velocity, steps=20)])

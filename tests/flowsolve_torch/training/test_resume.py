@@ -398,3 +398,29 @@ def test_a_channels_last_network_resumes_bit_for_bit(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         trained(tmp_path, callback=interrupt)
     assert torch.equal(trained(tmp_path), trained(None))
+
+
+def test_a_finished_reflow_needs_no_early_round_and_removes_their_drafts(tmp_path):
+    options = {"shape": (2,), "pairs": 9, "steps": 1, "rounds": 2, "out": tmp_path}
+    student = ft.reflow(small_mlp(), **options)
+    shutil.rmtree(tmp_path / "round-1")
+    draft = tmp_path / "round-2" / ".checkpoint.safetensors.1.tmp"
+    draft.touch()
+    assert same_weights(ft.reflow(small_mlp(), **options), student)
+    assert not (tmp_path / "round-1").exists()
+    assert not draft.exists()
+
+
+def test_the_disk_check_counts_all_rounds_and_the_extra_pairs(tmp_path, monkeypatch):
+    usage = shutil.disk_usage(tmp_path)._replace(free=5000)  # 100 pairs take 2,400 bytes
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    request = {"shape": (2,), "pairs": 100, "conditions": {"label": [0, 1]}, "steps": 1}
+    with pytest.raises(ValueError, match="250 pairs take"):
+        ft.reflow(small_mlp(classes=2), rounds=2, out=tmp_path, **request)
+
+
+def test_a_calibrated_solver_raises_before_the_first_of_several_rounds():
+    teacher = pretrained(0)
+    plan = fs.calibrate(ft.wrap(teacher), points(16), calls=3)
+    with pytest.raises(ValueError, match="fits only the first teacher"):
+        ft.reflow(teacher, shape=(2,), solver=plan, rounds=2)

@@ -8,8 +8,8 @@ from scipy import stats
 import flowsolve as fs
 import flowsolve_torch as ft
 from flowsolve.testing.problems import GaussianMixture
-from tests import gaussian
 from tests.flowsolve_torch.training.toys import points, shift_by_label, small_mlp
+from tests.support import gaussian
 
 MIXTURE = GaussianMixture([[-1.5, 0.5], [1.0, -0.5]], [0.3, 0.5], [1, 2])
 NOISE = points(4000, seed=1)

@@ -16,7 +16,6 @@ from torch.utils.data import (
 
 import flowsolve as fs
 import flowsolve_torch as ft
-from tests import gaussian
 from tests.flowsolve_torch.training.toys import (
     Interrupt,
     Noisy,
@@ -27,6 +26,7 @@ from tests.flowsolve_torch.training.toys import (
     shift_by_label,
     small_mlp,
 )
+from tests.support import gaussian
 
 LABELS = torch.arange(12)
 ROWS = LABELS[:, None].expand(12, 2).float()

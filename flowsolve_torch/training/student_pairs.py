@@ -24,6 +24,7 @@ from flowsolve_torch.training.checkpoints import digest
 from flowsolve_torch.training.conditioning import Mask, with_null_conditions
 from flowsolve_torch.training.config import TrainingConfig
 from flowsolve_torch.training.data import BatchRequest, BatchSource
+from flowsolve_torch.training.fingerprints import Fingerprint
 from flowsolve_torch.training.inputs import (
     Columns,
     Conditions,
@@ -37,7 +38,6 @@ from flowsolve_torch.training.inputs import (
 from flowsolve_torch.training.pairs import PairMaker, PairOptions, Pairs
 from flowsolve_torch.training.processes import on_device
 from flowsolve_torch.training.randomness import CPU, derive_seed, seeded
-from flowsolve_torch.training.resume import Fingerprint
 from flowsolve_torch.training.teachers import Teacher, as_flow, input_device, network_of, uncond_of
 
 _UNCONDITIONAL_EVERY = 5  # one batch in five is unconditional, beside labelled main pairs
@@ -57,7 +57,7 @@ class ExtraPairs:
     """The label under which a built-in student learns them, if that is not the teacher's."""
 
 
-class DistillationData:
+class StudentPairs:
     """A checked request for a student's pairs, which makes those of any round."""
 
     def __init__(
@@ -81,10 +81,19 @@ class DistillationData:
         self.extra = _find_extra_pairs(as_flow(teacher), student, self.example, mask.name)
         self.is_conditional = self.extra is not None or _has_conditions(self.example, mask.name)
 
-    def check_room(self, folder: Path | None) -> None:
-        """Raise if the pairs would not fit in the folder, or without one in memory."""
+    def check_rounds(self, rounds: int) -> None:
+        """Raise if the teacher of a later round could not make its pairs."""
+        if rounds > 1 and getattr(self.options.get("solver"), "is_fitted", False):
+            raise ValueError(
+                "a calibrated solver fits only the first teacher; leave out solver= or rounds="
+            )
+
+    def check_room(self, folder: Path | None, rounds: int) -> None:
+        """Raise if the folder cannot hold the pairs of all rounds, or memory those of one."""
         if isinstance(self.main, PairMaker):
-            self.main.check_room(folder)
+            extra_fraction = 0 if self.extra is None else 1 / (self.extra.every - 1)
+            kept_rounds = rounds if folder else 1
+            self.main.check_room(folder, kept_rounds * (1 + extra_fraction))
 
     def metadata(self) -> Metadata:
         """Return what a student of these pairs must remember."""
@@ -114,7 +123,8 @@ class DistillationData:
         # Beside ready pairs, the teacher matters only because it makes the extra ones.
         maker = self._extra_maker(self.teacher, self.main, self.extra, self.config.seed)
         extra = maker.fingerprint()
-        return ready | replace(extra, settings={}, extras={**extra.settings, **extra.extras})
+        if_present = {**extra.settings, **extra.compared_if_present}
+        return ready | replace(extra, settings={}, compared_if_present=if_present)
 
     def make(self, teacher: Teacher, seed: int, folder: Path | None) -> BatchSource:
         """Make one round's pairs with that round's teacher, or finish those in `folder`."""
