@@ -34,6 +34,7 @@ OUTPUT_LAG = 0
 """The lag of the newest output."""
 STATE_LAG = 1
 """The lag of the state that gave the newest output."""
+PREVIOUS_OUTPUT_LAG = OUTPUT_LAG + ENTRIES_PER_CALL
 
 WeightedSum = dict[int, Weight]
 """A sum over the history, as the weight of each position."""
@@ -52,16 +53,21 @@ class Coefficients:
             callback. None stands for `next_state`. An inner Runge-Kutta stage completes no node.
             With a corrector, a call completes the node at which it was made.
         noise: The weight of a fresh standard normal draw that is added to `next_state`.
+        limit: If it is not None, then before the sums are taken, the previous output is replaced
+            in the history by its limited difference from this call's. See limiter.py.
     """
 
     form: Parameterisation
     next_state: Terms
     node_states: tuple[Terms | None, ...] = (None,)
     noise: float = 0.0
+    limit: float | None = None
 
     def lags_read(self) -> set[int]:
         """Return the lags of all the entries that these sums read."""
         lags = {lag for lag, _ in self.next_state}
+        if self.limit is not None:
+            lags.add(PREVIOUS_OUTPUT_LAG)
         for terms in self.node_states:
             if terms:
                 lags.update([lag for lag, _ in terms])
@@ -209,6 +215,7 @@ def run_on_host(
     """Apply coefficients to a test equation in NumPy, and yield the state after each call.
 
     `output(call, x)` stands for the model. It must return the form that the coefficients ask for.
+    The coefficients must have no limit, as a test equation is linear.
     """
     history: deque[Array] = deque(maxlen=ENTRIES_PER_CALL * (lookback_of(coefficients) + 1))
     for call, current in enumerate(coefficients):

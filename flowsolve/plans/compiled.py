@@ -23,6 +23,7 @@ from flowsolve.equations.ode import ODE
 from flowsolve.plans.coefficients import (
     ENTRIES_PER_CALL,
     OUTPUT_LAG,
+    PREVIOUS_OUTPUT_LAG,
     STATE_LAG,
     Coefficients,
     LazyCoefficients,
@@ -37,11 +38,19 @@ T = TypeVar("T")
 # A stepper's history is indexed as a list. The entry with the lag k has the index -1 - k.
 OUTPUT_INDEX = -1 - OUTPUT_LAG
 STATE_INDEX = -1 - STATE_LAG
+PREVIOUS_OUTPUT_INDEX = -1 - PREVIOUS_OUTPUT_LAG
 NOISE_INDEX = 0
 """The history begins with one extra place, for the current noise draw. No lag reaches it."""
 
 _LAST_FLOAT32_BEFORE_ONE = 1 - 2.0**-24
 """A later time would round to 1 in float32. That is the data's end, where sigma is 0."""
+
+
+class Difference(NamedTuple):
+    """A sum that is limited, and then replaces the previous output in the history."""
+
+    terms: Terms
+    limit: float
 
 
 class Instruction(NamedTuple):
@@ -51,6 +60,7 @@ class Instruction(NamedTuple):
         stored_output: The sum that replaces the model's output in the history, or None if no later
             call reads that output. The history never keeps the model's own array, because models
             reuse their buffers.
+        difference: The previous output's difference from this one, if the step has a limit.
         next_state: The state for the next model call.
         node_states: As in `Coefficients`. It is empty unless the solve is recorded.
         release: The indices of the entries that no later call reads.
@@ -58,6 +68,7 @@ class Instruction(NamedTuple):
     """
 
     stored_output: Terms | None
+    difference: Difference | None
     next_state: Terms
     node_states: tuple[Terms | None, ...]
     release: tuple[int, ...]
@@ -273,8 +284,14 @@ def _not_converting(
 ) -> Instruction:
     """Return the instruction for a call whose output already has the form that the plan wants."""
     copy_of_output = ((OUTPUT_INDEX, 1.0),)
+    difference = None
+    if coefficients.limit is not None:
+        terms = ((PREVIOUS_OUTPUT_INDEX, 1.0), (OUTPUT_INDEX, -1.0))
+        difference = Difference(terms, coefficients.limit)
+
     return Instruction(
         stored_output=copy_of_output if lifetime.keeps_output else None,
+        difference=difference,
         next_state=_by_index(coefficients.next_state) + _noise_term(coefficients),
         node_states=_map_sums(_by_index, coefficients.node_states) if is_recorded else (),
         release=lifetime.release,
@@ -323,8 +340,16 @@ def _converting(
             terms = _substitute_output(terms, c, d)
         return _by_index(terms, scales)
 
+    difference = None
+    if coefficients.limit is not None:
+        # The difference is stored with the scale of the output that it replaces.
+        scale = scales[PREVIOUS_OUTPUT_INDEX]
+        terms = ((PREVIOUS_OUTPUT_INDEX, 1.0), *convert(((OUTPUT_LAG, -1 / scale),)))
+        difference = Difference(terms, coefficients.limit / abs(scale))
+
     return Instruction(
         stored_output=storage.terms,
+        difference=difference,
         next_state=RunningMean.if_possible(
             convert(coefficients.next_state) + _noise_term(coefficients)
         ),

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from flowsolve.arrays.backend import Terms
-from flowsolve.checks import finite_numbers, whole_number
+from flowsolve.checks import finite_numbers, positive_number, whole_number
 from flowsolve.equations.breaks import Breaks
 from flowsolve.files import write_atomically
 from flowsolve.plans.coefficients import Coefficients, PlanData, output_position
@@ -22,8 +22,9 @@ T = TypeVar("T")
 PlanType = TypeVar("PlanType", bound=PlanData)
 
 FORMAT = "flowsolve-plan"
-VERSION = 2
-"""Version 2 adds `noise`, `breaks` and the report's `scope`. A plan with none is written as 1."""
+VERSION = 3
+"""Version 2 adds `noise`, `breaks` and the report's `scope`, and version 3 adds `limits`. A plan is
+written in the lowest version that holds it."""
 MAX_MEBIBYTES = 64
 
 
@@ -53,6 +54,10 @@ def encode(plan: PlanData) -> dict[str, Any]:
     has_scope = plan.report and plan.report.scope
     if has_scope or plan.breaks.times or any(noise):
         document.update(version=2, noise=noise)
+
+    limits = [each.limit for each in plan.coefficients]
+    if any(limits):
+        document.update(version=3, noise=noise, limits=limits)
     return with_checksum(document)
 
 
@@ -89,11 +94,16 @@ def _coefficients(document: Mapping[str, Any], call: int) -> Coefficients:
     form = fields["form"]
     if form != "velocity":
         form = finite_numbers("a form", form)
+    limit = document["limits"][call] if document["version"] > 2 else None
+    if limit is not None and call == 0:
+        raise ValueError("the first call has a limit, but no output before it")
+
     return Coefficients(
         form,
         next_state=read_sum(fields["next"]),
         node_states=tuple(None if each is None else read_sum(each) for each in fields["reached"]),
         noise=float(document["noise"][call]) if document["version"] > 1 else 0.0,
+        limit=None if limit is None else positive_number("a limit", limit),
     )
 
 

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping, MutableSequence, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple, Self
 
 from flowsolve.arrays.backend import Terms
@@ -12,9 +12,16 @@ from flowsolve.arrays.types import Model, State, Time, Times
 from flowsolve.equations.breaks import Breaks
 from flowsolve.equations.ode import ODE, takes_float_time
 from flowsolve.errors import SolveError
-from flowsolve.plans.compiled import NOISE_INDEX, OUTPUT_INDEX, STATE_INDEX, CompiledPlan
+from flowsolve.plans.compiled import (
+    NOISE_INDEX,
+    OUTPUT_INDEX,
+    PREVIOUS_OUTPUT_INDEX,
+    STATE_INDEX,
+    CompiledPlan,
+)
 from flowsolve.plans.grids import Grid, GridSpec
 from flowsolve.plans.ivp import IVP, ode_for_state
+from flowsolve.plans.limiter import Limiter, limiter_on
 from flowsolve.plans.recording import Callback, Recorder, SaveAt, recorder_for
 from flowsolve.plans.solver import SOLVERS, Eta, Solver, choose_solver
 from flowsolve.solution import Solution
@@ -160,7 +167,8 @@ class Stepper:
             raise _already_done()
         call = self._call
         history = self._history
-        stored_output, next_state, node_states, release, draws = self._instructions[call]
+        instruction = self._instructions[call]
+        stored_output, difference, next_state, node_states, release, draws = instruction
 
         # Check the output, and complete it with what the ODE adds to its model.
         output = self._accept(output)
@@ -181,6 +189,10 @@ class Stepper:
                 history[NOISE_INDEX] = noise
             if stored_output:
                 history[OUTPUT_INDEX] = self._combine(stored_output, history)
+            if difference:
+                history[PREVIOUS_OUTPUT_INDEX] = self._combine(difference.terms, history)
+                limited = self._limiter(history[PREVIOUS_OUTPUT_INDEX], difference.limit)
+                history[PREVIOUS_OUTPUT_INDEX] = limited
             state = self._combine(next_state, history)
 
         if node_states:
@@ -222,6 +234,10 @@ class Stepper:
         self.advance(output, noise)
         total = self._combine(tuple(enumerate(weights)), (x, output))
         return lambda: total
+
+    @cached_property
+    def _limiter(self) -> Limiter:
+        return limiter_on(self._backend)
 
     @property
     def x(self) -> State:

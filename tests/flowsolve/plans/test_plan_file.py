@@ -42,7 +42,7 @@ def test_a_plan_saved_by_an_editor_is_the_same(encoding, tmp_path):
     [
         (lambda text: text[:200], "not JSON"),
         (lambda text: "[]", "not a flowsolve plan"),
-        (lambda text: text.replace('"version": 1', '"version": 3'), "upgrade"),
+        (lambda text: text.replace('"version": 1', '"version": 4'), "upgrade"),
         (lambda text: text.replace('"rows"', '"row"'), "'rows' is missing"),
         (lambda text: text.replace("[[1, ", "[[9, ", 1), "lag"),
         (lambda text: text.replace("[[1, ", "[[1, 1e-9], [1, ", 1), "checksum"),
