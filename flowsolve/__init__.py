@@ -6,6 +6,7 @@ import lazy_loader
 
 from flowsolve.arrays.operators import Diagonal
 from flowsolve.equations.flow import FlowODE
+from flowsolve.equations.flow_map import FlowMap
 from flowsolve.equations.linear import LinearODE
 from flowsolve.equations.schedules import RF, VP, Schedule
 from flowsolve.errors import SolveError
@@ -40,6 +41,7 @@ __all__ = [
     "RF",
     "VP",
     "Diagonal",
+    "FlowMap",
     "FlowODE",
     "Karras",
     "LinearODE",

@@ -44,6 +44,8 @@ class ODE:
     schedule: Schedule = RF()
     prediction = "velocity"
     default_span: Span | None = (0.0, 1.0)
+    takes_next_time: ClassVar[bool] = False
+    """Whether the model is also told the time at which its step ends, as a `FlowMap`'s is."""
     has_large_plans = False
     """Whether its plans hold arrays. If so, only its latest plan is cached, while it lives."""
 
