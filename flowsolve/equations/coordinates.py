@@ -223,6 +223,11 @@ class LogSNRCoordinates(Coordinates):
     def coordinate(self, t: float) -> float:
         return self._values_at(t)[2]
 
+    def midpoint(self, s: float, t: float) -> float:
+        """Return the middle in the log-SNR, or in t if the step is infinite in the log-SNR."""
+        u = (self.coordinate(s) + self.coordinate(t)) / 2
+        return self.schedule.time_at(u) if math.isfinite(u) else (s + t) / 2
+
     def form_at(self, t: float) -> Parameterisation:
         """Return `form`, or the other form at an end where this one's G would divide by zero."""
         alpha, sigma, _ = self._values_at(t)

@@ -5,8 +5,8 @@ from flowsolve.solvers.adaptive.adams import Adams
 from flowsolve.solvers.adaptive.embedded import Embedded
 from flowsolve.solvers.adaptive.stiff import Stiff
 from flowsolve.solvers.default import Default
-from flowsolve.solvers.runge_kutta import ETDRK4, RungeKutta
-from flowsolve.solvers.unipc import DDIM, DPMPP, IPNDM, UniPC
+from flowsolve.solvers.runge_kutta import ETDRK4, RES2S, RungeKutta
+from flowsolve.solvers.unipc import DDIM, DPMPP, IPNDM, RES2M, UniPC
 
 __all__ = ["SOLVERS"]
 
@@ -26,6 +26,8 @@ SOLVERS.entries.update(
     ddim=DDIM,
     dpmpp=DPMPP,
     ipndm=IPNDM,
+    res_2m=RES2M,
+    res_2s=RES2S(),
     unipc=UniPC(),
     adams=Adams(),
     adaptive_heun=Embedded("adaptive_heun", 2),

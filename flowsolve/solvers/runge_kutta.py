@@ -1,5 +1,6 @@
 """Explicit Runge-Kutta methods, classical and exponential."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -28,6 +29,8 @@ class _Stage(NamedTuple):
 
     state_weight: Weight
     output_weights: Sequence[Weight]
+    form: Parameterisation | None = None
+    """The parameterisation of the newest of these outputs, if it is not the method's usual one."""
 
 
 _StageFunction = Callable[[float, float], Sequence[_Stage]]
@@ -165,6 +168,54 @@ def _krogstad_stages(coordinates: Coordinates, s: float, t: float) -> list[_Stag
     ]
 
 
+@pure
+@dataclass(frozen=True)
+class RES2S(PlannedSolver):
+    """The refined exponential solver (RES) of second order. It makes two model calls a step.
+
+    For a flow, N is the predicted data, and the middle of a step is its middle in the log-SNR.
+    In the notation of `ETDRK4`, a step is
+
+        x_2 = G_half x + E_0 N_1                         at the middle
+        x  <- G x + M_0 N_1 + 2 M_1 (N_2 - N_1)
+
+    A step from pure noise or to the data is infinite in the log-SNR, where only a constant N has
+    an integral. Such a step is taken as two steps of DDIM.
+
+    It is from Zhang, Song and Chen (2023), "Improved Order Analysis and Design of Exponential
+    Integrator for Diffusion Models Sampling", arXiv:2308.02157, with c_2 = 1/2.
+    """
+
+    convergence_order = 2
+
+    def plan(self, ode: ODE, times: Sequence[float]) -> Plan:
+        """Return the plan for these nodes."""
+        coordinates = ode.coordinates("data", times)
+
+        def new_stage_function() -> _StageFunction:
+            return partial(_res_stages, ode.coordinates("data", times))
+
+        query_times = (at for s, t in pairwise(times) for at in (s, coordinates.midpoint(s, t)))
+        coefficients = _stage_coefficients(
+            times, new_stage_function, 2, coordinates.form, coordinates.autonomous
+        )
+        return self.build_plan(ode, times, query_times, coefficients)
+
+
+def _res_stages(coordinates: Coordinates, s: float, t: float) -> list[_Stage]:
+    """Return x_2 and the end of the step from s to t, as `RES2S` states them."""
+    middle = coordinates.midpoint(s, t)
+    G_half, (E0,) = coordinates.integrals(s, middle, 1)
+    first = _Stage(G_half, [E0], coordinates.form_at(s))
+
+    if math.isinf(coordinates.coordinate(t) - coordinates.coordinate(s)):
+        G_rest, (E0_rest,) = coordinates.integrals(middle, t, 1)
+        return [first, _Stage(G_rest * G_half, [G_rest * E0, E0_rest])]
+
+    G, (M0, M1) = coordinates.integrals(s, t, 2)
+    return [first, _Stage(G, [M0 - 2 * M1, 2 * M1])]
+
+
 def _stage_coefficients(
     times: Sequence[float],
     new_stage_function: Callable[[], _StageFunction],
@@ -196,7 +247,9 @@ def _stage_coefficients(
 
             ends_step = call == len(all_stages) - 1
             node_states = (None,) if ends_step else ()
-            coefficients.append(Coefficients(form, by_lag(weights, call), node_states))
+            coefficients.append(
+                Coefficients(stage.form or form, by_lag(weights, call), node_states)
+            )
         return coefficients
 
     steps = len(times) - 1

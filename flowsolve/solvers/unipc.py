@@ -1,4 +1,4 @@
-"""UniPC, and the other published multistep methods: DDIM, DPM-Solver++ and iPNDM.
+"""UniPC, and the other published multistep methods: DDIM, DPM-Solver++, RES and iPNDM.
 
 Each is a `Multistep` with its own weight function. The notation is that of multistep.py.
 """
@@ -163,6 +163,14 @@ DPMPP = Multistep(_bh2_weights, history=2, order=2, form="data")
 
 That is the predictor of UniPC's "bh2". Lu et al. (2022), "DPM-Solver++: Fast Solver for Guided
 Sampling of Diffusion Probabilistic Models", arXiv:2211.01095.
+"""
+
+RES2M = Multistep(exact_weights, history=2, order=2, form="data")
+"""The multistep form of RES integrates the line through D_(n-1) and D_n exactly.
+
+DPM-Solver++(2M) approximates the same integral. ComfyUI calls this method `res_multistep`. Zhang,
+Song and Chen (2023), "Improved Order Analysis and Design of Exponential Integrator for Diffusion
+Models Sampling", arXiv:2308.02157.
 """
 
 

@@ -8,7 +8,7 @@ import torch
 import flowsolve as fs
 from tests.gaussian import PREDICTIONS, SCHEDULES, Spy, exact, flow, velocity
 
-NAMED = ["default", "euler", "heun", "midpoint", "rk4", "etdrk4", "ddim", "unipc", "dpmpp", "ipndm"]
+NAMED = [name for name in fs.solver_names() if not fs.get_solver(name).is_adaptive]
 UNIPC = [
     fs.UniPC(order, variant, form, corrector, start)
     for order, variant, form, (corrector, start) in itertools.product(

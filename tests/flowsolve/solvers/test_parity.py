@@ -92,3 +92,40 @@ def test_ipndm_is_adams_bashforth_on_equal_steps():
         outputs.insert(0, velocity(x, i / 8))
         x += sum(w * v for w, v in zip(table[min(i, 3)], outputs, strict=False)) / 8
     assert fs.solve(velocity, 1.0, solver="ipndm", steps=8).x == pytest.approx(x, rel=1e-14)
+
+
+def phi(z):
+    """Return phi_1(z) and phi_2(z) of the exponential integrators."""
+    first = np.expm1(z) / z
+    return first, (first - 1) / z
+
+
+@pytest.mark.parametrize("solver", ["res_2m", "res_2s"])
+def test_res_follows_its_paper(solver):
+    """The paper's variables are y = x / alpha and the noise level r = sigma / alpha."""
+
+    def data(x, t):
+        return np.sin(2 * x + 3 * t)
+
+    def denoise(y, r):
+        return data(y / (1 + r), 1 / (1 + r))
+
+    levels = np.array([9.0, 4.0, 1.0, 0.6, 0.1])
+    lengths = -np.diff(np.log(levels))
+    y = 0.7 * (1 + levels[0])
+    outputs = []
+    for step, (r, h) in enumerate(zip(levels, lengths, strict=False)):
+        outputs.append(denoise(y, r))
+        if solver == "res_2s":
+            c2 = 0.5
+            middle = np.exp(-c2 * h) * y + c2 * h * phi(-c2 * h)[0] * outputs[-1]
+            other = denoise(middle, r * np.exp(-c2 * h))
+        else:
+            c2 = -lengths[step - 1] / h
+            other = outputs[max(step - 1, 0)]
+        phi1, phi2 = phi(-h)
+        y = np.exp(-h) * y + h * ((phi1 - phi2 / c2) * outputs[-1] + phi2 / c2 * other)
+
+    ode = fs.FlowODE(data, prediction="data")
+    ours = fs.solve(ode, 0.7, solver=solver, times=1 / (1 + levels)).x
+    assert ours == pytest.approx(y / (1 + levels[-1]), rel=1e-12)
