@@ -30,7 +30,6 @@ from flowsolve.plans.recording import Callback, Recorder, SaveAt, recorder_for
 from flowsolve.plans.solver import Eta, Solver, choose_solver
 from flowsolve.solution import Solution, Step
 from flowsolve.solvers.adaptive.adams import Adams
-from flowsolve.solvers.flow_map import Jumps
 
 _COMMON_OPTIONS = (
     "solver",
@@ -146,7 +145,7 @@ def solve(
     has_grid = steps is not None or times is not None
     if solver is None and not has_grid and (options or breaks is not None):
         solver = "adams"
-    solver = (Jumps if ode.takes_next_time else choose_solver)(ode, solver, eta)
+    solver = choose_solver(ode, solver, eta)
     for name in options:
         _check_option(solver, name)
 

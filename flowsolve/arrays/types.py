@@ -33,6 +33,7 @@ class Model(Protocol):
     - `takes_float_time`: if true, t is a Python float on every backend.
     - `copies_state`: if true, the model never writes to x, so the solver need not copy it.
     - `compute_dtype`: the precision that it computes in, if that is lower than its output's.
+    - `for_grid(nodes, schedule)`: returns the model to use in a solve on these nodes.
     - `prepared()`: a context manager that does the setup for a series of calls once, and yields
       the function to call.
     """

@@ -175,11 +175,17 @@ class CompiledPlan:
         times = self.query_times
         if self._float32_query_times is not times and not backend.is_double:
             times = self._float32_query_times
-        if as_floats:
-            return times
+        return times if as_floats else self._on_device("times", times, backend)
+
+    def next_times_on(self, backend: Backend, *, as_floats: bool) -> Sequence[Time]:
+        """Return the time at which each step ends, as a flow map receives it."""
+        times = self.nodes[1:]
+        return times if as_floats else self._on_device("next times", times, backend)
+
+    def _on_device(self, name: str, times: Sequence[float], backend: Backend) -> Sequence[Time]:
         if self.is_long:
             return LazySequence(len(times), partial(_times_on_device, times, backend))
-        packed = self._cached("times", backend, lambda: backend.pack_times(times))
+        packed = self._cached(name, backend, lambda: backend.pack_times(times))
         return backend.unpack_times(packed)
 
     def _all_instructions(self, is_recorded: bool) -> Sequence[Instruction]:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from flowsolve.arrays.host import untraced
-from flowsolve.arrays.types import Model, State
+from flowsolve.arrays.types import Model, State, Time
 from flowsolve.checks import finite_numbers
 from flowsolve.equations.breaks import Breaks
 from flowsolve.equations.ode import ODE
@@ -50,9 +50,10 @@ class PlannedSolver(Solver):
             compiled = self.compile(ivp.ode, ivp.grid_spec)
         stepper = Stepper.over(ivp, compiled)
 
+        model = _model_for(ivp, compiled)
+
         # A model may offer to set itself up once for all its calls. A callback could change the
         # model between two calls, so the offer is declined if there is one.
-        model = ivp.ode.model_on(ivp.backend)
         prepared = getattr(model, "prepared", None)
         has_callback = ivp.recorder and ivp.recorder.wants_data
         if prepared is None or has_callback:
@@ -138,8 +139,30 @@ class PlannedSolver(Solver):
         )
 
 
+def _model_for(ivp: IVP, compiled: CompiledPlan) -> Model:
+    """Return the model to call, which is told the grid if it asks for it."""
+    ode = ivp.ode
+    model = ode.model if ode.takes_next_time else ode.model_on(ivp.backend)
+    for_grid = getattr(model, "for_grid", None)
+    return model if for_grid is None else for_grid(compiled.nodes, ode.schedule)
+
+
+class _WithNextTime:
+    """A model of two times, which is given the end of a stepper's current step as the second."""
+
+    def __init__(self, model: Model, stepper: Stepper) -> None:
+        self._model = model
+        self._stepper = stepper
+        self.copies_state = getattr(model, "copies_state", False)
+
+    def __call__(self, x: State, t: Time, /, *_: Any, **kwargs: Any) -> State:
+        return self._model(x, t, self._stepper.t_next, **kwargs)
+
+
 def _step_to_end(stepper: Stepper, model: Model, ivp: IVP) -> None:
     """Run the loop of every solve on a grid."""
+    if ivp.ode.takes_next_time:
+        model = _WithNextTime(model, stepper)
     call_model = ivp.backend.call
     advance = stepper.advance
     kwargs = ivp.kwargs

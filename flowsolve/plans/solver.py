@@ -1,12 +1,13 @@
 """The interface of all solvers, and their registry."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import ClassVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
 
 from flowsolve.arrays.types import State
 from flowsolve.equations.metadata import metadata_of
 from flowsolve.equations.ode import ODE
+from flowsolve.equations.schedules import RF
 from flowsolve.plans import cache
 from flowsolve.plans.compiled import CompiledPlan
 from flowsolve.plans.grids import Grid, GridSpec, uniform
@@ -63,7 +64,7 @@ class Solver(ABC):
         """Return the stochastic form of this method, or raise `ValueError` if it has none."""
         raise ValueError(
             f'{self} cannot add noise to its steps; leave eta= out, or use "default", "euler", '
-            '"ddim", "dpmpp" or "unipc"'
+            '"ddim", "dpmpp", "res_2m" or "unipc"'
         )
 
     def plan_for(self, ode: ODE, grid_spec: GridSpec) -> "Solver":
@@ -89,29 +90,60 @@ SOLVERS: Registry[Solver] = Registry(
 
 
 def choose_solver(ode: ODE, solver: str | Solver | None, eta: Eta = 0.0) -> Solver:
-    """Return the solver for the arguments `solver=` and `eta=`.
-
-    A model that `ft.distill` made is right only under the Euler steps that it was trained on, so it
-    gets those.
-    """
+    """Return the solver for the arguments `solver=` and `eta=`."""
+    if ode.takes_next_time:
+        return _flow_map_solver(ode, solver, eta)
     if eta:
         return choose_solver(ode, solver).with_noise(eta)
 
     metadata = metadata_of(ode.model)
+    if metadata.get("flow_map"):
+        raise ValueError(
+            "this network was trained as a flow map, and takes two times; use ft.wrap(net) or "
+            "fs.FlowMap(net)"
+        )
     ode.check_metadata(metadata)
-    distilled_steps = metadata.get("sample_steps")
-    if distilled_steps is None:
-        return SOLVERS.resolve("default" if solver is None else solver)
+    if "sample_steps" in metadata:
+        return _distilled_plan(ode, solver, metadata)
+    return SOLVERS.resolve("default" if solver is None else solver)
 
-    euler = SOLVERS.resolve("euler")
-    key = ("distilled", distilled_steps)
+
+def _flow_map_solver(ode: ODE, solver: str | Solver | None, eta: Eta) -> Solver:
+    """Return the first-order method whose step is a flow map's jump."""
+    name = "euler" if ode.prediction == "velocity" else "ddim"
+    method = SOLVERS.resolve(name)
+    if eta or solver not in (None, "default", name, method):
+        raise ValueError(
+            "a FlowMap takes each step in one jump, and the other solvers are for models of one "
+            "time; leave out solver=, eta= and rtol=, and give steps= or times="
+        )
+    return method
+
+
+def _distilled_plan(ode: ODE, solver: str | Solver | None, metadata: Mapping[str, Any]) -> Solver:
+    """Return the steps that `ft.distill` trained a model on. It is right under no others.
+
+    They are DDIM's on the nodes that the metadata lists, or else Euler's on a uniform grid.
+    """
+    steps = metadata["sample_steps"]
+    if "sample_times" in metadata:
+        names = ["ddim", "euler"] if ode.schedule == RF() else ["ddim"]
+        grid_spec = GridSpec(times=tuple(metadata["sample_times"]))
+    else:
+        names = ["euler"]
+        grid_spec = GridSpec(steps)
+        ode = ODE(ode.model)
+    methods = [SOLVERS.resolve(name) for name in names]
+
+    key = ("distilled", grid_spec, ode.cache_key())
     plan: Solver | None = cache.find(key)
     if plan is None:
-        plan = euler.plan_for(ODE(lambda x, t: x), GridSpec(distilled_steps))
+        plan = methods[0].plan_for(ode, grid_spec)
         cache.store(key, plan)
 
-    if solver not in (None, "default", "euler", euler, plan):
+    if solver not in (None, "default", plan, *names, *methods):
+        method_name = "Euler" if "euler" in names else "DDIM"
         raise ValueError(
-            f"this model was distilled for {distilled_steps} Euler steps; leave solver= out"
+            f"this model was distilled for {steps} {method_name} steps; leave solver= out"
         )
     return plan

@@ -71,6 +71,7 @@ class Stepper:
     Attributes:
         x: A copy of the state for the next model call. Assign to it to go on from another state.
         t: The time for the next model call, as `solve` would pass it.
+        t_next: The time at which the current step ends, for the model of a `FlowMap`.
         done: Whether the last output has been given.
         kwargs: As given, for the caller to pass to the model.
         nodes: The grid's nodes.
@@ -251,6 +252,20 @@ class Stepper:
         if self.done:
             raise _already_done()
         self._set_state(self._backend.apply_edit(self.state, edited))
+
+    @property
+    def t_next(self) -> Time:
+        """The time at which the current step ends. A `FlowMap`'s model takes it after `t`."""
+        if self.done:
+            raise _already_done()
+        return self._next_times[self._call]
+
+    @cached_property
+    def _next_times(self) -> Sequence[Time]:
+        if self._call_count != len(self.nodes) - 1:
+            raise ValueError("t_next is for solvers that make one model call a step")
+        as_floats = takes_float_time(self._ivp.ode.model)
+        return self._compiled.next_times_on(self._backend, as_floats=as_floats)
 
     @property
     def query_time(self) -> float:

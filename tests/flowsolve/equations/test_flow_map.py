@@ -76,3 +76,15 @@ def test_its_velocity_is_that_of_a_step_of_length_zero():
 def test_a_solver_for_one_time_raises(options):
     with pytest.raises(ValueError, match=r"FlowMap.*one time"):
         fs.solve(fs.FlowMap(never_called), 1.0, **options)
+
+
+def test_a_stepper_tells_where_each_step_ends():
+    stepper = fs.Stepper(fs.FlowMap(never_called), 1.0, steps=3)
+    while not stepper.done:
+        stepper.advance(mean_velocity(stepper.x, stepper.t, stepper.t_next))
+    assert stepper.solution.x == pytest.approx(DATA_STD)
+
+    with pytest.raises(ValueError, match="one time"):
+        fs.Stepper(fs.FlowMap(never_called), 1.0, solver="heun", steps=3)
+    with pytest.raises(ValueError, match="one model call a step"):
+        _ = fs.Stepper(never_called, 1.0, solver="heun", steps=3).t_next
