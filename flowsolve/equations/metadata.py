@@ -29,11 +29,34 @@ _NAMED_SCHEDULES = {name: SCHEDULES.entries[name] for name in ("rf", "vp", "vp-c
 _ANGLES = np.linspace(0, math.pi / 2, 257)
 
 
-class Metadata(TypedDict, total=False):
-    """How a network differs from a plain rectified flow, whose metadata is empty."""
+class StoredConvention(TypedDict):
+    """How a pretrained network is called and read, as `wrap` or `from_diffusers` was told."""
 
+    clock: dict[str, Any] | None
+    """The timesteps at "noise" and at "data", and their "floor". None for a user's function."""
+    is_reversed: bool
+    """Whether a predicted velocity is noise - data."""
+    has_variance: bool
+    """Whether the channels of a learned variance may follow the prediction's."""
+    shift: float | None
+    """The scale of the data."""
+
+
+class Metadata(TypedDict, total=False):
+    """What training tells about a network. One without any is a plain rectified flow."""
+
+    shape: list[int]
+    """The shape of the samples that it was trained on, if they all had the same."""
     sample_steps: int
     """The network was distilled for exactly this many Euler steps."""
+    sample_times: list[float]
+    """The nodes of those steps, unless they are equal steps of a rectified flow."""
+    clip: list[float]
+    """Its samples must be clipped to this range, which it was free to overshoot."""
+    flow_map: bool | str
+    """It takes a second time: as its third argument if True, or else under this name."""
+    convention: StoredConvention
+    """It keeps the time and the sign of the pretrained network that it started from."""
     own_source: bool
     """Its paths start from a distribution that may not be standard Gaussian noise."""
     needs_label: bool

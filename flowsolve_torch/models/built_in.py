@@ -29,6 +29,8 @@ _POLE = 1.02
 MOMENTS = "moments"
 """The `state_dict` key of `Network.moments`. Only a network that standardises its input has it."""
 
+_NEXT_TIME = "next_time.weight"  # the `state_dict` key that only a flow map has
+
 # Data is learned as it is up to these RMS values, over all features and in any one. With larger
 # data the gate closes in the first steps and stays closed, so that samples look like the noise.
 _MAX_RMS = 1.2
@@ -50,23 +52,35 @@ class Network(nn.Module, ABC):
     The layers suit data of about unit scale. For other data, `adapt_to_data` sets `moments`, and
     the network then standardises its input and scales its output back.
 
-    A subclass keeps its constructor's arguments as attributes of the same names. It has a last
-    layer `head`, which starts at zero, and an embedding `labels`, which is None without classes.
+    As a flow map, the network has one more layer, `next_time`, and returns the mean velocity from
+    t to `t_next`. That layer comes and goes with the weights that are loaded, as `moments` does.
+
+    A subclass keeps its constructor's arguments as attributes of the same names. It has a first
+    layer `stem`, a last layer `head`, which starts at zero, and an embedding `labels`, which is
+    None without classes.
     """
 
     frequencies: Tensor
     flowsolve_record: Tensor | None
     labels: nn.Embedding | None
+    stem: nn.Linear | nn.Conv2d
     head: nn.Linear | nn.Conv2d
+    condition: nn.Linear | None
+    next_time: nn.Linear | None
     moments: Tensor | None
     """The data's mean and deviation, then the noise's, as four rows with a column per feature."""
     shift: float | None
     """With `moments`, the data's scale over the noise's, which `wrap` passes to the solver."""
+    is_in_use = False
+    """Whether `flow_loss` has checked a batch for it. It checks only the first, to stay fast."""
     _target: str | None = None
     """The trained schedule and prediction type, as JSON so that the network can be pickled."""
 
-    def __init__(self, classes: int, label_dropout: float) -> None:
+    def __init__(self, classes: int, label_dropout: float, embedding_size: int) -> None:
         super().__init__()
+        self._embedding_size = embedding_size
+        self.condition = None
+        self.next_time = None
         self.classes = whole_number("classes", classes, 0)
         if not 0 <= label_dropout < 1:
             raise ValueError(f"label_dropout must be in [0, 1), not {label_dropout}")
@@ -85,23 +99,36 @@ class Network(nn.Module, ABC):
         """Return x in the shape that the layers take, with the features on axis 1."""
 
     @abstractmethod
-    def _layers(self, x: Tensor, time_embedding: Tensor, labels: Tensor | None) -> Tensor:
-        """Return the destination and the gate, concatenated on axis 1."""
+    def _layers(self, x: Tensor, time_embedding: Tensor, embedding: Tensor | None) -> Tensor:
+        """Return the destination and the gate, concatenated on axis 1.
 
-    def forward(self, x: Tensor, t: Tensor | float, label: Tensor | int | None = None) -> Tensor:
+        `embedding` stands for all other inputs: the label, the condition and the second time.
+        """
+
+    def forward(
+        self,
+        x: Tensor,
+        t: Tensor | float,
+        label: Tensor | int | None = None,
+        condition: Tensor | None = None,
+        t_next: Tensor | float | None = None,
+    ) -> Tensor:
         """Return the network's prediction at the state x and the time t.
 
         Args:
             x: A batch of samples.
             t: The time, from 0 (noise) to 1 (data). One number, or one for each sample.
             label: The class of all samples, or of each. None is unconditional.
+            condition: For an `MLP` with `condition_dim`, a vector for all samples, or for each.
+            t_next: For a student of `distill(sample_steps="any")`, the time to step to.
 
         Returns:
             A tensor of x's shape. It is a rectified flow's velocity, unless `train` was given
             another schedule or prediction type.
 
         Raises:
-            ValueError: If x has the wrong shape, or a label is out of range.
+            ValueError: If an argument has the wrong shape, a label is out of range, or the
+                network does not take an argument or needs one more.
 
         Example:
             >>> import torch
@@ -109,16 +136,48 @@ class Network(nn.Module, ABC):
             >>> ft.MLP(2, width=8, depth=1)(torch.ones(5, 2), 0.5).shape
             torch.Size([5, 2])
         """
+        state = self._check_and_reshape(x)
+        embedding = self._embed_labels(self._checked_labels(label, state))
+        if condition is not None or self.condition is not None:
+            embedding = _plus(self._embed_condition(condition, state), embedding)
+        if t_next is not None:
+            embedding = _plus(self._embed_next_time(t, t_next, state), embedding)
+
         if self._target is None:
-            return self._velocity(x, t, label)
+            return self._velocity(state, t, embedding).reshape(x.shape)
 
         get_factors = _conversion_factors
         if torch.compiler.is_compiling():
             # Schedules are Python functions of a float, so they cannot be compiled.
             get_factors = torch.compiler.disable(_conversion_factors)
-        scale, time, state_weight, velocity_weight = get_factors(self._target, x, t).unbind(1)
-        state = scale * x
-        return state_weight * state + velocity_weight * self._velocity(state, time, label)
+        scale, time, state_weight, velocity_weight = get_factors(self._target, state, t).unbind(1)
+        state = scale * state
+        prediction = state_weight * state + velocity_weight * self._velocity(state, time, embedding)
+        return prediction.reshape(x.shape)
+
+    def standardise(self, data: Tensor) -> None:
+        """Prepare the network for data that is far from unit scale, before a loop of your own.
+
+        `train` does this itself. Call it before you copy the network or wrap it for several
+        processes. It changes nothing for data of about unit scale.
+
+        Args:
+            data: Some samples, such as one batch.
+
+        Raises:
+            ValueError: If the samples have the wrong shape.
+
+        Example:
+            >>> import torch
+            >>> import flowsolve as fs
+            >>> import flowsolve_torch as ft
+            >>> net = ft.MLP(1, width=8, depth=1)
+            >>> net.standardise(torch.tensor([[90.0], [110.0]]))
+            >>> fs.solve(ft.wrap(net), torch.tensor([[0.0], [1.0]]), steps=20).x.round()
+            tensor([[100.],
+                    [110.]])
+        """
+        self.fit_moments(data, None, None)
 
     def arguments(self) -> dict[str, float]:
         """Return the constructor's arguments, from which `load` builds this network again."""
@@ -146,6 +205,20 @@ class Network(nn.Module, ABC):
             _, data_std, _, noise_std = moments
             self.moments = moments.to(self.frequencies, copy=True)
             self.shift = float(data_std.norm() / noise_std.norm())
+
+    def set_flow_map(self, is_flow_map: bool) -> None:
+        """Add the layer for the second time, or remove it. A new one changes no output yet."""
+        if not is_flow_map:
+            self.next_time = None
+        elif self.next_time is None:
+            layer = nn.Linear(TIME_FEATURES, self._embedding_size, bias=False, device="meta")
+            layer.weight = nn.Parameter(self.frequencies.new_zeros(layer.weight.shape))
+            self.next_time = layer
+
+    def adopt_options(self, weights: Mapping[str, Tensor], prefix: str) -> None:
+        """Take on the optional parts that `weights` hold, and drop those that they lack."""
+        self.set_moments(weights.get(prefix + MOMENTS))
+        self.set_flow_map(prefix + _NEXT_TIME in weights)
 
     @torch.no_grad()
     def fit_moments(self, data: Tensor, noise: Tensor | None, mask: Tensor | None) -> None:
@@ -191,19 +264,25 @@ class Network(nn.Module, ABC):
 
         target = data.where(is_real, 0) - noise
         x = noise + _aligned(t, data) * target
-        errors = self._velocity_with(moments, x, t, labels) - target
+        errors = self._velocity_with(moments, x, t, self._embed_labels(labels)) - target
         return float(errors[is_real].square().sum())
 
-    def _velocity(self, x: Tensor, t: Tensor | float, label: Tensor | int | None) -> Tensor:
-        """Check the arguments, and return the rectified flow's velocity."""
-        state = self._check_and_reshape(x)
-        labels = self._checked_labels(label, state)
-        t = torch.as_tensor(t).to(self.frequencies).clamp(0, 1)
-        t = t.reshape(-1, 1).expand(state.shape[0], 1)
-        return self._velocity_with(self.moments, state, t, labels).reshape(x.shape)
+    def _velocity(self, x: Tensor, t: Tensor | float, embedding: Tensor | None) -> Tensor:
+        """Return the rectified flow's velocity."""
+        return self._velocity_with(self.moments, x, self._time_column(t, x), embedding)
+
+    def _time_column(self, t: Tensor | float, x: Tensor) -> Tensor:
+        """Return one time for each sample, in the shape (batch, 1)."""
+        t = torch.as_tensor(t).to(self.frequencies).clamp(0, 1).reshape(-1, 1)
+        if t.shape[0] != 1 and t.shape[0] != x.shape[0]:
+            raise ValueError(
+                f"{type(self).__name__} takes one time for each sample, not {t.shape[0]} for "
+                f"{x.shape[0]}; a time for each token needs a network of your own"
+            )
+        return t.expand(x.shape[0], 1)
 
     def _velocity_with(
-        self, moments: Tensor | None, x: Tensor, t: Tensor, labels: Tensor | None
+        self, moments: Tensor | None, x: Tensor, t: Tensor, embedding: Tensor | None
     ) -> Tensor:
         """Return the velocity at x and a column of times, standardised by `moments` if given.
 
@@ -214,32 +293,70 @@ class Network(nn.Module, ABC):
         is the state of the rectified flow from z to d, at the time t s1 / k. The layers give that
         flow's velocity u, and the velocity of x is m1 - m0 + (s1 - s0) y + (s1 s0 / k) u.
         """
-        angles = t * self.frequencies
-        log_gain = (1 / (_POLE - t)).log()
-        time_embedding = torch.cat([angles.sin(), angles.cos(), log_gain], dim=1)
+        time_embedding = self._embed_time(t)
         t = _aligned(t, x)
         if moments is None:
-            return _gated_velocity(self._layers(x, time_embedding, labels), x, t)
+            return _gated_velocity(self._layers(x, time_embedding, embedding), x, t)
 
         data_mean, data_std, noise_mean, noise_std = _aligned(moments, x).unsqueeze(1)
         scale = t * data_std + (1 - t) * noise_std
         y = (x - t * data_mean - (1 - t) * noise_mean) / scale
-        u = _standardised_velocity(self._layers(y, time_embedding, labels), y, t * data_std / scale)
+        u = _standardised_velocity(
+            self._layers(y, time_embedding, embedding), y, t * data_std / scale
+        )
         drift = data_mean - noise_mean + (data_std - noise_std) * y
         velocity: Tensor = drift + data_std * noise_std / scale * u
         return velocity
 
-    def _add_label_embedding(self, hidden: Tensor, labels: Tensor | None) -> Tensor:
-        """Return `hidden` plus the embedding of each sample's label, if there are classes."""
+    def _embed_time(self, t: Tensor) -> Tensor:
+        angles = t * self.frequencies
+        log_gain = (1 / (_POLE - t)).log()
+        return torch.cat([angles.sin(), angles.cos(), log_gain], dim=1)
+
+    def _embed_next_time(self, t: Tensor | float, t_next: Tensor | float, x: Tensor) -> Tensor:
+        """Return an embedding that is zero for a step of no length, whose result is v(x, t)."""
+        if self.next_time is None:
+            raise ValueError(
+                f"this {type(self).__name__} takes no t_next; for one that does, use "
+                'distill(net, sample_steps="any")'
+            )
+        start = self._embed_time(self._time_column(t, x))
+        end = self._embed_time(self._time_column(t_next, x))
+        embedding: Tensor = self.next_time(end - start)
+        return embedding
+
+    def _embed_condition(self, condition: Tensor | None, x: Tensor) -> Tensor:
+        if self.condition is None:
+            raise ValueError(
+                f"this {type(self).__name__} takes no condition; an MLP with condition_dim= does"
+            )
+
+        size = self.condition.in_features
+        if condition is None:
+            raise ValueError(
+                f"this network needs a condition of {size} values; pass it by the name "
+                '"condition", in conditions= to train and in kwargs= to sample'
+            )
+        condition = torch.as_tensor(condition).to(self.frequencies)
+        is_shared = condition.numel() == size
+        if not is_shared and (condition.numel() != x.shape[0] * size or len(condition) != len(x)):
+            raise ValueError(
+                f"condition must hold {size} values, for all {len(x)} samples or for each, not "
+                f"the shape {tuple(condition.shape)}"
+            )
+        embedding: Tensor = self.condition(condition.reshape(-1, size))
+        return embedding
+
+    def _embed_labels(self, labels: Tensor | None) -> Tensor | None:
         if self.labels is None:
-            return hidden
+            return None
         try:
             embedding: Tensor = self.labels(labels)
         except IndexError:
             raise ValueError(
                 f"labels must be from 0 to {self.classes - 1}, or {self.classes} for no class"
             ) from None
-        return hidden + embedding
+        return embedding
 
     def _checked_labels(self, label: Tensor | int | None, x: Tensor) -> Tensor | None:
         """Return one label for each sample, after any dropout. Return None without classes."""
@@ -247,7 +364,7 @@ class Network(nn.Module, ABC):
             if label is not None:
                 raise ValueError(
                     f"this {type(self).__name__} takes no labels; build it with classes=, or leave "
-                    "them out"
+                    'them out. A vector goes by the name "condition", with condition_dim='
                 )
             return None
 
@@ -327,21 +444,31 @@ def adapt_to_data(
         inner.fit_moments(data, noise, mask)
 
 
-def adopt_moments(net: nn.Module, weights: Mapping[str, Tensor]) -> None:
-    """Give each built-in network in `net` the moments that `weights` hold for it, or none.
+def optional_keys(net: nn.Module) -> set[str]:
+    """Return the `state_dict` keys that the built-in networks in `net` may have or lack."""
+    return {prefix + key for prefix in _built_ins_in(net) for key in (MOMENTS, _NEXT_TIME)}
 
-    The names in `weights` are those of the uncompiled network. Afterwards, the keys of the two
-    differ only if the architectures do.
-    """
+
+def adopt_options(net: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    """Give each built-in network in `net` the optional parts that `weights` hold for it."""
+    for prefix, network in _built_ins_in(net).items():
+        network.adopt_options(weights, prefix)
+
+
+def _built_ins_in(net: nn.Module, prefix: str = "") -> dict[str, Network]:
+    """Return the built-in networks in `net`, by the prefix of their keys if none is compiled."""
     net = uncompiled(net)
     if isinstance(net, Network):
-        net.set_moments(weights.get(MOMENTS))
-        return
+        return {prefix: net}
 
+    found: dict[str, Network] = {}
     for name, child in net.named_children():
-        prefix = f"{name}."
-        keys = [key for key in weights if key.startswith(prefix)]
-        adopt_moments(child, {key.removeprefix(prefix): weights[key] for key in keys})
+        found |= _built_ins_in(child, f"{prefix}{name}.")
+    return found
+
+
+def _plus(embedding: Tensor, other: Tensor | None) -> Tensor:
+    return embedding if other is None else embedding + other
 
 
 def _gated_velocity(output: Tensor, x: Tensor, t: Tensor) -> Tensor:
@@ -392,12 +519,12 @@ def _aligned(values: Tensor, x: Tensor) -> Tensor:
 
 
 def _before_loading(net: Network, weights: Mapping[str, Tensor], prefix: str, *_: object) -> None:
-    """Take the optional buffers from a `state_dict` that is being loaded, or clear them."""
+    """Take the optional parts from a `state_dict` that is being loaded, or clear them."""
     if prefix + "head.weight" not in weights:  # a partial load leaves them as they are
         return
     stored = weights.get(prefix + BUFFER)
     net.set_metadata({} if stored is None else decode_buffer(stored))
-    net.set_moments(weights.get(prefix + MOMENTS))
+    net.adopt_options(weights, prefix)
 
 
 def _conversion_factors(target: str, x: Tensor, t: Tensor | float) -> Tensor:

@@ -13,7 +13,7 @@ _MAX_DEPTH = 10_000
 
 
 class MLP(Network):
-    """A residual MLP that predicts a flow's velocity, called as `net(x, t, label=None)`.
+    """A residual MLP that predicts a flow's velocity, called as `net(x, t, **conditions)`.
 
     It takes samples of any shape that hold `dim` values. `train` stores the schedule and the
     prediction type in its `state_dict`, and `load` rebuilds it from a run's folder.
@@ -29,6 +29,8 @@ class MLP(Network):
             label, is unconditional. With 0 classes the network takes no label.
         label_dropout: The fraction of labels that training replaces by the unconditional label,
             for classifier-free guidance. The data may hold that label only if this is 0.
+        condition_dim: The number of values in the argument `condition`, such as an observation.
+            They should have about unit scale. With 0 the network takes none.
 
     Raises:
         TypeError: If a size is not an integer.
@@ -40,6 +42,9 @@ class MLP(Network):
         >>> net = ft.MLP(dim=6, width=16, depth=2, classes=3)
         >>> net(torch.randn(4, 3, 2), 0.5, label=torch.tensor([0, 1, 2, 0])).shape
         torch.Size([4, 3, 2])
+        >>> policy = ft.MLP(dim=2, width=16, depth=2, condition_dim=5)
+        >>> policy(torch.randn(4, 2), 0.5, condition=torch.randn(4, 5)).shape
+        torch.Size([4, 2])
     """
 
     def __init__(
@@ -49,14 +54,17 @@ class MLP(Network):
         depth: int = 6,
         classes: int = 0,
         label_dropout: float = 0.1,
+        condition_dim: int = 0,
     ) -> None:
-        super().__init__(classes, label_dropout)
+        super().__init__(classes, label_dropout, embedding_size=width)
         self.dim = whole_number("dim", dim)
         self.width = whole_number("width", width, 2)
         self.depth = whole_number("depth", depth, 1, _MAX_DEPTH)
+        self.condition_dim = whole_number("condition_dim", condition_dim, 0)
 
         self.stem = nn.Linear(dim + TIME_FEATURES, width)
         self.labels = nn.Embedding(classes + 1, width) if classes else None
+        self.condition = nn.Linear(condition_dim, width) if condition_dim else None
         self.blocks = nn.Sequential(*(_GatedBlock(width) for _ in range(depth)))
         self.norm = nn.LayerNorm(width)
         self.head = nn.Linear(width, 2 * dim)
@@ -71,9 +79,10 @@ class MLP(Network):
             )
         return x.reshape(x.shape[0], self.dim)
 
-    def _layers(self, x: Tensor, time_embedding: Tensor, labels: Tensor | None) -> Tensor:
+    def _layers(self, x: Tensor, time_embedding: Tensor, embedding: Tensor | None) -> Tensor:
         hidden = self.stem(torch.cat([x, time_embedding], dim=1))
-        hidden = self._add_label_embedding(hidden, labels)
+        if embedding is not None:
+            hidden = hidden + embedding
         hidden = self.blocks(hidden)
         output: Tensor = self.head(functional.silu(self.norm(hidden)))
         return output

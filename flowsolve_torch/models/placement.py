@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -43,11 +44,13 @@ class Placement(NamedTuple):
         dtype = x.dtype if x.is_complex() else self.dtype
         return x.to(self.device, dtype, copy=True)
 
-    def times(self, t: float | Tensor, samples: int) -> Tensor:
-        """Return one t a sample, in float32 or better: bfloat16 rounds timestep 999 to 1000."""
+    def times(self, t: float | Tensor | np.ndarray, samples: int) -> Tensor:
+        """Return one t a sample, or a token, in float32 or better: bfloat16 rounds 999 to 1000."""
         dtype = self.wide_dtype
+        if isinstance(t, np.ndarray):
+            t = torch.from_numpy(t.copy())
         if isinstance(t, Tensor):
-            return t.to(self.device, dtype).expand(samples).clone()
+            return t.to(self.device, dtype).expand(samples, *t.shape[1:]).clone()
         return torch.full((samples,), t, dtype=dtype, device=self.device)
 
 

@@ -47,7 +47,7 @@ class UNet(Network):
     def __init__(
         self, channels: int, width: int = 24, classes: int = 0, label_dropout: float = 0.1
     ) -> None:
-        super().__init__(classes, label_dropout)
+        super().__init__(classes, label_dropout, embedding_size=_CONTEXT_FEATURES)
         self.channels = whole_number("channels", channels)
         self.width = whole_number("width", width)
         if width % _NORM_GROUPS:
@@ -87,8 +87,10 @@ class UNet(Network):
             )
         return x
 
-    def _layers(self, x: Tensor, time_embedding: Tensor, labels: Tensor | None) -> Tensor:
-        context = functional.silu(self._add_label_embedding(self.time(time_embedding), labels))
+    def _layers(self, x: Tensor, time_embedding: Tensor, embedding: Tensor | None) -> Tensor:
+        context = self.time(time_embedding)
+        context = functional.silu(context if embedding is None else context + embedding)
+
         hidden = self.stem(_pad_to_even(x))
         hidden = hidden.contiguous(memory_format=torch.channels_last)  # faster on a CPU
 

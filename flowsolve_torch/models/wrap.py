@@ -1,7 +1,7 @@
-"""Turn any `nn.Module` into a model for `flowsolve.solve`."""
+"""Turn any `nn.Module`, or a function of tensors, into a model for `flowsolve.solve`."""
 
 import copy
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from typing import Any, Self
 
@@ -11,12 +11,20 @@ from torch import Tensor, nn
 from flowsolve.arrays import trees
 from flowsolve.arrays.types import State, Time
 from flowsolve.equations.flow import FlowODE, Projection
-from flowsolve.equations.metadata import Metadata, layers_of, metadata_in, metadata_of
+from flowsolve.equations.flow_map import FlowMap
+from flowsolve.equations.metadata import (
+    Metadata,
+    StoredConvention,
+    layers_of,
+    metadata_in,
+    metadata_of,
+)
 from flowsolve.equations.schedules import Schedule
 from flowsolve.equations.settings import Setting
 from flowsolve_torch.models.built_in import built_in
 from flowsolve_torch.models.conditions import Conditions, decode_uncond
 from flowsolve_torch.models.conventions import (
+    Clock,
     ClockLike,
     OutputFormat,
     TimeMap,
@@ -30,14 +38,18 @@ from flowsolve_torch.models.guidance import Guidance, Rule, ScaleLike
 from flowsolve_torch.models.modes import EvalMode, RaiseInBackward, keep_eval_mode_in_backward
 from flowsolve_torch.models.placement import HALF_DTYPES, Placement, PlacementFinder, map_tensors
 
+NEXT_TIME = "t_next"
+"""A flow map's second time travels among the conditions, under this name."""
+
 
 def wrap(
-    net: nn.Module,
+    net: nn.Module | Callable[..., Any],
     *,
     schedule: str | Schedule | None = None,
     prediction: str | None = None,
     shift: float | None = None,
-    clock: ClockLike = "forward",
+    clock: ClockLike | None = None,
+    flow_map: bool | str | None = None,
     guidance: ScaleLike = 1.0,
     uncond: Mapping[str, Any] | None = None,
     shared: str | Collection[str] = (),
@@ -57,7 +69,7 @@ def wrap(
     itself, as diffusers' networks do, and needs its conditions in a dtype that it accepts.
 
     Args:
-        net: The network. It is never moved or cast.
+        net: The network, which is never moved or cast. Or a function, which gets x where it is.
         schedule: The noise schedule. The default is the one that `train` stored, or else "rf".
         prediction: What the network predicts. The default is what `train` stored, or else
             "velocity".
@@ -65,6 +77,10 @@ def wrap(
         clock: The time that the network takes. "forward" is t itself. "reversed" is 1000 at noise
             and 0 at data. A pair gives the values at noise and at data. If such a clock decreases,
             a predicted velocity is taken to be noise - data. A function of t is applied as it is.
+            The default is the one that training stored, or else "forward".
+        flow_map: Whether the network takes a second time, and predicts the mean velocity up to it.
+            True calls `net(x, t, t_next, **kwargs)`, and a name passes t_next under that name.
+            `clock` applies to both times. The default is what `distill` stored, or else false.
         guidance: The scale w of classifier-free guidance, in uncond + w (cond - uncond), so 1
             means no guidance. It is a number, one number for each sample, or a function of t that
             returns either.
@@ -81,10 +97,11 @@ def wrap(
         grad: Whether autograd records the calls.
 
     Returns:
-        The ODE, for `flowsolve.solve`. Pass the network's conditions there, as `kwargs=`.
+        The ODE, for `flowsolve.solve`. Pass the network's conditions there, as `kwargs=`. For a
+        network of two times it is a `FlowMap`.
 
     Raises:
-        TypeError: If `net` is not an `nn.Module`, or `rule` is not a function.
+        TypeError: If `net` or `rule` cannot be called.
         ValueError: If guidance has no null conditions, or an option is out of range.
 
     Example:
@@ -100,9 +117,18 @@ def wrap(
         tensor([[3.],
                 [6.]])
     """
-    check_network(net)
+    if not callable(net) or isinstance(net, type):
+        raise TypeError(f"wrap takes an nn.Module or a function of (x, t), not {net!r}")
     metadata = metadata_of(net)
-    clock = read_clock(clock)
+    predicted = metadata.get("prediction", "velocity") if prediction is None else prediction
+    convention = metadata.get("convention")
+
+    if clock is None and convention is not None:
+        clock = _stored_clock(convention, predicted)
+        output = OutputFormat(predicted, convention["is_reversed"], convention["has_variance"])
+    else:
+        clock = read_clock("forward" if clock is None else clock)
+        output = OutputFormat(predicted, is_reversed=is_decreasing(clock))
 
     if uncond is None:
         uncond = decode_uncond(metadata.get("uncond", {}))
@@ -110,20 +136,70 @@ def wrap(
         guidance, uncond=uncond, shared=shared, interval=interval, rescale=rescale, rule=rule
     )
 
-    if shift is None:
-        network = built_in(net)
-        shift = None if network is None else network.shift
+    network = built_in(net)
+    if shift is None and convention is not None:
+        shift = convention["shift"]
+    if shift is None and network is not None:
+        shift = network.shift
 
-    predicted = metadata.get("prediction", "velocity") if prediction is None else prediction
-    output = OutputFormat(predicted, is_reversed=is_decreasing(clock))
-    model = WrappedNetwork(net, clock=clock, output=output, guidance=guide, grad=grad)
-    return FlowODE(model, schedule, prediction, shift=shift, project=project)
+    if flow_map is None:
+        flow_map = metadata.get("flow_map", False)
+    if not isinstance(flow_map, bool | str):
+        raise TypeError(f"flow_map must be True or the name of the second time, not {flow_map!r}")
+    if flow_map and network is not None:
+        flow_map = NEXT_TIME  # its third argument is the label
+
+    module = net if isinstance(net, nn.Module) else Function(net)
+    model = WrappedNetwork(
+        module, clock=clock, output=output, guidance=guide, grad=grad, flow_map=flow_map
+    )
+    if "clip" in metadata:
+        project = partial(_clip_and_project, metadata["clip"], project)
+    if not flow_map:
+        return FlowODE(model, schedule, prediction, shift=shift, project=project)
+    if project is not None:
+        raise ValueError("a flow map predicts no data at its own time; leave project= out")
+    return FlowMap(model, schedule, predicted)
+
+
+def _stored_clock(convention: StoredConvention, prediction: str) -> Clock:
+    """Return the clock that a network was trained with, or raise if its metadata cannot tell."""
+    if prediction == "preconditioned":
+        raise ValueError("this is an EDM network; use ft.from_diffusers(net, scheduler)")
+    if convention["clock"] is None:
+        raise ValueError("this network was trained with a function as its clock; pass that clock=")
+    return Clock(**convention["clock"])
+
+
+def _clip_and_project(
+    bounds: list[float], project: Projection | None, data: Tensor, t: float
+) -> State:
+    """Clip the sample of a student that was distilled with `clip=`, before the user's `project`."""
+    clipped = data.clamp(*bounds)
+    return clipped if project is None else project(clipped, t)
 
 
 def check_network(net: object) -> None:
     """Raise `TypeError` for anything but an `nn.Module`."""
     if not isinstance(net, nn.Module):
-        raise TypeError(f"wrap takes an nn.Module, not {net!r}; give a function to fs.FlowODE")
+        raise TypeError(f"the network must be an nn.Module, not {net!r}; ft.wrap takes a function")
+
+
+class Function(nn.Module):
+    """A user's function as a module.
+
+    A network that shows through `partial` or a bound method becomes its child. It then runs in
+    eval mode, and gets x on its own device. One in a closure is not seen.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.function = function
+        outermost = layers_of(function)[0]
+        self.network = outermost if isinstance(outermost, nn.Module) else None
+
+    def forward(self, /, *arguments: Any, **conditions: Any) -> Any:
+        return self.function(*arguments, **conditions)
 
 
 class WrappedNetwork:
@@ -131,6 +207,10 @@ class WrappedNetwork:
 
     A call copies the state to the network's device and dtype, converts t to the network's
     timestep, runs the network under guidance, and returns the prediction on the state's device.
+
+    Attributes:
+        net: The module to call.
+        owner: The user's own network. It differs from `net` where that adds EDM's preconditioning.
     """
 
     # A tensor t would have to be read back from the device to test the guidance interval.
@@ -144,23 +224,29 @@ class WrappedNetwork:
         output: OutputFormat,
         guidance: Guidance,
         grad: bool,
+        flow_map: bool | str = False,
     ) -> None:
         self.net = net
+        self.owner = net
         self.clock = clock
+        self.flow_map = flow_map
         self.output = output
         self.guidance = guidance
         self.grad = grad
         self.find_placement = PlacementFinder(net)
 
         inner = unwrapped(net)
-        self.__name__ = type(inner).__name__
-        self._takes_time_by_name = takes_time_by_name(inner)
-        self._layers = layers_of(net)
+        given = net.function if isinstance(net, Function) else inner
+        self.__name__ = getattr(given, "__name__", type(given).__name__)
+        self.takes_time_by_name = takes_time_by_name(inner)
+        self._layers = layers_of(net.function if isinstance(net, Function) else net)
 
-    def __call__(self, x: State, t: Time, /, **conditions: Any) -> State:
-        """Return the prediction at (x, t)."""
+    def __call__(
+        self, x: State, t: Time, t_next: Time | None = None, /, **conditions: Any
+    ) -> State:
+        """Return the prediction at (x, t). Only a flow map takes `t_next`."""
         with self.prepared() as model:
-            return model(x, t, **conditions)
+            return model(x, t, t_next, **conditions)
 
     def prepared(self) -> "_PreparedNetwork":
         """Return a context manager for many calls, which does their common set-up once."""
@@ -169,12 +255,12 @@ class WrappedNetwork:
     @property
     def device(self) -> torch.device:
         """The device on which the network computes."""
-        return self._placement().device
+        return self.placement().device
 
     @property
     def compute_dtype(self) -> torch.dtype:
         """The dtype in which the network computes. Its output is widened to float32 afterwards."""
-        device, dtype = self._placement()
+        device, dtype = self.placement()
         if torch.is_autocast_enabled(device.type):
             return torch.get_autocast_dtype(device.type)
         return dtype
@@ -205,7 +291,9 @@ class WrappedNetwork:
 
     def run_network(self, x: State, timesteps: Tensor, conditions: Conditions) -> State:
         """Return the prediction from one forward pass, on inputs that are ready for it."""
-        if self._takes_time_by_name:
+        if self.flow_map:
+            output = self._run_flow_map(x, timesteps, dict(conditions))
+        elif self.takes_time_by_name:
             output = self.net(x, timestep=timesteps, **conditions)
         else:
             output = self.net(x, timesteps, **conditions)
@@ -215,6 +303,16 @@ class WrappedNetwork:
             return self._read_output(x, getattr(output, "sample", output))
         outputs = trees.matching_leaves(x, output, "the network's output")
         return trees.with_leaves(x, map(self._read_output, trees.leaves(x), outputs))
+
+    def _run_flow_map(self, x: State, timesteps: Tensor, conditions: dict[str, Any]) -> Any:
+        next_timesteps = self.clock(conditions.pop(NEXT_TIME))
+        if self.flow_map is True:
+            return self.net(x, timesteps, next_timesteps, **conditions)
+
+        conditions[str(self.flow_map)] = next_timesteps
+        if self.takes_time_by_name:
+            return self.net(x, timestep=timesteps, **conditions)
+        return self.net(x, timesteps, **conditions)
 
     def _read_output(self, x: Tensor, output: object) -> Tensor:
         """Return the prediction for one tensor of the state, in float32 or better."""
@@ -227,7 +325,7 @@ class WrappedNetwork:
             output = output.to(torch.promote_types(output.dtype, torch.float32))
         return self.output.read(_to_device_of(output, x), x.shape)
 
-    def _placement(self) -> Placement:
+    def placement(self) -> Placement:
         """Return the placement for a float32 state on the CPU."""
         return self.find_placement(torch.empty(0, device="cpu"), list(self.net.modules()))
 
@@ -254,8 +352,12 @@ class _PreparedNetwork:
     def __exit__(self, *error: object) -> None:
         self._eval_mode.__exit__()
 
-    def __call__(self, x: State, t: Time, /, *_: Any, **conditions: Any) -> State:
+    def __call__(
+        self, x: State, t: Time, t_next: Time | None = None, /, **conditions: Any
+    ) -> State:
         """Return the prediction at (x, t), with a graph only if `wrap` was asked for one."""
+        if t_next is not None:
+            conditions[NEXT_TIME] = t_next
         if not torch.is_grad_enabled():
             return self._predict(x, t, conditions)
         if self._model.grad:
@@ -274,7 +376,8 @@ class _PreparedNetwork:
         model = self._model
         if self._placement is None:
             self._placement = model.find_placement(_batched_tensors(x)[0], self._eval_mode.modules)
-            self._has_fast_path = self._placement.matches(x) and not model.guidance.is_enabled
+            is_plain = not (model.guidance.is_enabled or model.flow_map)
+            self._has_fast_path = is_plain and self._placement.matches(x)
             if model.guidance.is_enabled:
                 self._guidance = model.guidance.placed(self._placement, conditions)
 
@@ -286,7 +389,12 @@ class _PreparedNetwork:
         placement = self._placement
         tensors = _batched_tensors(x)
         placed = trees.with_leaves(x, [placement.copy(tensor) for tensor in tensors])
-        timesteps = model.clock(placement.times(t, samples=tensors[0].shape[0]))
+        samples = tensors[0].shape[0]
+        timesteps = model.clock(placement.times(t, samples))
+        if model.flow_map:
+            t_next = placement.times(conditions.get(NEXT_TIME, t), samples)
+            conditions = {**conditions, NEXT_TIME: t_next}
+
         try:
             prediction = self._guidance(model.run_network, placed, t, timesteps, conditions)
         except RuntimeError as error:

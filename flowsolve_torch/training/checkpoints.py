@@ -30,11 +30,17 @@ from flowsolve.equations.metadata import (
     metadata_of,
 )
 from flowsolve.files import write_atomically
-from flowsolve_torch.models.built_in import Network, adopt_moments, uncompiled
+from flowsolve_torch.models.built_in import (
+    Network,
+    adopt_options,
+    built_in,
+    optional_keys,
+    uncompiled,
+)
 from flowsolve_torch.models.mlp import MLP
 from flowsolve_torch.models.unet import UNet
 from flowsolve_torch.training.inputs import Columns, flatten_columns, to_tensor
-from flowsolve_torch.training.randomness import seeded
+from flowsolve_torch.training.randomness import CPU, seeded
 
 VERSION = 2
 SETTINGS = "run.json"
@@ -48,6 +54,8 @@ Header = dict[str, Any]
 _BUILT_IN_CLASSES: dict[str, type[Network]] = {"mlp": MLP, "unet": UNet}
 _COMPILED_PREFIX = "_orig_mod."  # stands in the keys of a compiled network's `state_dict`
 _HASHED_VALUES = 2**20  # at a time, so that a memory map is never loaded whole
+_FROZEN = "flowsolve_frozen"  # the key of the values that stand in for frozen weights
+_COMPARED_VALUES = 4  # of each frozen weight
 _REMEDIES = {
     "checkpoint": "delete it to train from the start",
     "model": "restore it from a copy, or delete it and repeat the call that wrote it",
@@ -143,11 +151,15 @@ def set_metadata(net: nn.Module, metadata: Metadata) -> None:
     owner = innermost if metadata_of(innermost) else uncompiled(net)
     if hasattr(owner, BUFFER):  # the module was saved whole by flowsolve 0.2
         delattr(owner, BUFFER)
-    if hasattr(owner, ATTRIBUTE):
-        setattr(owner, ATTRIBUTE, metadata)
-    elif metadata:
-        setattr(owner, ATTRIBUTE, metadata)
+    if _decides_sampling(metadata) and not _decides_sampling(getattr(owner, ATTRIBUTE, Metadata())):
         owner.register_state_dict_post_hook(_attach_metadata)
+    if metadata or hasattr(owner, ATTRIBUTE):
+        setattr(owner, ATTRIBUTE, metadata)
+
+
+def _decides_sampling(metadata: Metadata) -> bool:
+    """Return whether there is more than a shape, for which we put no hook in a user's module."""
+    return bool(metadata.keys() - {"shape"})
 
 
 def _attach_metadata(net: nn.Module, state: object, prefix: str, *_: object) -> None:
@@ -165,45 +177,111 @@ def weights_of(net: nn.Module) -> dict[str, Tensor]:
     return {name: value for name, value in net.state_dict().items() if not name.endswith(BUFFER)}
 
 
-def digest_weights(net: nn.Module) -> str | None:
-    """Return the SHA-256 of a network's weights, or None if their bytes are not at hand.
+def base_weights(net: nn.Module) -> dict[str, Tensor]:
+    """Return the frozen base of a network that is mostly frozen, as under an adapter.
 
-    That is the case for weights that are offloaded, quantised or sharded.
+    It includes any table among the buffers that outweighs the adapter, such as SD3's position
+    embeddings. Other buffers may be running statistics. A network with fewer frozen weights has
+    no base, since those may be random features that a new instance would lack.
     """
+    trained_size = sum(weight.numel() for weight in net.parameters() if weight.requires_grad)
+    frozen_size = sum(weight.numel() for weight in net.parameters() if not weight.requires_grad)
+    if not 0 < trained_size < frozen_size or built_in(net) is not None:
+        return {}
+
+    def is_frozen(value: Tensor) -> bool:
+        if isinstance(value, nn.Parameter):
+            return not value.requires_grad
+        return value.ndim > 1 and value.numel() > trained_size
+
+    state = net.state_dict(keep_vars=True)
+    return {name: value for name, value in state.items() if is_frozen(value)}
+
+
+def weights_to_store(net: nn.Module) -> dict[str, Tensor]:
+    """Return what a checkpoint or a result holds. A few values stand in for each base weight."""
     weights = weights_of(net)
-    are_plain = all(type(weight) is Tensor and not weight.is_meta for weight in weights.values())
-    return digest([weights]) if are_plain else None
+    frozen = base_weights(net)
+    if not frozen:
+        return weights
+
+    stored = {name: weight for name, weight in weights.items() if name not in frozen}
+    stored[_FROZEN] = _first_values({_plain_name(name): weights[name] for name in frozen})
+    return stored
+
+
+def _first_values(weights: Mapping[str, Tensor]) -> Tensor:
+    """Return a row with the first values of each weight. It is NaN where they cannot be read."""
+    rows = torch.full((len(weights), _COMPARED_VALUES), torch.nan, dtype=torch.float32, device=CPU)
+    for row, name in zip(rows, sorted(weights), strict=True):
+        weight = weights[name]
+        if _is_plain(weight) and weight.is_floating_point():
+            values = weight.flatten()[:_COMPARED_VALUES]
+            row[: len(values)] = values.float().cpu()
+    return rows
+
+
+def _is_plain(weight: Tensor) -> bool:
+    """Return whether a weight's bytes are at hand, and not offloaded, quantised or sharded."""
+    return type(weight) is Tensor and not weight.is_meta
+
+
+def digest_weights(weights: Mapping[str, Tensor]) -> str | None:
+    """Return the SHA-256 of some weights, or None if their bytes are not at hand."""
+    return digest([dict(weights)]) if all(map(_is_plain, weights.values())) else None
 
 
 def load_weights(net: nn.Module, weights: Mapping[str, Tensor], origin: object) -> None:
-    """Load what `weights_of` returned, whether or not either network was compiled.
+    """Load what `weights_to_store` returned, whether or not either network was compiled.
 
     The network keeps its metadata. `origin` names where the weights come from, for the error.
     """
     weights = _with_plain_names(weights)
-    before = _with_plain_names(weights_of(net))
-    adopt_moments(net, weights)  # an optional buffer of the built-in networks
     own = _with_plain_names(weights_of(net))
+    frozen = {}
+    if _FROZEN in weights:
+        frozen = {name: weight for name, weight in own.items() if name not in weights}
+        _check_frozen(frozen, weights.pop(_FROZEN), origin)
+    weights |= frozen
 
     # Checked first, as load_state_dict overwrites the weights that fit before it raises.
-    mismatched = own.keys() ^ weights.keys()
+    optional = optional_keys(net)
+    mismatched = (own.keys() ^ weights.keys()) - optional
     if not mismatched:
         mismatched = {
             name
-            for name, weight in own.items()
-            if not is_lazy(weight) and weight.shape != weights[name].shape
+            for name in own.keys() - optional
+            if not is_lazy(own[name]) and own[name].shape != weights[name].shape
         }
     if mismatched:
-        adopt_moments(net, before)
         raise ValueError(
             f"{origin} holds the weights of another architecture, which differs in "
             f"{min(mismatched)}; build the network as it was trained"
         )
 
+    adopt_options(net, weights)
     state = net.state_dict()
-    for name, current in state.items():
-        state[name] = weights.get(_plain_name(name), current)
-    net.load_state_dict(state)
+    for name, current in list(state.items()):
+        if _plain_name(name) in frozen:
+            del state[name]
+        else:
+            state[name] = weights.get(_plain_name(name), current)
+    net.load_state_dict(state, strict=not frozen)
+
+
+def _check_frozen(frozen: Mapping[str, Tensor], stored: Tensor, origin: object) -> None:
+    """Raise unless these are the frozen weights that a file left out, in any precision."""
+    own = _first_values(frozen)
+    if own.shape != stored.shape or ((own - stored).abs() > _rounding_of(stored)).any():
+        raise ValueError(
+            f"{origin} holds only the weights that were trained, and this network's others are "
+            "not those that were frozen then; load the same base model, and add the same adapter"
+        )
+
+
+def _rounding_of(values: Tensor) -> Tensor:
+    """Return how far a cast to half precision may move each value."""
+    return torch.finfo(torch.bfloat16).eps * values.abs() + torch.finfo(torch.float16).tiny
 
 
 def _plain_name(name: str) -> str:
@@ -225,7 +303,7 @@ def save_model(net: nn.Module, folder: Path, **entries: object) -> None:
     for name, built_in_class in _BUILT_IN_CLASSES.items():
         is_rebuilt = isinstance(inner, Network) and type(inner) is built_in_class
         entries[name] = cast(Network, inner).arguments() if is_rebuilt else None
-    save_tensors(folder / MODEL, "model", weights_of(net), record=metadata_of(net), **entries)
+    save_tensors(folder / MODEL, "model", weights_to_store(net), record=metadata_of(net), **entries)
 
 
 def load(

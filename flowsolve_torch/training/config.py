@@ -1,17 +1,18 @@
 """The options that `train`, `reflow` and `distill` share."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from flowsolve.checks import positive_number, whole_number
+from flowsolve.checks import one_of, positive_number, whole_number
+from flowsolve.plans.grids import shift_levels
 from flowsolve_torch.training.history import Trackers, check_trackers
 from flowsolve_torch.training.losses import Loss, Times, resolve_loss, resolve_times
-from flowsolve_torch.training.optimizers import MakeOptimizer
+from flowsolve_torch.training.optimizers import OPTIMIZERS, MakeOptimizer, default_optimizer
 from flowsolve_torch.training.processes import processes
 
 # Limits that no real run reaches, so that a mistyped number raises at once.
@@ -28,7 +29,7 @@ class LoopOptions(TypedDict, total=False):
 
     batch_size: int
     accumulate: int
-    optimizer: MakeOptimizer | None
+    optimizer: str | MakeOptimizer | None
     learning_rate: float | None
     loss: str | Loss
     weight_decay: float
@@ -55,7 +56,7 @@ class TrainingConfig:
     steps: int
     batch_size: int = 256
     accumulate: int = 1
-    optimizer: MakeOptimizer | None = None
+    optimizer: str | MakeOptimizer = "adamw"
     learning_rate: float | None = None
     times: str | Times = "uniform"
     loss: str | Loss = "mse"
@@ -97,12 +98,14 @@ class TrainingConfig:
     def _check_functions(self) -> None:
         if self.callback is not None and not callable(self.callback):
             raise TypeError(f"callback must be one function of (step, loss), not {self.callback!r}")
-        if self.optimizer is not None and not callable(self.optimizer):
+        if isinstance(self.optimizer, str):
+            one_of("optimizer", self.optimizer, OPTIMIZERS)
+        elif not callable(self.optimizer):
             raise TypeError(
-                "optimizer must be a function of the weights, as in "
+                "optimizer must be a name or a function of the weights, as in "
                 f"lambda weights: torch.optim.Adam(weights, 1e-3), not {self.optimizer!r:.40}"
             )
-        if self.optimizer and self.weight_decay != TrainingConfig.weight_decay:
+        elif self.weight_decay != TrainingConfig.weight_decay:
             raise ValueError("give weight_decay to your own optimizer, and leave it out here")
 
         resolve_times(self.times)
@@ -116,9 +119,44 @@ class TrainingConfig:
 
 @dataclass(frozen=True)
 class GridTimes:
-    """Draws t from the times at which `steps` equal Euler steps call the model."""
+    """Draws t from the times at which the steps between these nodes call the model."""
 
-    steps: int
+    nodes: tuple[float, ...]
 
     def __call__(self, count: int) -> Tensor:
-        return torch.randint(self.steps, (count,)) / self.steps
+        starts = torch.tensor(self.nodes[:-1])
+        return starts[torch.randint(len(starts), (count,))]
+
+
+@dataclass(frozen=True)
+class ShiftedTimes:
+    """Draws t from a named distribution, and moves it towards the noise as `Shifted` does."""
+
+    name: str
+    shift: float
+
+    def __call__(self, count: int) -> Tensor:
+        levels: Tensor = shift_levels(1 - resolve_times(self.name)(count), self.shift)
+        return (1 - levels).clamp(0, 1)
+
+
+def make_config(
+    steps: int, options: Mapping[str, Any], net: nn.Module, *, shift: float | None, is_of_0_2: bool
+) -> TrainingConfig:
+    """Return the config made of those options that concern the training loop.
+
+    Args:
+        steps: The number of optimizer steps.
+        options: The user's options, with the stage's own defaults.
+        net: The network, on which the default optimizer depends.
+        shift: That of a pretrained flow's grid, by which a named distribution of times is moved.
+        is_of_0_2: Whether flowsolve 0.2 began the run, which then keeps that version's optimizer.
+    """
+    chosen = {name: options[name] for name in options.keys() & TrainOptions.__optional_keys__}
+    if chosen.get("optimizer") is None:
+        chosen["optimizer"] = "adamw" if is_of_0_2 else default_optimizer(net)
+
+    config = TrainingConfig(steps, **chosen)
+    if shift and isinstance(config.times, str):
+        config.times = ShiftedTimes(config.times, shift)
+    return config

@@ -1,24 +1,32 @@
-"""Distillation: reflow with t pinned to the grid on which the student will be sampled."""
+"""Distillation: a student for one grid of a few steps, or for any number of steps."""
 
-from dataclasses import replace
-from typing import Unpack
+from typing import Literal, Unpack
 
 from torch import nn
 
-from flowsolve.checks import whole_number
-from flowsolve_torch.training.config import GridTimes
+from flowsolve.checks import finite_numbers, one_of, whole_number
+from flowsolve.equations.metadata import Metadata
+from flowsolve.equations.ode import ODE
+from flowsolve.plans.grids import Grid, GridSpec, Shifted, uniform
+from flowsolve_torch.training.config import GridTimes, make_config
 from flowsolve_torch.training.inputs import Folder, check_option_names
 from flowsolve_torch.training.optimizers import default_learning_rate
 from flowsolve_torch.training.pairs import Pairs
+from flowsolve_torch.training.resume import is_run_of_0_2
 from flowsolve_torch.training.students import (
+    Student,
     StudentOptions,
-    copy_student,
-    student_config,
+    choose_student,
     train_student,
 )
 from flowsolve_torch.training.teachers import Teacher
+from flowsolve_torch.training.trainable import Trainable
 
 _MAX_SAMPLE_STEPS = 10_000
+_RATE_DIVISORS = {
+    "muon": 2,
+    "adamw": 3,
+}  # a student starts near its goal, and its targets are exact
 
 
 def distill(
@@ -26,35 +34,47 @@ def distill(
     *,
     pairs: int | Pairs = 50_000,
     steps: int = 2000,
-    sample_steps: int = 1,
-    student: nn.Module | None = None,
+    sample_steps: int | Literal["any"] = 1,
+    grid: str | Grid | None = None,
+    clip: tuple[float, float] | None = None,
+    student: Student | None = None,
     out: Folder = None,
     resume: bool = False,
     **options: Unpack[StudentOptions],
 ) -> nn.Module:
-    """Train a new network that reaches the teacher's samples in exactly `sample_steps` Euler steps.
+    """Train a new network that reaches the teacher's samples in `sample_steps` model calls.
 
     This is one round of `reflow` in which t is drawn from 0, 1/k, ..., (k - 1)/k, for k steps. So
     a one-step student learns z1 = z0 + v(z0, 0). See Liu, Gong and Liu, "Flow Straight and Fast:
     Learning to Generate and Transfer Data with Rectified Flow" (arXiv:2209.03003).
+
+    With `sample_steps="any"` the student is a flow map: `student(x, t, t_next=s)` learns the mean
+    velocity of the teacher's path from t to s. An `MLP` or `UNet` gets a layer for that. A network
+    of your own needs an argument `t_next`, with one entry for each sample.
 
     Args:
         teacher: A network, a `FlowODE` or a velocity function. It is not changed.
         pairs: How many pairs to make, or ready `Pairs`.
         steps: The number of optimizer steps.
         sample_steps: The number of Euler steps, and so of model calls, that the student is for.
+            Or "any". Each pair then holds 13 states of its path, and must be made here.
+        grid: How those steps are spaced, as in `flowsolve.solve`. By default they are equal, or
+            moved by the `shift` of a pretrained rectified flow.
+        clip: For one step, the range of the data, such as (-1, 1) for pixels. `wrap` then clips the
+            student's samples to it, so the student need not hit a saturated value exactly.
         student: The network to start from, as in `reflow`.
         out: A folder for the pairs, checkpoints and result, as in `reflow`.
         resume: Not needed to resume. True says that a run in `out` is this one, as in `reflow`.
-        shape, source, conditions, invert, solver, solver_steps: As in `make_pairs`.
+        shape, source, conditions, kwargs, invert, solver, solver_steps: As in `make_pairs`.
         mask, validation: As in `reflow`.
         loss: As in `train`, but by default "keep-spread" for one step and "pseudo-huber" for more.
-        learning_rate: As in `train`, but by default a third of that.
+        learning_rate: As in `train`, but by default half of that for Muon, and a third for AdamW.
         batch_size, accumulate, optimizer, weight_decay, ema, seed: As in `train`.
         validate_every, checkpoint_every, log_with, progress, callback: As in `train`.
 
     Returns:
-        The student, in eval mode. Its metadata holds `sample_steps`, so `solve` needs no `steps`.
+        The student, in eval mode. Its metadata holds a fixed `sample_steps`, so `solve` needs no
+        `steps`. `wrap` makes a `FlowMap` of a student for any number.
 
     Raises:
         ValueError: If an option is invalid, the teacher needs a `student`, the pairs would not
@@ -68,31 +88,81 @@ def distill(
         >>> import flowsolve as fs
         >>> import flowsolve_torch as ft
         >>> teacher = ft.MLP(dim=2, width=8, depth=1)
-        >>> student = ft.distill(teacher, sample_steps=2, shape=(2,), pairs=64, steps=5)
+        >>> student = ft.distill(teacher, sample_steps=2, pairs=64, steps=5)
         >>> fs.solve(ft.wrap(student), torch.randn(3, 2)).calls
         2
+        >>> student = ft.distill(teacher, sample_steps="any", pairs=64, steps=5)
+        >>> fs.solve(ft.wrap(student), torch.randn(3, 2), steps=3).calls
+        3
     """
-    sample_steps = whole_number("sample_steps", sample_steps, 1, _MAX_SAMPLE_STEPS)
     if "times" in options:
         raise TypeError("distill pins t to the student's own grid; leave times= out")
     check_option_names(options, StudentOptions)
     options.setdefault("loss", "keep-spread" if sample_steps == 1 else "pseudo-huber")
 
-    config = replace(student_config(steps, options), times=GridTimes(sample_steps))
-    net = copy_student(teacher, student)
-    if not (config.learning_rate or config.optimizer):
-        config = replace(config, learning_rate=default_learning_rate(net) / 3)
+    is_flow_map = isinstance(sample_steps, str)
+    if is_flow_map:
+        one_of("sample_steps", sample_steps, ["any"])
+        _check_flow_map_options(pairs, grid, options)
+    trainable = choose_student(teacher, student, options, is_flow_map)
+
+    config = make_config(steps, options, trainable.net, shift=None, is_of_0_2=is_run_of_0_2(out))
+    if isinstance(config.optimizer, str) and not config.learning_rate:
+        rate = default_learning_rate(trainable.net, config.optimizer)
+        config.learning_rate = rate / _RATE_DIVISORS[config.optimizer]
+
+    sampling = Metadata()
+    if not is_flow_map:
+        sample_steps = whole_number("sample_steps", sample_steps, 1, _MAX_SAMPLE_STEPS)
+        nodes = _nodes(trainable, sample_steps, grid)
+        config.times = GridTimes(nodes)
+        sampling["sample_steps"] = sample_steps
+        if grid or trainable.pretrained:
+            sampling["sample_times"] = list(nodes)
+
+    if clip is not None:
+        sampling["clip"] = _checked_range(clip, sample_steps)
 
     train_student(
         "distill",
         teacher,
-        net,
+        trainable,
         pairs,
         config,
         options,
         out=out,
         resume=resume,
         is_teachers_copy=student is None,
-        sample_steps=sample_steps,
+        sampling=sampling,
     )
-    return net
+    return trainable.net
+
+
+def _nodes(student: Trainable, steps: int, grid: str | Grid | None) -> tuple[float, ...]:
+    """Return the nodes of the student's steps."""
+    flow = student.pretrained or ODE(lambda x, t: x)
+    default_grid = Shifted(student.shift) if student.shift else uniform
+    return tuple(GridSpec(steps, grid=grid).nodes(flow, lambda _: default_grid))
+
+
+def _checked_range(clip: tuple[float, float], sample_steps: int | str) -> list[float]:
+    bounds = list(finite_numbers("clip", clip))
+    if len(bounds) != 2 or bounds[0] >= bounds[1]:
+        raise ValueError(f"clip must be the data's range as (low, high), not {clip}")
+    if sample_steps != 1:
+        raise ValueError("clip= is for a student of one step; leave it out")
+    return bounds
+
+
+def _check_flow_map_options(pairs: object, grid: object, options: StudentOptions) -> None:
+    """Raise for an option that a student for any number of steps cannot follow."""
+    if grid is not None:
+        raise ValueError('a student for sample_steps="any" has no grid; give grid= to solve')
+
+    validation = options.get("validation")
+    has_held_out_pairs = validation is not None and not callable(validation)
+    if isinstance(pairs, Pairs) or has_held_out_pairs:
+        raise ValueError(
+            'a student for sample_steps="any" learns whole paths, and Pairs hold only their ends; '
+            "give pairs= a number, and validation= a function"
+        )

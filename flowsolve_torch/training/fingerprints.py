@@ -11,14 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from flowsolve.arrays import trees
 from flowsolve.arrays.conditions import take
 from flowsolve_torch.models.built_in import MOMENTS, uncompiled
 from flowsolve_torch.models.modes import EvalMode
 from flowsolve_torch.training.checkpoints import Header, digest, digest_weights, weights_of
 from flowsolve_torch.training.conditioning import Mask
-from flowsolve_torch.training.config import GridTimes, TrainingConfig
+from flowsolve_torch.training.config import GridTimes, ShiftedTimes, TrainingConfig
 from flowsolve_torch.training.inputs import (
     Columns,
+    Conditions,
     as_columns,
     conditions_in,
     output_of,
@@ -199,12 +201,12 @@ def config_fingerprint(config: TrainingConfig, net: nn.Module, mask: Mask) -> Fi
         "ema": config.ema,
         "seed": config.seed,
         "accumulate": None if config.accumulate == 1 else config.accumulate,
-        "optimizer": config.optimizer and describe_optimizer(config.optimizer, net),
+        "optimizer": describe_optimizer(config.optimizer, net),
         "mask": mask.name,
     }
     unchecked = set()
 
-    if isinstance(config.times, str | GridTimes):
+    if isinstance(config.times, str | GridTimes | ShiftedTimes):
         with seeded(0):  # stored folders hold some draws, and not the name
             settings["times"] = sketch(to_tensor(resolve_times(config.times)(_SKETCHED_TIMES)))
     else:
@@ -219,13 +221,32 @@ def config_fingerprint(config: TrainingConfig, net: nn.Module, mask: Mask) -> Fi
     return Fingerprint(settings, unchecked=frozenset(unchecked))
 
 
-def student_fingerprint(net: nn.Module, example: Columns, is_teachers_copy: bool) -> Fingerprint:
-    """Return the fingerprint of a student before it is trained."""
+def kwargs_fingerprint(kwargs: Conditions) -> Fingerprint:
+    """Return the hash of the keyword arguments of every call. Other objects are unchecked."""
+    arrays = {}
+    values = {}
+    unchecked = set()
+    for path, leaf in trees.named_leaves(dict(kwargs)).items():
+        if isinstance(leaf, Tensor | np.ndarray):
+            arrays[path] = leaf
+        elif isinstance(leaf, bool | int | float | str | None):
+            values[path] = leaf
+        else:
+            unchecked.add("kwargs")
+
+    hashed = digest([arrays], json.dumps(values, sort_keys=True)) if kwargs else None
+    return Fingerprint({"kwargs": hashed}, unchecked=frozenset(unchecked))
+
+
+def student_fingerprint(
+    net: nn.Module, model: nn.Module, example: Columns, is_teachers_copy: bool
+) -> Fingerprint:
+    """Return the fingerprint of a student before it is trained. `model` calls `net`."""
     # A copy of the teacher must have the same bytes. A user's student may be initialised anew.
-    weights = digest_weights(net) if is_teachers_copy else None
+    weights = digest_weights(weights_of(net)) if is_teachers_copy else None
     start = Fingerprint(
         compared_if_present={"starting weights": weights},
-        initial_output=network_output(net, example),
+        initial_output=network_output(model, example),
     )
     return network_fingerprint(net) | start
 

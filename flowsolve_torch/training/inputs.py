@@ -21,8 +21,8 @@ Rows = Column | Sequence[Any]
 Conditions = Mapping[str, Any]
 """A network's keyword arguments: `Rows`, perhaps nested in mappings, tuples and lists."""
 Columns = dict[str, Any]
-"""A batch or a whole table. It has the columns "data" and perhaps "noise", and each condition as
-"condition.NAME", which is a column or a nest of them."""
+"""A batch or a whole table. It has the columns "data", perhaps "noise" and "path", and each
+condition as "condition.NAME", which is a column or a nest of them."""
 Folder = str | os.PathLike[str] | None
 
 _CONDITION = "condition."
@@ -107,6 +107,13 @@ def make_columns(conditions: Conditions | None, **samples: Rows) -> Columns:
     if conditions and count:
         check_lengths(conditions, count)  # raises for a list that may be a column or a nest
     return columns
+
+
+def checked_kwargs(kwargs: Conditions | None) -> Conditions:
+    """Return the keyword arguments that are the same in every call, which may be none."""
+    if not isinstance(kwargs, Mapping | None):
+        raise TypeError('kwargs must name the network\'s arguments, as in {"img_ids": ids}')
+    return kwargs or {}
 
 
 def collated_columns(conditions: Conditions, **samples: Rows) -> Columns:

@@ -40,6 +40,7 @@ from flowsolve_torch.training.processes import device_of, on_device, processes, 
 from flowsolve_torch.training.randomness import CPU, derive_seed, seeded
 from flowsolve_torch.training.resume import load_result, save_result
 from flowsolve_torch.training.sources import Source
+from flowsolve_torch.training.trainable import Trainable
 from flowsolve_torch.training.trainer import Trainer
 
 _MAX_VALIDATION_BATCHES = 100
@@ -62,9 +63,8 @@ class Validation:
         self.source = source
         self.batch_size = config.batch_size
         self.example: Columns | None = None
-        self.score: Callable[[nn.Module], float] = self._held_out_loss
-        if callable(config.validation):
-            self.score = config.validation
+        self.function = config.validation if callable(config.validation) else None
+        if self.function is not None:
             return
 
         match config.validation:
@@ -90,10 +90,15 @@ class Validation:
             raise ValueError(f"validation= needs its own {name}, as in (x, {{{name!r}: ...}})")
 
     @torch.no_grad()
-    def __call__(self, net: nn.Module) -> float:
+    def __call__(self, trainable: Trainable) -> float:
+        net = trainable.net
         group = processes()
         with seeded(derive_seed(0, "validation", group.rank), device_of(net)):
-            return group.mean(torch.tensor(float(self.score(net)), device=group.device))
+            if self.function is None:
+                score = self._held_out_loss(trainable.model)
+            else:
+                score = float(self.function(net))
+            return group.mean(torch.tensor(score, device=group.device))
 
     def _held_out_loss(self, net: nn.Module) -> float:
         group = processes()
@@ -103,8 +108,7 @@ class Validation:
         for batch in islice(self.data.epoch(request), _MAX_VALIDATION_BATCHES):
             size = len(batch["data"])
             batch = _prepare(batch, self.source, device_of(net), working_dtype(net))
-            loss = self.objective(net, batch["data"], batch.get("noise"), conditions_in(batch))
-            total += size * float(loss)
+            total += size * float(self.objective(net, batch))
             rows += size
         return total / rows
 
@@ -128,35 +132,39 @@ class Stage:
     """Called after `net.train()`, to take some modules out of training mode again."""
 
 
-def fit(net: nn.Module, stage: Stage, config: TrainingConfig, folder: Path | None) -> History:
+def fit(trainable: Trainable, stage: Stage, config: TrainingConfig, folder: Path | None) -> History:
     """Train a network in place, and store the result in `folder`, which the caller has claimed.
 
     A result in the folder is loaded, and trained further only if `config` has more steps. A
     checkpoint there is continued.
     """
+    net = trainable.net
     group = processes()
     history = History()
     if folder and is_finished(folder):
-        history, planned_steps = load_result(net, folder, config.steps, stage.example)
+        history, planned_steps = load_result(
+            net, trainable.model, folder, config.steps, stage.example
+        )
         if planned_steps == config.steps:
-            set_metadata(net, stage.metadata)  # a file of version 1 holds only a part of it
+            # A file of version 1 holds only a part of the metadata.
+            set_metadata(net, metadata_of(net) | stage.metadata)
             if config.progress:
                 group.print(f"loaded the finished run in {folder}; nothing to train", sys.stderr)
             return history
 
     data = stage.make_data()
     with on_device(net), torch.inference_mode(False), torch.enable_grad():
-        history = _train(net, data, stage, config, history, folder)
+        history = _train(trainable, data, stage, config, history, folder)
     net.eval()
 
     if folder and group.is_main:
-        save_result(net, folder, config.steps, history, stage.example)
+        save_result(net, trainable.model, folder, config.steps, history, stage.example)
     group.wait_for_all()
     return history
 
 
 def _train(
-    net: nn.Module,
+    trainable: Trainable,
     data: BatchSource,
     stage: Stage,
     config: TrainingConfig,
@@ -164,24 +172,31 @@ def _train(
     folder: Path | None,
 ) -> History:
     """Take the remaining steps, from the checkpoint if there is one, and return the history."""
-    uses_all_weights = not (stage.adjust_mode or stage.objective.uncond)
-    trainer = Trainer(net, config, stage.objective, history, uses_all_weights)
+    net = trainable.net
+    # A pretrained network may have weights for conditions that it is not given.
+    uses_all_weights = not (stage.adjust_mode or stage.objective.uncond or trainable.wrapped)
+    trainer = Trainer(net, trainable.model, config, stage.objective, history, uses_all_weights)
 
     metadata_before = metadata_of(net)
     try:
         set_metadata(net, stage.metadata)
         if folder and (folder / CHECKPOINT).exists():
             trainer.load_checkpoint(folder / CHECKPOINT)
-        _take_steps(trainer, data, stage, folder)
+        _take_steps(trainer, trainable, data, stage, folder)
     finally:
         if trainer.history.steps == trainer.schedule_start:  # it failed before any weight changed
             set_metadata(net, metadata_before)
 
     trainer.finish()
+    shape = trainer.sample_shape()
+    if shape is not None:
+        set_metadata(net, stage.metadata | Metadata(shape=shape))
     return trainer.history
 
 
-def _take_steps(trainer: Trainer, data: BatchSource, stage: Stage, folder: Path | None) -> None:
+def _take_steps(
+    trainer: Trainer, trainable: Trainable, data: BatchSource, stage: Stage, folder: Path | None
+) -> None:
     group = processes()
     net = trainer.net
     config = trainer.config
@@ -215,7 +230,7 @@ def _take_steps(trainer: Trainer, data: BatchSource, stage: Stage, folder: Path 
 
             if stage.validation and config.validates_at(history.steps):
                 with trainer.averaged_weights():
-                    history.validation[history.steps] = stage.validation(net)
+                    history.validation[history.steps] = stage.validation(trainable)
             if folder and group.is_main and history.steps % config.checkpoint_every == 0:
                 trainer.save_checkpoint(folder / CHECKPOINT)
 

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,8 @@ Loss = Callable[..., Tensor]
 _HUBER_WIDTH = 0.01  # the RMS error below which the pseudo-Huber loss is quadratic
 # A weight above 1 would outweigh the fit, and widen the bulk to make up for missed tails.
 _SPREAD_WEIGHT = 0.5
+# A teacher leaves noise on saturated values, so this fraction of the range counts as at its end.
+_SATURATION_MARGIN = 0.025
 _VARIANCE_EPSILON = 1e-6  # keeps the square root differentiable for a constant coordinate
 
 
@@ -33,7 +35,7 @@ def compute_loss(
         output: The network's output.
         target: What it should be.
         x: The state that the network was given.
-        t: Its time, one for each sample.
+        t: Its time, one for each sample or token.
         mask: Booleans of the output's shape that are false in padding, or None.
     """
     function = resolve_loss(loss)
@@ -47,6 +49,31 @@ def compute_loss(
     if "mask" in parameters:
         return function(output, target, mask=mask, **state).mean()
     return _loss_without_padding(function, output, target, state, mask)
+
+
+def forgive_overshoot(
+    output: Tensor, target: Tensor, x: Tensor, t: Tensor, bounds: Sequence[float]
+) -> tuple[Tensor, Tensor]:
+    """Return both velocities, changed so that passing a bound is no error if the target is on it.
+
+    Much of an image may be saturated, as the paper around a digit is. A network then has only to
+    get beyond the bound there, which is far easier than to cancel the noise exactly. Where the
+    target lies inside the range, the output keeps its error, and so its gradient.
+    """
+    low, high = bounds
+    time_left = 1 - along_first_axes(t, x)
+    true_end = (x + time_left * target).clamp(low, high)
+    end = x + time_left * output
+
+    clipped_end = end.clamp(low, high)
+    is_right = (clipped_end - true_end).abs() < _SATURATION_MARGIN * (high - low)
+    end = torch.where(is_right, clipped_end, end)
+    return (end - x) / time_left, (true_end - x) / time_left
+
+
+def along_first_axes(values: Tensor, x: Tensor) -> Tensor:
+    """Return one value for each sample or token, shaped to broadcast against x."""
+    return values.reshape(values.shape + (1,) * (x.ndim - values.ndim)).to(x.dtype)
 
 
 def _extra_parameters(function: Loss) -> set[str]:
@@ -76,7 +103,12 @@ def _loss_without_padding(
         samples = (pattern_of_sample == number).nonzero().flatten().to(output.device)
         cropped_state = {}
         if state:
-            cropped_state = {"x": _crop(state["x"], samples, pattern), "t": state["t"][samples]}
+            t = state["t"]
+            time_pattern = pattern.reshape(*pattern.shape[: t.ndim - 1], -1).any(dim=-1)
+            cropped_state = {
+                "x": _crop(state["x"], samples, pattern),
+                "t": _crop(t, samples, time_pattern),
+            }
         cropped_output = _crop(output, samples, pattern)
         value = function(cropped_output, _crop(target, samples, pattern), **cropped_state).mean()
 
@@ -104,6 +136,11 @@ def _logit_normal_times(count: int) -> Tensor:
         arXiv:2403.03206.
     """
     return torch.randn(count).sigmoid()
+
+
+def _early_logit_normal_times(count: int) -> Tensor:
+    """Draw t = sigmoid(z - 0.8), which favours the times at which an image's layout is decided."""
+    return (torch.randn(count) - 0.8).sigmoid()
 
 
 def _u_shaped_times(count: int) -> Tensor:
@@ -172,7 +209,7 @@ def _keep_spread(
     With a mask, std runs over the samples in which the coordinate is real, and the mean weights
     each coordinate by their number.
     """
-    time_left = 1 - t.reshape((-1,) + (1,) * (x.ndim - 1)).to(x.dtype)
+    time_left = 1 - along_first_axes(t, x)
     endpoints = torch.stack([x + time_left * output, x + time_left * target])
 
     if mask is None:
@@ -200,6 +237,7 @@ def _weighted_mean(values: Tensor, weights: Tensor) -> Tensor:
 TIMES: dict[str, Times] = {
     "uniform": torch.rand,
     "logit-normal": _logit_normal_times,
+    "early-logit-normal": _early_logit_normal_times,
     "u-shaped": _u_shaped_times,
     "early": _early_times,
 }

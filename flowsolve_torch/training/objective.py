@@ -1,86 +1,40 @@
 """The flow-matching loss of one batch: the state at time t, and what the network should return."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from flowsolve.checks import one_of
-from flowsolve.equations.flow import FlowODE
-from flowsolve.equations.metadata import Metadata, describe_schedule, metadata_of, schedule_of
-from flowsolve.equations.schedules import RF, Schedule
-from flowsolve.equations.targets import target_weights, trained_span
-from flowsolve_torch.models.built_in import Network, built_in
+from flowsolve.equations.schedules import Schedule
+from flowsolve_torch.models.built_in import Network, built_in, uncompiled
 from flowsolve_torch.models.conditions import encode_uncond
 from flowsolve_torch.training.checkpoints import digest
 from flowsolve_torch.training.conditioning import Mask, drop_conditions, resolve_mask
 from flowsolve_torch.training.couplings import optimal_transport
 from flowsolve_torch.training.fingerprints import Fingerprint, sketch
-from flowsolve_torch.training.inputs import Conditions, output_of
-from flowsolve_torch.training.losses import Loss, Times, compute_loss, resolve_times
+from flowsolve_torch.training.inputs import (
+    Columns,
+    Conditions,
+    as_columns,
+    conditions_in,
+    output_of,
+)
+from flowsolve_torch.training.losses import (
+    Loss,
+    Times,
+    compute_loss,
+    forgive_overshoot,
+    resolve_times,
+)
+from flowsolve_torch.training.targets import Target
 
 UNCOND_SHARE = 0.1
-_SCHEDULE_TOLERANCE = 1e-4  # a stored schedule is a spline, which is about this accurate
-
-
-class Target:
-    """A noise schedule and a prediction type. Each defaults to that in the metadata of `net`."""
-
-    def __init__(
-        self, net: object, schedule: str | Schedule | None = None, prediction: str | None = None
-    ) -> None:
-        metadata = metadata_of(net)
-        # Only the flow's conversions are used, and never its model.
-        self.flow = FlowODE(
-            lambda x, t: x,
-            schedule or schedule_of(metadata),
-            prediction or metadata.get("prediction", "velocity"),
-        )
-        is_rectified = isinstance(self.flow.schedule, RF)
-        self.is_rectified_velocity = is_rectified and self.flow.prediction == "velocity"
-
-    def metadata(self) -> Metadata:
-        """Return what a network that was trained for this target must remember."""
-        if self.is_rectified_velocity:
-            return Metadata()
-        schedule = describe_schedule(self.flow.schedule)
-        return Metadata(schedule=schedule, prediction=self.flow.prediction)
-
-    def matches(self, other: "Target") -> bool:
-        """Return whether both have the same prediction type and schedule."""
-        return self.flow.prediction == other.flow.prediction and np.allclose(
-            other.flow.schedule.fingerprint,
-            self.flow.schedule.fingerprint,
-            atol=_SCHEDULE_TOLERANCE,
-        )
-
-    def interpolate(self, data: Tensor, noise: Tensor, t: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Return x = alpha data + sigma noise, its time, and what the network should return."""
-        if self.is_rectified_velocity:
-            velocity = data - noise
-            return torch.addcmul(noise, _per_sample(t, data), velocity), t, velocity
-
-        t = t.clamp(*trained_span(self.flow))
-        rows = [target_weights(self.flow, time) for time in t.tolist()]
-        columns = torch.tensor(rows, dtype=t.dtype).to(t.device).T
-        alpha, sigma, data_weight, noise_weight = (_per_sample(each, data) for each in columns)
-        return alpha * data + sigma * noise, t, data_weight * data + noise_weight * noise
-
-    def rescale(self, output: Tensor, target: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
-        """Return both as the loss compares them. A score needs sigma for a finite variance."""
-        if self.flow.prediction != "score":
-            return output, target
-        sigma = t.new_tensor([self.flow.schedule.scales(time)[1] for time in t.tolist()])
-        return _per_sample(sigma, output) * output, _per_sample(sigma, target) * target
-
-
-def _per_sample(values: Tensor, x: Tensor) -> Tensor:
-    """Return one value for each sample, shaped to broadcast against x."""
-    return values.reshape(-1, *[1] * (x.ndim - 1)).to(x.dtype)
+# An untrained MLP or UNet learns data up to this RMS as it is, though less well than standardised.
+_MAX_RMS_AS_IT_IS = 3.0
 
 
 @dataclass(frozen=True)
@@ -89,11 +43,13 @@ class Objective:
 
     times: str | Times | Tensor
     loss: str | Loss
-    target: Target = field(default_factory=lambda: Target(None))
+    target: Target = field(default_factory=lambda: Target.of(None))
     mask: Mask = field(default_factory=Mask)
     coupling: str = "independent"
     uncond: Conditions | None = None
     uncond_share: float = UNCOND_SHARE
+    clip: Sequence[float] | None = None
+    """The range to which the student's samples will be clipped. `distill` documents it."""
 
     def __post_init__(self) -> None:
         one_of("coupling", self.coupling, ("independent", "ot", "given"))
@@ -102,18 +58,19 @@ class Objective:
         if not 0 < self.uncond_share < 1:
             raise ValueError(f"uncond_share must lie between 0 and 1, not {self.uncond_share}")
 
-    def __call__(
-        self, net: Callable[..., object], data: Tensor, noise: Tensor | None, conditions: Conditions
-    ) -> Tensor:
+    def __call__(self, net: Callable[..., object], batch: Columns) -> Tensor:
+        data = batch["data"]
+        noise = batch.get("noise")
+        conditions: Conditions = conditions_in(batch)
         if noise is None:
             if self.coupling == "given":
                 raise ValueError('coupling="given" needs the noise that goes with each sample')
             noise = torch.randn_like(data)
         t = self._draw_times(len(data))
-        if noise.shape != data.shape or t.shape != data.shape[:1]:
+        if noise.shape != data.shape or t.shape != data.shape[: max(1, t.ndim)]:
             raise ValueError(
                 f"data of the shape {tuple(data.shape)} needs noise of that shape and one t for "
-                f"each sample, not the shapes {tuple(noise.shape)} and {tuple(t.shape)}"
+                f"each sample or token, not the shapes {tuple(noise.shape)} and {tuple(t.shape)}"
             )
         t = t.to(data.device, torch.promote_types(data.dtype, torch.float32))
 
@@ -130,7 +87,9 @@ class Objective:
         x, t, target = self.target.interpolate(data, noise, t)
         with _without_label_dropout(net) if self.uncond else nullcontext():
             output = output_of(net(x, t, **conditions), x)
-        output, target = self.target.rescale(output, target, t)
+        output, target, x, t = self.target.compare(output, target, x, t)
+        if self.clip:
+            output, target = forgive_overshoot(output, target, x, t, self.clip)
         return compute_loss(self.loss, output, target, x=x, t=t, mask=real)
 
     def _draw_times(self, count: int) -> Tensor:
@@ -186,11 +145,12 @@ def flow_loss(
     (arXiv:2209.03003).
 
     Args:
-        net: A network or function of (x, t, **conditions), with one t for each sample.
+        net: A network or function of (x, t, **conditions), with one t for each sample or token.
         data: A batch of samples.
         noise: The starting point of each sample. By default fresh Gaussian noise.
-        times: "uniform", "logit-normal", "u-shaped", "early", a function from a count to that many
-            times in [0, 1], or a tensor with one t for each sample.
+        times: "uniform", "logit-normal", "early-logit-normal", "u-shaped", "early", a tensor of
+            times in [0, 1], or a function from the number of samples to such a tensor. Its shape
+            is (batch,), or (batch, tokens) for a time of each token's own.
         loss: "mse", "pseudo-huber", "keep-spread", or a function of (output, target). A function
             with further parameters named `x` and `t`, or `mask`, is passed those too.
         conditions: The network's keyword arguments.
@@ -210,7 +170,8 @@ def flow_loss(
 
     Raises:
         ValueError: If the shapes do not match, an option is invalid, or an `MLP` or `UNet` is
-            asked for another schedule or prediction than `train` gave it.
+            asked for another schedule or prediction than `train` gave it. Also if a new one needs
+            `net.standardise(data)` to reach the data.
         TypeError: If `uncond` is not a mapping.
 
     Example:
@@ -224,15 +185,44 @@ def flow_loss(
     conditions = conditions or {}
     check_labelled(net, padding.for_network(conditions))
 
-    target = Target(net, schedule, prediction)
-    if (schedule or prediction) and built_in(net) is not None and not target.matches(Target(net)):
+    target = Target.of(net, schedule, prediction)
+    if (
+        (schedule or prediction)
+        and built_in(net) is not None
+        and not target.matches(Target.of(net))
+    ):
         raise ValueError(
             "an MLP or UNet gives the output that it remembers, at first a rectified flow's "
             "velocity; set another with train(net, data, schedule=, prediction=, steps=1)"
         )
 
     objective = Objective(times, loss, target, padding, coupling, uncond, uncond_share)
-    return objective(net, data, noise, conditions)
+    batch = as_columns(conditions, data=data) | {"noise": noise}
+    _check_reach(net, batch, padding)
+    return objective(net, batch)
+
+
+def _check_reach(net: object, batch: Columns, mask: Mask) -> None:
+    """Raise if a built-in network is about to start on data that its layers cannot reach.
+
+    We do not standardise it here, as `train` does. The user may already hold copies of it, for a
+    moving average or in other processes, and those would be left behind.
+    """
+    network = uncompiled(net)
+    if not isinstance(network, Network) or network.is_in_use or not torch.is_grad_enabled():
+        return
+
+    if network.moments is None and not network.head.weight.any():
+        data = batch["data"]
+        real = mask.real_entries(data, conditions_in(batch))
+        values = data if real is None else data[real]
+        rms = float(values.detach().square().mean().sqrt())
+        if rms > _MAX_RMS_AS_IT_IS:
+            raise ValueError(
+                f"this data has an RMS of {rms:.3g}, which a new {type(network).__name__} cannot "
+                "reach; call net.standardise(data) before your loop, or scale the data"
+            )
+    network.is_in_use = True
 
 
 def _built_ins_in_training(net: object) -> list[Network]:

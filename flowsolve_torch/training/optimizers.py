@@ -2,17 +2,25 @@
 
 import math
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.overrides import TorchFunctionMode
 
 from flowsolve.arrays import trees
+from flowsolve_torch.models.built_in import built_in
 
 MakeOptimizer = Callable[[list[nn.Parameter]], Optimizer]
 
-_MIN_FAN_IN = 256  # which caps the default learning rate at 1/128
+OPTIMIZERS = ("muon", "adamw")
+
+_MIN_FAN_IN = 256  # which caps AdamW's default learning rate at 1/128
+_MUON_LEARNING_RATE = 0.004  # Muon's steps have one size for any width, and so has its best rate
+_BETAS = (0.9, 0.99)
+_BFLOAT16_INSTRUCTIONS = ("avx512_bf16", "amx_bf16", "bf16")  # of x86, and of ARM
 
 
 def trainable_weights(net: nn.Module) -> list[nn.Parameter]:
@@ -35,27 +43,124 @@ def check_trainable(net: object) -> None:
         )
 
 
-def default_learning_rate(net: nn.Module) -> float:
-    """Return 2 / (the largest fan-in).
+def default_optimizer(net: nn.Module) -> str:
+    """Return "muon" for a built-in network, on which it was measured to win, and else "adamw"."""
+    return "adamw" if built_in(net) is None else "muon"
+
+
+def default_learning_rate(net: nn.Module, optimizer: str) -> float:
+    """Return the peak rate of a named optimizer. AdamW's is 2 / (the largest fan-in).
 
     A step of Adam moves a layer's output by about the rate times its fan-in, so the widest layer
     limits the rate.
     """
+    if optimizer == "muon":
+        return _MUON_LEARNING_RATE
     largest_fan_in = max(math.prod(weight.shape[1:]) for weight in trainable_weights(net))
     return 2 / max(_MIN_FAN_IN, largest_fan_in)
 
 
-def default_optimizer(net: nn.Module, weight_decay: float) -> Optimizer:
-    """Return AdamW, with weight decay on matrices and kernels but not on biases and gains."""
-    weights = trainable_weights(net)
+def build_optimizer(choice: str | MakeOptimizer, net: nn.Module, weight_decay: float) -> Optimizer:
+    """Return the optimizer of this name, or the one that the user's function makes."""
+    if not isinstance(choice, str):
+        return _users_optimizer(choice, net)
+
+    hidden = _hidden_weights(net) if choice == "muon" else []
+    hidden_ids = {id(weight) for weight in hidden}
+    others = [weight for weight in trainable_weights(net) if id(weight) not in hidden_ids]
+
+    # Matrices and kernels decay, and biases and gains do not.
     groups: list[dict[str, Any]] = [
-        {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": weight_decay},
-        {"params": [weight for weight in weights if weight.ndim <= 1], "weight_decay": 0.0},
+        {"params": [weight for weight in others if weight.ndim > 1], "weight_decay": weight_decay},
+        {"params": [weight for weight in others if weight.ndim <= 1], "weight_decay": 0.0},
     ]
-    return torch.optim.AdamW(groups, default_learning_rate(net), betas=(0.9, 0.99), fused=True)
+    rate = default_learning_rate(net, choice)
+    adamw = torch.optim.AdamW(groups, rate, betas=_BETAS, fused=True)
+    return _MuonAndAdamW(hidden, adamw, weight_decay) if hidden else adamw
 
 
-def build_optimizer(make_optimizer: MakeOptimizer, net: nn.Module) -> Optimizer:
+def _hidden_weights(net: nn.Module) -> list[nn.Parameter]:
+    """Return the trainable weights of all linear layers and convolutions but the outer ones.
+
+    In a user's network, the first and the last that it registers count as the outer ones.
+    """
+    kinds = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+    layers = [module for module in net.modules() if isinstance(module, kinds)]
+    network = built_in(net)
+    if network is None:
+        layers = layers[1:-1]
+    else:
+        outer = (network.stem, network.head, network.condition, network.next_time)
+        layers = [layer for layer in layers if layer not in outer]
+
+    layer_weights = {id(layer.weight) for layer in layers}
+    return [weight for weight in trainable_weights(net) if id(weight) in layer_weights]
+
+
+class _MuonAndAdamW(Optimizer):
+    """Steps the hidden weights by torch's Muon, and all others by AdamW.
+
+    Muon replaces the momentum of a matrix by the nearest orthogonal matrix. A kernel counts as a
+    matrix with one row for each output channel. The step is scaled to the size of AdamW's, so that
+    both take the same learning rate.
+
+    This object holds the groups and the state of both, so a checkpoint sees one optimizer.
+    """
+
+    def __init__(
+        self, hidden: list[nn.Parameter], adamw: torch.optim.AdamW, weight_decay: float
+    ) -> None:
+        rate = adamw.defaults["lr"]
+        super().__init__([{"params": hidden}, *adamw.param_groups], {"lr": rate})
+        self._adamw = adamw
+        self._matrices = [_as_matrix(weight.detach(), like=weight) for weight in hidden]
+        self._muon = torch.optim.Muon(
+            self._matrices, rate, weight_decay, adjust_lr_fn="match_rms_adamw"
+        )
+
+        capabilities = torch.cpu.get_capabilities()
+        has_bfloat16 = any(capabilities.get(name) for name in _BFLOAT16_INSTRUCTIONS)
+        self._avoids_bfloat16 = hidden[0].is_cpu and not has_bfloat16
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        """Take one step of each optimizer."""
+        # Loading a checkpoint replaces the groups and the state, so both are handed over anew.
+        hidden_group, *self._adamw.param_groups = self.param_groups
+        self._adamw.state = self.state
+        self._adamw.step()
+
+        self._muon.param_groups[0]["lr"] = hidden_group["lr"]
+        for weight, matrix in zip(hidden_group["params"], self._matrices, strict=True):
+            self._muon.state[matrix] = self.state[weight]
+            matrix.grad = None if weight.grad is None else _as_matrix(weight.grad, like=weight)
+
+        with _WithoutBFloat16() if self._avoids_bfloat16 else nullcontext():
+            self._muon.step()
+        self._muon.zero_grad()
+
+
+class _WithoutBFloat16(TorchFunctionMode):
+    """Turns casts to bfloat16 into copies.
+
+    Muon multiplies its matrices in bfloat16. A CPU that must emulate that takes up to 80 times as
+    long as one that has the instructions.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.bfloat16:
+            func = Tensor.clone
+        return func(*args, **(kwargs or {}))
+
+
+def _as_matrix(tensor: Tensor, like: Tensor) -> Tensor:
+    """Return a kernel with one row for each output. It is a view, if its strides are `like`'s."""
+    if like.ndim > 2 and not like.is_contiguous():  # the channels are last in memory
+        tensor = tensor.movedim(1, -1)
+    return tensor.flatten(1)
+
+
+def _users_optimizer(make_optimizer: MakeOptimizer, net: nn.Module) -> Optimizer:
     """Call the user's `optimizer=` function, and check what it returns."""
     optimizer = make_optimizer(trainable_weights(net))
     if not isinstance(optimizer, Optimizer):
@@ -70,9 +175,11 @@ def build_optimizer(make_optimizer: MakeOptimizer, net: nn.Module) -> Optimizer:
     return optimizer
 
 
-def describe_optimizer(make_optimizer: MakeOptimizer, net: nn.Module) -> list[object]:
-    """Return an optimizer's class name and settings. Raise if a checkpoint could not hold them."""
-    optimizer = build_optimizer(make_optimizer, net)
+def describe_optimizer(choice: str | MakeOptimizer, net: nn.Module) -> object:
+    """Return an optimizer as `run.json` holds it. Raise if a checkpoint could not hold it."""
+    if isinstance(choice, str):
+        return None if choice == "adamw" else choice  # 0.2 had only AdamW, and stored None
+    optimizer = _users_optimizer(choice, net)
     _, layout = split_state(optimizer)
     return [type(optimizer).__name__, layout["param_groups"]]
 

@@ -30,15 +30,18 @@ from flowsolve_torch.training.checkpoints import (
     digest_weights,
     load_tensors,
     save_tensors,
+    weights_of,
 )
 from flowsolve_torch.training.data import Table, concatenate
-from flowsolve_torch.training.fingerprints import Fingerprint, sketch
+from flowsolve_torch.training.fingerprints import Fingerprint, kwargs_fingerprint, sketch
+from flowsolve_torch.training.flow_maps import PATH_TIMES
 from flowsolve_torch.training.inputs import (
     Columns,
     Conditions,
     Folder,
     Rows,
     check_option_names,
+    checked_kwargs,
     checked_rows,
     conditions_in,
     flatten_columns,
@@ -60,7 +63,11 @@ from flowsolve_torch.training.teachers import (
     Teacher,
     as_flow,
     input_device,
+    input_placement,
+    known_shape,
+    network_kwargs,
     network_of,
+    sharing,
     solver_options,
 )
 
@@ -167,6 +174,7 @@ class PairOptions(TypedDict, total=False):
     shape: Sequence[int] | None
     source: SourceLike | None
     conditions: Conditions | None
+    kwargs: Conditions | None
     invert: Rows | None
     solver: SolverLike
     solver_steps: int | None
@@ -198,11 +206,14 @@ def make_pairs(
             function, or a `source` that is not an array. Other settings, arrays or teacher's
             weights still raise.
         progress: Whether to show a progress bar on a terminal.
-        shape: The shape of one sample. It is required unless `source` or `invert` gives it.
+        shape: The shape of one sample. By default that of `source` or `invert`, or else the one
+            that the teacher was trained on.
         source: Where paths start, in place of Gaussian noise: samples, a Dataset, a torch
             Distribution, or a function from a count to that many samples.
         conditions: Arrays of the teacher's keyword arguments. The pairs take their rows in a
             shuffled order, repeatedly if there are fewer rows than pairs.
+        kwargs: Keyword arguments that are the same in every call, as in `train`. The pairs do not
+            hold them.
         invert: Real samples, each of which is solved backwards for one more pair. `conditions`
             then has a row for each of them.
         solver: Any solver or plan, as in `flowsolve.solve`.
@@ -231,7 +242,10 @@ def make_pairs(
 
 
 class PairMaker:
-    """A checked request for pairs. It has the arguments of `make_pairs`."""
+    """A checked request for pairs. It has the arguments of `make_pairs`.
+
+    With `keeps_paths`, the column "path" holds each pair's states at the inner `PATH_TIMES`.
+    """
 
     def __init__(
         self,
@@ -241,12 +255,16 @@ class PairMaker:
         shape: Sequence[int] | None = None,
         source: SourceLike | None = None,
         conditions: Conditions | None = None,
+        kwargs: Conditions | None = None,
         invert: Rows | None = None,
         solver: SolverLike = None,
         solver_steps: int | None = None,
         seed: int = 0,
+        keeps_paths: bool = False,
     ) -> None:
-        self.flow = as_flow(teacher)
+        self.kwargs = checked_kwargs(kwargs)
+        self.keeps_paths = keeps_paths
+        self.flow = sharing(as_flow(teacher), self.kwargs)
         self.net = network_of(self.flow)
         self.dtype = working_dtype(self.net)
         self.seed = whole_number("seed", seed, 0)
@@ -270,6 +288,8 @@ class PairMaker:
                 "the teacher was trained from a source of its own, which may not be Gaussian "
                 "noise; pass the same as source=, as in source=lambda n: torch.randn(n, *shape)"
             )
+        if shape is None and source is None:
+            shape = known_shape(self.flow)
         self.source = Source(source, shape)
         self.shape = self.source.shape
         self._own_source = teacher_has_source if source is None else not self.source.is_gaussian
@@ -279,7 +299,8 @@ class PairMaker:
         self.given = make_columns(conditions, **real_samples)
         given_rows = max((len(rows) for rows in flatten_columns(self.given).values()), default=1)
         self.order = np.random.default_rng(self.seed).permutation(given_rows)
-        self.shard_rows = min(_SHARD_ROWS, math.ceil(_SHARD_VALUES / math.prod(self.shape)))
+        row_values = math.prod(self.shape) * (len(PATH_TIMES) // 2 if keeps_paths else 1)
+        self.shard_rows = min(_SHARD_ROWS, math.ceil(_SHARD_VALUES / row_values))
 
     def has_own_source(self) -> bool:
         """Return whether the paths start elsewhere than at standard Gaussian noise."""
@@ -296,7 +317,8 @@ class PairMaker:
         conditions = flatten_columns(conditions_in(self.given)).values()
         condition_bytes = sum(to_tensor(rows[:1]).nbytes for rows in conditions)
         sample_bytes = math.prod(self.shape) * self.dtype.itemsize
-        needed = rows * (condition_bytes + 2 * sample_bytes)
+        states = len(PATH_TIMES) if self.keeps_paths else 2
+        needed = rows * (condition_bytes + states * sample_bytes)
 
         if folder is None:
             room = psutil.virtual_memory().total
@@ -326,7 +348,7 @@ class PairMaker:
             batch = self._batch(self.order[[0, -1]], noise=noise)
             solutions = sketch(self._solve_forwards(batch)["data"])
 
-        weights = None if self.net is None else digest_weights(self.net)
+        weights = None if self.net is None else digest_weights(weights_of(self.net))
         settings: dict[str, object] = {
             "teacher's weights": weights,
             "rows": self.rows,
@@ -343,7 +365,9 @@ class PairMaker:
             settings["solutions"] = solutions
 
         unchecked = frozenset({"teacher"} if weights is None else ())
-        return Fingerprint(settings, if_present, unchecked) | source
+        return (
+            Fingerprint(settings, if_present, unchecked) | source | kwargs_fingerprint(self.kwargs)
+        )
 
     def make(self, batch_size: int, folder: Path | None, progress: bool, resume: bool) -> Pairs:
         """Make the pairs in memory, or make those that `folder` lacks."""
@@ -418,17 +442,26 @@ class PairMaker:
         return to_device(take(self.given, rows) | more, self._device(), self.dtype)
 
     def _solve_forwards(self, batch: Columns) -> Columns:
-        data = self._solve(batch["noise"], conditions_in(batch), span=None)
-        return to_device(batch | {"data": data}, CPU, self.dtype)
+        return self._solve(batch, start="noise", end="data", span=None)
 
     def _solve_backwards(self, batch: Columns) -> Columns:
-        noise = self._solve(batch["data"], conditions_in(batch), span=(1, 0))
-        return to_device(batch | {"noise": noise}, CPU, self.dtype)
+        return self._solve(batch, start="data", end="noise", span=(1, 0))
 
     @torch.no_grad()
-    def _solve(self, x: Tensor, conditions: Conditions, span: tuple[int, int] | None) -> Tensor:
-        end: Tensor = solve(self.flow, x, span=span, kwargs=conditions, **self.solver_options).x
-        return end
+    def _solve(self, batch: Columns, start: str, end: str, span: tuple[int, int] | None) -> Columns:
+        """Return the batch on the CPU, with the column `end` solved from the column `start`."""
+        x = batch[start]
+        placement = input_placement(self.flow)
+        kwargs = network_kwargs(conditions_in(batch), self.kwargs, placement, samples=len(x))
+        save_at = PATH_TIMES[1:-1] if self.keeps_paths else None
+        solution = solve(
+            self.flow, x, span=span, kwargs=kwargs, save_at=save_at, **self.solver_options
+        )
+
+        batch = batch | {end: solution.x}
+        if self.keeps_paths:
+            batch["path"] = solution.trajectory.movedim(0, 1)
+        return to_device(batch, CPU, self.dtype)
 
 
 def _shard_sizes(rows: int, shard_rows: int) -> list[int]:

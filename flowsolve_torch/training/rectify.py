@@ -24,7 +24,7 @@ from flowsolve_torch.training.checkpoints import (
     load_tensors,
     save_tensors,
 )
-from flowsolve_torch.training.config import MAX_STEPS
+from flowsolve_torch.training.config import MAX_STEPS, TrainOptions
 from flowsolve_torch.training.datasets import (
     BUILT_IN,
     Units,
@@ -40,7 +40,7 @@ from flowsolve_torch.training.processes import processes
 from flowsolve_torch.training.randomness import derive_seed, seeded
 from flowsolve_torch.training.reflow import MAX_ROUNDS, reflow
 from flowsolve_torch.training.reports import Report, describe_cost, estimate_seconds, generate
-from flowsolve_torch.training.resume import claim_folder, read_settings
+from flowsolve_torch.training.resume import claim_folder, is_run_of_0_2, read_settings
 from flowsolve_torch.training.tables import TableFormat
 from flowsolve_torch.training.train import train
 
@@ -66,6 +66,9 @@ class _Config:
         solver_steps: The solver steps for each pair.
         reuses_pairs: Whether the student trains on the same pairs as the last reflow. It then
             does not learn that reflow's errors.
+        clip: The range of the data, if it has one.
+        optimizer: That of all stages, or None for their default.
+        times: How the first flow draws t, or None for its default.
         report_samples: The number of samples behind the table and the plots.
         report_steps: Their solver steps.
     """
@@ -80,6 +83,9 @@ class _Config:
     pairs: int = 100_000
     solver_steps: int = SOLVER_STEPS
     reuses_pairs: bool = True
+    clip: tuple[float, float] | None = None
+    optimizer: str | None = None
+    times: str | None = None
     report_samples: int = 4000
     report_steps: int = 50
 
@@ -100,10 +106,34 @@ def _build_mlp(shape: tuple[int, ...], small_width: int, small_depth: int) -> nn
     return MLP(dim)
 
 
+def _build_unet(shape: tuple[int, ...]) -> nn.Module:
+    """Return the default UNet, or for grey images a narrower one, which takes half the time."""
+    channels = shape[0]
+    return UNet(channels, width=16) if channels == 1 else UNet(channels)
+
+
 # Few dimensions need little width, but depth to separate clusters sharply.
 _ARRAYS = _Config(partial(_build_mlp, small_width=64, small_depth=8))
 _IMAGES = _Config(
-    lambda shape: UNet(channels=shape[0]),
+    _build_unet,
+    steps=8000,
+    reflow_ratio=1 / 8,
+    distill_ratio=15 / 8,
+    batch_size=64,
+    pairs=80_000,
+    solver_steps=16,
+    clip=(-1, 1),
+    report_samples=200,
+    report_steps=20,
+)
+
+# A folder of an earlier version is finished as it was begun, so that its checkpoints and pairs fit.
+_ARRAYS_0_2 = _Config(
+    partial(_build_mlp, small_width=64, small_depth=8), optimizer="adamw", times="uniform"
+)
+_IMAGES_0_2 = replace(
+    _ARRAYS_0_2,
+    build_network=lambda shape: UNet(channels=shape[0]),
     reflow_ratio=1 / 2,
     distill_ratio=10,
     batch_size=32,
@@ -112,9 +142,11 @@ _IMAGES = _Config(
     report_samples=200,
     report_steps=20,
 )
-# A folder of format version 1 is finished as it was begun, so that its checkpoints and pairs fit.
-_VERSION_1 = _Config(
-    partial(_build_mlp, small_width=128, small_depth=3), pairs=50_000, reuses_pairs=False
+_VERSION_1 = replace(
+    _ARRAYS_0_2,
+    build_network=partial(_build_mlp, small_width=128, small_depth=3),
+    pairs=50_000,
+    reuses_pairs=False,
 )
 
 
@@ -143,9 +175,7 @@ def rectify(
     """
     is_images = data not in BUILT_IN and Path(data).is_dir()
     is_resuming = is_rectified(out)
-    config = _IMAGES if is_images else _ARRAYS
-    if is_resuming and read_settings(out, "rectify")["version"] == 1:
-        config = _VERSION_1
+    config = _default_config(out, is_images)
     config = replace(
         config,
         rounds=whole_number("rounds", rounds, 0, MAX_ROUNDS),
@@ -196,6 +226,15 @@ def rectify(
         _run_stages(samples, units, out, config)
 
 
+def _default_config(out: Path, is_images: bool) -> _Config:
+    """Return the config for new runs, or that of the version which began the run in `out`."""
+    if not (is_rectified(out) and is_run_of_0_2(out)):
+        return _IMAGES if is_images else _ARRAYS
+    if read_settings(out, "rectify")["version"] == 1:
+        return _VERSION_1
+    return _IMAGES_0_2 if is_images else _ARRAYS_0_2
+
+
 def _run_stages(samples: Tensor, units: Units, out: Path, config: _Config) -> None:
     """Run or resume each stage in its own folder, and remove pairs once no stage needs them."""
     shape = tuple(samples.shape[1:])
@@ -205,15 +244,12 @@ def _run_stages(samples: Tensor, units: Units, out: Path, config: _Config) -> No
         _announce_cost(net, samples, config)
     report = Report(samples, units, out, config.report_samples, config.report_steps)
 
-    train(
-        net,
-        samples,
-        steps=config.steps,
-        batch_size=config.batch_size,
-        check_scale=False,
-        seed=config.seed,
-        out=out / _flow_name(0),
+    options = TrainOptions(
+        batch_size=config.batch_size, optimizer=config.optimizer, seed=config.seed
     )
+    if config.times:
+        options["times"] = config.times
+    train(net, samples, steps=config.steps, check_scale=False, out=out / _flow_name(0), **options)
     report.add(_flow_name(0), net)
     flows = [net]  # flows[k] is the flow after k reflows
 
@@ -224,7 +260,14 @@ def _run_stages(samples: Tensor, units: Units, out: Path, config: _Config) -> No
         if is_finished(out / name):
             return load(out / name).to(processes().device)
 
-        run = partial(stage, steps=steps, batch_size=config.batch_size, seed=seed, out=out / name)
+        run = partial(
+            stage,
+            steps=steps,
+            batch_size=config.batch_size,
+            optimizer=config.optimizer,
+            seed=seed,
+            out=out / name,
+        )
         if not config.reuses_pairs:
             return run(flows[-1], shape=shape, pairs=config.pairs, solver_steps=config.solver_steps)
         pairs = make_pairs(
@@ -248,7 +291,11 @@ def _run_stages(samples: Tensor, units: Units, out: Path, config: _Config) -> No
 
     last_teacher = max(0, config.rounds - 1)
     student = teach(
-        distill, _STUDENT, steps=config.distill_steps, seed=config.seed, teacher=last_teacher
+        partial(distill, clip=config.clip),
+        _STUDENT,
+        steps=config.distill_steps,
+        seed=config.seed,
+        teacher=last_teacher,
     )
     report.add(_STUDENT, student)
     _remove_pairs(out / f"pairs-{last_teacher}")

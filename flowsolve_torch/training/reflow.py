@@ -5,13 +5,14 @@ from typing import Unpack
 from torch import nn
 
 from flowsolve.checks import whole_number
-from flowsolve_torch.training.config import TrainOptions
+from flowsolve_torch.training.config import TrainOptions, make_config
 from flowsolve_torch.training.inputs import Folder, check_option_names
 from flowsolve_torch.training.pairs import Pairs
+from flowsolve_torch.training.resume import is_run_of_0_2
 from flowsolve_torch.training.students import (
+    Student,
     StudentOptions,
-    copy_student,
-    student_config,
+    choose_student,
     train_student,
 )
 from flowsolve_torch.training.teachers import Teacher
@@ -29,7 +30,7 @@ def reflow(
     pairs: int | Pairs = 50_000,
     steps: int = 4000,
     rounds: int = 1,
-    student: nn.Module | None = None,
+    student: Student | None = None,
     out: Folder = None,
     resume: bool = False,
     **options: Unpack[ReflowOptions],
@@ -45,15 +46,15 @@ def reflow(
         pairs: How many pairs to make in each round, or ready `Pairs` for a single round.
         steps: The optimizer steps of each round.
         rounds: How often to reflow. Each round's student teaches the next.
-        student: The network to start from, which is copied. By default the teacher's own, if that
-            is a rectified flow in forward time or comes from `train`.
+        student: The network to start from, bare or wrapped. By default the teacher's own. Its
+            trainable weights are copied, and the result shares the frozen ones with it.
         out: A folder for the pairs, checkpoints and result. Repeating the call resumes the run,
             or loads its result. With more steps it extends the last round.
         resume: Not needed to resume: repeating the call does that. True says that a run in `out`
             is this one, as far as that cannot be checked: for a function, a Dataset as `source`,
             or a `student` with other initial weights. Other settings, arrays or teacher's weights
             still raise.
-        shape, source, conditions, invert, solver, solver_steps: As in `make_pairs`.
+        shape, source, conditions, kwargs, invert, solver, solver_steps: As in `make_pairs`.
         mask: As in `train`. It must be a condition that both networks take.
         times: As in `train`, but by default "early".
         loss: As in `train`, but by default "pseudo-huber".
@@ -62,8 +63,9 @@ def reflow(
         validate_every, checkpoint_every, log_with, progress, callback: As in `train`.
 
     Returns:
-        The student, in eval mode. It is a rectified flow that predicts velocity, whatever the
-        teacher is.
+        The student, in eval mode. One that started from a wrapped pretrained network keeps its
+        timestep, sign, schedule and prediction, and fits its pipeline. Any other is a rectified
+        flow that predicts velocity.
 
     Raises:
         ValueError: If an option is invalid, the teacher needs a `student`, the pairs would not
@@ -77,7 +79,7 @@ def reflow(
         >>> import flowsolve as fs
         >>> import flowsolve_torch as ft
         >>> teacher = ft.MLP(dim=2, width=8, depth=1)
-        >>> student = ft.reflow(teacher, shape=(2,), pairs=64, steps=5)
+        >>> student = ft.reflow(teacher, pairs=64, steps=5)
         >>> fs.solve(ft.wrap(student), torch.randn(3, 2), steps=2).x.shape
         torch.Size([3, 2])
     """
@@ -86,12 +88,14 @@ def reflow(
     options.setdefault("times", "early")
     options.setdefault("loss", "pseudo-huber")
 
-    config = student_config(steps, options)
-    net = copy_student(teacher, student)
+    trainable = choose_student(teacher, student, options)
+    config = make_config(
+        steps, options, trainable.net, shift=trainable.shift, is_of_0_2=is_run_of_0_2(out)
+    )
     train_student(
         "reflow",
         teacher,
-        net,
+        trainable,
         pairs,
         config,
         options,
@@ -100,4 +104,4 @@ def reflow(
         is_teachers_copy=student is None,
         rounds=rounds,
     )
-    return net
+    return trainable.net

@@ -41,16 +41,20 @@ from flowsolve_torch.training.checkpoints import (
     save_model,
     save_tensors,
     set_metadata,
-    weights_of,
+    weights_to_store,
 )
 from flowsolve_torch.training.fingerprints import Fingerprint, Sketch, gives_output, network_output
 from flowsolve_torch.training.history import History
 from flowsolve_torch.training.inputs import (
     Columns,
+    Folder,
 )
 from flowsolve_torch.training.processes import mixed_precision, processes
 
 _LOCK = ".flowsolve.lock"
+# The entry of `run.json` that numbers the defaults with which a run began. 0.2 wrote none.
+_DEFAULTS = "defaults"
+_CURRENT_DEFAULTS = 2
 _DESCRIPTIONS = {"solutions": "solutions (the teacher's output, or the solver)"}
 
 
@@ -94,7 +98,7 @@ def claim_folder(
 def _start_run(folder: Path, kind: str, fingerprint: Fingerprint) -> None:
     if any(not entry.name.startswith(".") for entry in folder.iterdir()):
         raise FileExistsError(f"{folder} holds other files; name a new or empty folder")
-    _write_settings(folder, kind, fingerprint)
+    _write_settings(folder, kind, fingerprint, _CURRENT_DEFAULTS)
 
 
 def _continue_run(folder: Path, kind: str, fingerprint: Fingerprint, resume: bool) -> None:
@@ -112,7 +116,7 @@ def _continue_run(folder: Path, kind: str, fingerprint: Fingerprint, resume: boo
 
     doubt = fingerprint.doubt(stored)
     if doubt and not _holds_work(folder):  # killed before it stored anything: nothing to mix up
-        _write_settings(folder, kind, fingerprint)
+        _write_settings(folder, kind, fingerprint, stored.get(_DEFAULTS))
     elif doubt and not resume:
         raise ValueError(
             f"{folder} holds a run that may not be this one, because {doubt}. If it is the same "
@@ -126,8 +130,15 @@ def _continue_run(folder: Path, kind: str, fingerprint: Fingerprint, resume: boo
         )
 
 
-def _write_settings(folder: Path, kind: str, fingerprint: Fingerprint) -> None:
-    document = {"kind": kind, "version": VERSION, **fingerprint.to_json()}
+def _write_settings(
+    folder: Path, kind: str, fingerprint: Fingerprint, defaults: int | None
+) -> None:
+    document = {
+        "kind": kind,
+        "version": VERSION,
+        _DEFAULTS: defaults,
+        **fingerprint.to_json(),
+    }
     write_atomically(folder / SETTINGS, json.dumps(document, indent=1).encode(), overwrite=True)
 
 
@@ -194,6 +205,14 @@ def original_steps(folder: Path | None, steps: int) -> int:
     return steps
 
 
+def is_run_of_0_2(folder: Folder) -> bool:
+    """Return whether flowsolve 0.2 or earlier began the run in a folder."""
+    if folder is not None:
+        with suppress(OSError, ValueError, TypeError):  # `claim_folder` will say what is wrong
+            return dict(json.loads((Path(folder) / SETTINGS).read_bytes())).get(_DEFAULTS) is None
+    return False
+
+
 def is_complete(folder: Path | None, steps: int) -> bool:
     """Return whether the folder holds a result that a call with these steps would not extend."""
     if folder is None or not is_finished(folder):
@@ -207,7 +226,9 @@ def _planned_steps(folder: Path, header: Header, steps: int) -> int:
     return header.get("steps") or original_steps(folder, steps)
 
 
-def initial_output(net: nn.Module, example: Columns, folder: Path) -> Sketch | None:
+def initial_output(
+    net: nn.Module, model: nn.Module, example: Columns, folder: Path
+) -> Sketch | None:
     """Return the output to compare with the one that the run in `folder` started from.
 
     Return None if the network has the very weights that this run ended with, as it has when a
@@ -215,18 +236,23 @@ def initial_output(net: nn.Module, example: Columns, folder: Path) -> Sketch | N
     """
     if is_finished(folder) and (folder / SETTINGS).exists():
         result, _ = load_tensors(folder / MODEL, "model")
-        if digest_weights(net) == digest([result]):
+        if digest_weights(weights_to_store(net)) == digest([result]):
             return None
-    return network_output(net, example)
+    return network_output(model, example)
 
 
 def save_result(
-    net: nn.Module, folder: Path, steps: int, history: History, example: Columns | None
+    net: nn.Module,
+    model: nn.Module,
+    folder: Path,
+    steps: int,
+    history: History,
+    example: Columns | None,
 ) -> None:
     """Store the result of a run that was asked for `steps`, and remove its checkpoint."""
     entries: Header = {"steps": steps, "step": history.steps}
     if example:
-        entries["output"] = network_output(net, example)
+        entries["output"] = network_output(model, example)
         entries["mixed precision"] = mixed_precision() is not None
 
     save_tensors(folder / HISTORY, "history", history.tensors())
@@ -235,7 +261,7 @@ def save_result(
 
 
 def load_result(
-    net: nn.Module, folder: Path, steps: int, example: Columns | None
+    net: nn.Module, model: nn.Module, folder: Path, steps: int, example: Columns | None
 ) -> tuple[History, int]:
     """Load the result of a finished run into `net`, which must then give the stored output.
 
@@ -251,14 +277,14 @@ def load_result(
             "for as many to load it, or for more to extend it"
         )
 
-    weights_before = copy.deepcopy(weights_of(net))
+    weights_before = copy.deepcopy(weights_to_store(net))
     metadata_before = metadata_of(net)
     load(folder, net)
 
     # This shows a change of code even if the last layer starts at zero and hid it at the start.
     stored_output = header.get("output")
     was_mixed = header.get("mixed precision", False)
-    if example and stored_output and not gives_output(net, example, stored_output, was_mixed):
+    if example and stored_output and not gives_output(model, example, stored_output, was_mixed):
         load_weights(net, weights_before, "the network")
         set_metadata(net, metadata_before)
         raise ValueError(

@@ -38,7 +38,15 @@ from flowsolve_torch.training.inputs import (
 from flowsolve_torch.training.pairs import PairMaker, PairOptions, Pairs
 from flowsolve_torch.training.processes import on_device
 from flowsolve_torch.training.randomness import CPU, derive_seed, seeded
-from flowsolve_torch.training.teachers import Teacher, as_flow, input_device, network_of, uncond_of
+from flowsolve_torch.training.teachers import (
+    Teacher,
+    as_flow,
+    input_device,
+    input_placement,
+    network_kwargs,
+    network_of,
+    uncond_of,
+)
 
 _UNCONDITIONAL_EVERY = 5  # one batch in five is unconditional, beside labelled main pairs
 _LABELLED_EVERY = 2  # one batch in two is labelled, beside unconditional main pairs
@@ -68,6 +76,7 @@ class StudentPairs:
         options: PairOptions,
         config: TrainingConfig,
         mask: Mask,
+        keeps_paths: bool,
     ) -> None:
         self.teacher = teacher
         self.student = student
@@ -75,10 +84,11 @@ class StudentPairs:
         self.options = options
         self.config = config
         self.mask = mask
+        self.keeps_paths = keeps_paths
 
         self.main = self._main_pairs(teacher, config.seed)  # describes them; makes none yet
         self.example = self.main.example()
-        self.extra = _find_extra_pairs(as_flow(teacher), student, self.example, mask.name)
+        self.extra = self._extra_pairs(teacher)
         self.is_conditional = self.extra is not None or _has_conditions(self.example, mask.name)
 
     def check_rounds(self, rounds: int) -> None:
@@ -135,10 +145,15 @@ class StudentPairs:
             return main
 
         # Found again, as a later round's teacher may have another null label.
-        extra = _find_extra_pairs(as_flow(teacher), self.student, self.example, self.mask.name)
-        extra = extra or self.extra
+        extra = self._extra_pairs(teacher) or self.extra
         maker = self._extra_maker(teacher, main, extra, derive_seed(seed, "branch"))
         return _Interleaved(main, self._run(maker, folder, "branch"), extra)
+
+    def _extra_pairs(self, teacher: Teacher) -> ExtraPairs | None:
+        kwargs = self.options.get("kwargs") or {}
+        return _find_extra_pairs(
+            as_flow(teacher), self.student, self.example, self.mask.name, kwargs
+        )
 
     def _run(self, maker: PairMaker, folder: Path | None, name: str) -> Pairs:
         subfolder = folder / name if folder else None
@@ -148,7 +163,9 @@ class StudentPairs:
     def _main_pairs(self, teacher: Teacher, seed: int) -> Pairs | PairMaker:
         if isinstance(self.pairs, Pairs):
             return self.pairs
-        return PairMaker(teacher, pairs=self.pairs, seed=seed, **self.options)
+        return PairMaker(
+            teacher, pairs=self.pairs, seed=seed, keeps_paths=self.keeps_paths, **self.options
+        )
 
     def _extra_maker(
         self, teacher: Teacher, main: Pairs, extra: ExtraPairs, seed: int
@@ -166,9 +183,11 @@ class StudentPairs:
             shape=self.example["data"].shape[1:],
             source=source,
             conditions=extra.conditions,
+            kwargs=self.options.get("kwargs"),
             solver=self.options.get("solver"),
             solver_steps=self.options.get("solver_steps"),
             seed=seed,
+            keeps_paths=self.keeps_paths,
         )
 
 
@@ -195,7 +214,11 @@ class _Interleaved:
         if self.label is None:
             return batch
         labels = torch.full((len(batch["data"]),), self.label)
-        return as_columns({"label": labels}, noise=batch["noise"], data=batch["data"])
+        states = {name: batch[name] for name in ("noise", "path", "data") if name in batch}
+        vector = {
+            name: value for name, value in conditions_in(batch).items() if name == "condition"
+        }
+        return as_columns({"label": labels, **vector}, **states)
 
 
 def _count_classes(net: object) -> int:
@@ -209,7 +232,7 @@ def _has_conditions(example: Columns, mask: str | None) -> bool:
 
 
 def _find_extra_pairs(
-    teacher: ODE, student: nn.Module, example: Columns, mask: str | None
+    teacher: ODE, student: nn.Module, example: Columns, mask: str | None, kwargs: Conditions
 ) -> ExtraPairs | None:
     """Return the extra pairs that go with main pairs like `example`, if the teacher has any."""
     teacher_net = uncompiled(network_of(teacher))
@@ -221,7 +244,7 @@ def _find_extra_pairs(
     if _has_conditions(example, mask):
         if not (classes or is_same_class):
             return None
-        null_conditions = _null_conditions(teacher, example, mask)
+        null_conditions = _null_conditions(teacher, example, mask, kwargs)
         if null_conditions is None:
             return None
         shares_null_label = bool(uncond) and classes == _count_classes(teacher_net)
@@ -234,9 +257,9 @@ def _find_extra_pairs(
             "the student has classes, but would learn none; pass the teacher's labels, as in "
             'conditions={"label": labels}, or build it without classes='
         )
-    if classes:
+    if classes and "label" not in kwargs:
         return ExtraPairs({"label": torch.arange(classes)}, _LABELLED_EVERY)
-    if uncond and is_same_class:
+    if uncond.keys() - kwargs.keys() and is_same_class:
         raise ValueError(
             f"the teacher has the conditions {list(uncond)}, which its student would not learn; "
             "pass samples of them as conditions="
@@ -244,7 +267,9 @@ def _find_extra_pairs(
     return None
 
 
-def _null_conditions(teacher: ODE, example: Columns, mask: str | None) -> Conditions | None:
+def _null_conditions(
+    teacher: ODE, example: Columns, mask: str | None, kwargs: Conditions
+) -> Conditions | None:
     """Return the conditions that make the teacher unconditional, if any. The mask is kept."""
     net = uncompiled(network_of(teacher))
     if net is None or (isinstance(net, Network) and net.needs_label):
@@ -255,7 +280,10 @@ def _null_conditions(teacher: ODE, example: Columns, mask: str | None) -> Condit
     if uncond:
         return with_null_conditions(conditions, uncond)
     if isinstance(net, Network):
-        return {"label": [net.classes]}
+        if "condition" not in conditions:
+            return {"label": [net.classes]}
+        # A vector condition has no null of its own, so it stays.
+        return with_null_conditions(conditions, {"label": net.classes}) if net.classes else None
 
     # Any other network is unconditional without its conditions, if they all default to None.
     parameters = parameters_of(net)
@@ -263,11 +291,11 @@ def _null_conditions(teacher: ODE, example: Columns, mask: str | None) -> Condit
         if name not in parameters or parameters[name].default is not None:
             return None
     only_mask = {name: value for name, value in conditions.items() if name == mask}
-    runs_without = _accepts(teacher, net, as_columns(only_mask, data=example["data"]))
+    runs_without = _accepts(teacher, net, as_columns(only_mask, data=example["data"]), kwargs)
     return only_mask if runs_without else None
 
 
-def _accepts(teacher: ODE, net: nn.Module, example: Columns) -> bool:
+def _accepts(teacher: ODE, net: nn.Module, example: Columns, kwargs: Conditions) -> bool:
     """Return whether the teacher runs on the first row of `example`.
 
     A default of None does not tell, as many networks have one and still need the argument.
@@ -275,9 +303,10 @@ def _accepts(teacher: ODE, net: nn.Module, example: Columns) -> bool:
     with on_device(net), torch.no_grad():
         device = input_device(teacher) or CPU
         row = to_device(take(example, slice(1)), device, working_dtype(net))
+        arguments = network_kwargs(conditions_in(row), kwargs, input_placement(teacher), samples=1)
         try:
             with seeded(0, device):
-                teacher.velocity(row["data"], 0.5, **conditions_in(row))
+                teacher.velocity(row["data"], 0.5, **arguments)
         except Exception:
             return False
     return True

@@ -17,7 +17,6 @@ whose model exists only loads it. The first round without one makes the shards t
 and trains on from its checkpoint. `resume.py` has the check.
 """
 
-import copy
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -27,26 +26,27 @@ from typing import Any, cast
 
 from torch import nn
 
-from flowsolve.equations.metadata import metadata_of
-from flowsolve_torch.models.conventions import FORWARD
-from flowsolve_torch.training.checkpoints import is_finished, set_metadata
+from flowsolve.equations.flow import FlowODE
+from flowsolve.equations.metadata import Metadata
+from flowsolve_torch.training.checkpoints import is_finished
 from flowsolve_torch.training.conditioning import AcceptedConditions, Mask, resolve_mask
-from flowsolve_torch.training.config import LoopOptions, TrainingConfig, TrainOptions
+from flowsolve_torch.training.config import LoopOptions, TrainingConfig
 from flowsolve_torch.training.data import BatchParser
 from flowsolve_torch.training.fingerprints import (
     Fingerprint,
     config_fingerprint,
     example_batch,
+    kwargs_fingerprint,
     student_fingerprint,
 )
+from flowsolve_torch.training.flow_maps import FlowMapObjective
 from flowsolve_torch.training.inputs import Folder, Rows
 from flowsolve_torch.training.loop import (
     Stage,
     Validation,
     fit,
 )
-from flowsolve_torch.training.objective import Objective, Target
-from flowsolve_torch.training.optimizers import check_trainable
+from flowsolve_torch.training.objective import Objective
 from flowsolve_torch.training.pairs import PairOptions, Pairs
 from flowsolve_torch.training.randomness import derive_seed
 from flowsolve_torch.training.resume import (
@@ -56,7 +56,13 @@ from flowsolve_torch.training.resume import (
     original_steps,
 )
 from flowsolve_torch.training.student_pairs import StudentPairs, stop_dropping_conditions
+from flowsolve_torch.training.targets import StudentTarget, Target
 from flowsolve_torch.training.teachers import Teacher, as_flow, network_of
+from flowsolve_torch.training.trainable import Trainable
+
+Student = nn.Module | FlowODE
+
+_FINGERPRINTED_METADATA = ("sample_steps", "sample_times", "clip", "flow_map", "convention")
 
 
 class StudentOptions(LoopOptions, PairOptions, total=False):
@@ -65,10 +71,29 @@ class StudentOptions(LoopOptions, PairOptions, total=False):
     mask: str | Rows | None
 
 
+def choose_student(
+    teacher: Teacher, student: Student | None, options: StudentOptions, is_flow_map: bool = False
+) -> Trainable:
+    """Return a trainable copy of the student, or else of the teacher's network."""
+    if student is None:
+        if not isinstance(teacher, nn.Module):
+            teacher = as_flow(teacher)
+            if network_of(teacher) is None:
+                raise ValueError(
+                    "this teacher is not a network, so it cannot be its own student; pass a "
+                    "network as student="
+                )
+        return Trainable.of(teacher, options.get("kwargs")).as_student(is_flow_map)
+
+    if not isinstance(student, nn.Module | FlowODE):
+        raise TypeError(f"student must be an nn.Module, bare or wrapped, not {student!r}")
+    return Trainable.of(student, options.get("kwargs")).as_student(is_flow_map)
+
+
 def train_student(
     kind: str,
     teacher: Teacher,
-    net: nn.Module,
+    student: Trainable,
     pairs: int | Pairs,
     config: TrainingConfig,
     options: StudentOptions,
@@ -77,25 +102,28 @@ def train_student(
     resume: bool,
     is_teachers_copy: bool,
     rounds: int = 1,
-    sample_steps: int | None = None,
+    sampling: Metadata | None = None,
 ) -> None:
-    """Train `net` in place on the teacher's pairs. `kind` is "reflow" or "distill"."""
+    """Train the student in place on the teacher's pairs.
+
+    `kind` is "reflow" or "distill", and `sampling` says how the latter's student is sampled.
+    """
     check_resume(resume)
     root = None if out is None else Path(out)
+    net = student.net
+    sampling = sampling or Metadata()
     pair_options, mask = _read_pair_options(options, net, pairs, rounds)
-    objective = Objective(config.times, config.loss, mask=mask, coupling="given")
+    objective = _objective(student, config, mask, sampling.get("clip"))
     validation = None
     if config.validation is not None:
         parser = BatchParser(AcceptedConditions.of(net), mask=mask.name, is_paired=True)
         validation = Validation(config, objective, parser)
 
-    data = StudentPairs(teacher, net, pairs, pair_options, config, mask)
+    data = StudentPairs(teacher, net, pairs, pair_options, config, mask, student.is_flow_map)
     data.check_rounds(rounds)
     if not is_finished(root):
         data.check_room(root, rounds)
-    metadata = data.metadata()
-    if sample_steps:
-        metadata["sample_steps"] = sample_steps
+    metadata = student.metadata(objective.target) | data.metadata() | sampling
 
     # More steps extend only the last round of a finished run. The others keep their length.
     config_before_extension = replace(config, steps=original_steps(root, config.steps))
@@ -105,9 +133,10 @@ def train_student(
     if root:
         example = example_batch(data.example, config, mask)
         fingerprint = config_fingerprint(config_before_extension, net, mask)
-        fingerprint |= student_fingerprint(net, example, is_teachers_copy)
-        fingerprint |= data.fingerprint()
-        fingerprint |= Fingerprint({"rounds": rounds, "sample_steps": sample_steps})
+        fingerprint |= student_fingerprint(net, student.model, example, is_teachers_copy)
+        fingerprint |= data.fingerprint() | kwargs_fingerprint(student.kwargs)
+        settings = {name: metadata.get(name) for name in _FINGERPRINTED_METADATA}
+        fingerprint |= Fingerprint({"rounds": rounds, **settings})
         claim = claim_folder(root, kind, fingerprint, resume)
 
     with claim:
@@ -127,46 +156,20 @@ def train_student(
 
             # `fit` loads a finished round without making its pairs, and continues a checkpoint.
             if number < rounds:
-                fit(net, stage, replace(config_before_extension, seed=seed), round_folder)
-                teacher = copy.deepcopy(net)
+                fit(student, stage, replace(config_before_extension, seed=seed), round_folder)
+                teacher = student.as_teacher()
             else:
-                fit(net, stage, replace(config, seed=seed), root)
+                fit(student, stage, replace(config, seed=seed), root)
 
 
-def student_config(steps: int, options: Mapping[str, Any]) -> TrainingConfig:
-    """Return the config made of those options that concern the training loop."""
-    names = options.keys() & TrainOptions.__optional_keys__
-    return TrainingConfig(steps, **{name: options[name] for name in names})
-
-
-def copy_student(teacher: Teacher, student: nn.Module | None) -> nn.Module:
-    """Return a trainable copy of the student or the teacher's network, with no metadata."""
-    if student is None:
-        student = _teachers_network(teacher)
-    if not isinstance(student, nn.Module):
-        raise TypeError(f"student must be an nn.Module, not {student!r}")
-
-    net = copy.deepcopy(student)
-    if not any(weight.requires_grad for weight in net.parameters()):
-        net.requires_grad_(True)  # a teacher is often frozen whole
-    check_trainable(net)
-    set_metadata(net, {})
-    return net
-
-
-def _teachers_network(teacher: Teacher) -> nn.Module:
-    """Return the teacher's network, if it can be called as the training loop calls a student."""
-    flow = as_flow(teacher)
-    net = network_of(flow)
-    is_rectified = Target(None, flow.schedule, flow.prediction).is_rectified_velocity
-    was_trained_here = "prediction" in metadata_of(net)
-    has_forward_time = getattr(flow.model, "clock", None) == FORWARD
-    if net is None or not has_forward_time or not (is_rectified or was_trained_here):
-        raise ValueError(
-            "this teacher is not a network that predicts the rectified flow's velocity from t "
-            "in [0, 1], so it cannot be its own student; pass a network as student="
-        )
-    return net
+def _objective(
+    student: Trainable, config: TrainingConfig, mask: Mask, clip: list[float] | None
+) -> Objective:
+    """Return the loss of a student, which is a rectified flow unless it is pretrained."""
+    if student.is_flow_map:
+        return FlowMapObjective(config.times, config.loss, mask=mask, coupling="given")
+    target = StudentTarget(student.pretrained) if student.pretrained else Target.of(None)
+    return Objective(config.times, config.loss, target, mask=mask, coupling="given", clip=clip)
 
 
 def _read_pair_options(
@@ -175,10 +178,9 @@ def _read_pair_options(
     """Return the options for making pairs, with a mask array among the conditions, and the mask."""
     names = options.keys() & PairOptions.__optional_keys__
     are_ready = isinstance(pairs, Pairs)
-    if are_ready and (names - {"shape"} or rounds > 1):
-        raise ValueError(
-            f"ready Pairs serve one round as they are; leave out rounds= and {sorted(names)}"
-        )
+    unused = sorted(names - {"shape", "kwargs"})
+    if are_ready and (unused or rounds > 1):
+        raise ValueError(f"ready Pairs serve one round as they are; leave out rounds= and {unused}")
 
     mask, conditions = resolve_mask(options.get("mask"), net, options.get("conditions"))
     if not mask.is_passed or (are_ready and conditions):

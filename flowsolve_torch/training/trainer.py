@@ -14,13 +14,12 @@ from flowsolve_torch.training.checkpoints import (
     load_tensors,
     load_weights,
     save_tensors,
-    weights_of,
+    weights_to_store,
 )
 from flowsolve_torch.training.config import TrainingConfig
 from flowsolve_torch.training.history import History
 from flowsolve_torch.training.inputs import (
     Columns,
-    conditions_in,
     flatten_columns,
     output_of,
     to_tensor,
@@ -28,7 +27,6 @@ from flowsolve_torch.training.inputs import (
 from flowsolve_torch.training.objective import Objective
 from flowsolve_torch.training.optimizers import (
     build_optimizer,
-    default_optimizer,
     restore_state,
     split_state,
     trainable_weights,
@@ -45,13 +43,14 @@ _EMA_WARMUP = 10  # the decay at step n is at most n / (n + 10), so the first we
 class Trainer:
     """Takes the steps that follow those in `history`, and adds their losses to it.
 
-    `uses_all_weights` says that every batch reaches every weight, which saves several processes
-    a search for the unused ones.
+    `model` is `net` as the loss calls it. `uses_all_weights` says that every batch reaches every
+    weight, which saves several processes a search for the unused ones.
     """
 
     def __init__(
         self,
         net: nn.Module,
+        model: nn.Module,
         config: TrainingConfig,
         objective: Objective,
         history: History,
@@ -67,10 +66,7 @@ class Trainer:
 
         self.weights = trainable_weights(net)
         self.average = [weight.detach().clone() for weight in self.weights]
-        if config.optimizer:
-            self.optimizer = build_optimizer(config.optimizer, net)
-        else:
-            self.optimizer = default_optimizer(net, config.weight_decay)
+        self.optimizer = build_optimizer(config.optimizer, net, config.weight_decay)
         self.peak_rates = [
             config.learning_rate or float(group["lr"]) for group in self.optimizer.param_groups
         ]
@@ -78,13 +74,14 @@ class Trainer:
         precision = mixed_precision()
         device_type = self.weights[0].device.type
         self.scaler = torch.amp.GradScaler(device_type, enabled=precision == torch.float16)
-        self.model: nn.Module = _MixedPrecision(net, precision) if precision else net
+        self.model: nn.Module = _MixedPrecision(model, precision) if precision else model
         self.parallel_model = None
         if self.processes.count > 1:
             self.model = self.parallel_model = DistributedDataParallel(
                 self.model, find_unused_parameters=not uses_all_weights
             )
 
+        self._shapes: set[tuple[int, ...]] = set()  # of the samples; two show that they vary
         self._losses: list[Tensor] = []  # of the batches that were accumulated for this step
         self._suspect_batch: Columns = {}  # the one to examine if the step is not finite
 
@@ -99,14 +96,19 @@ class Trainer:
         is_last = len(self._losses) + 1 == self.config.accumulate
         parallel = self.parallel_model
         with parallel.no_sync() if parallel is not None and not is_last else nullcontext():
-            conditions = conditions_in(batch)
-            loss = self.objective(self.model, batch["data"], batch.get("noise"), conditions)
-            loss = loss / self.config.accumulate
+            loss = self.objective(self.model, batch) / self.config.accumulate
             self.scaler.scale(loss).backward()
 
         self._losses.append(loss.detach())
+        if len(self._shapes) < 2:
+            self._shapes.add(tuple(batch["data"].shape[1:]))
         if is_first or not loss.isfinite():
             self._suspect_batch = batch
+
+    def sample_shape(self) -> list[int] | None:
+        """Return the shape that all samples so far have had, in every process, if there is one."""
+        shapes = set(self.processes.gather(list(self._shapes)))
+        return list(shapes.pop()) if len(shapes) == 1 else None
 
     def step(self) -> None:
         """Update the weights and their moving average with the accumulated gradient."""
@@ -174,7 +176,7 @@ class Trainer:
     def save_checkpoint(self, path: Path) -> None:
         """Write all that the next step depends on."""
         tensors, optimizer_layout = split_state(self.optimizer)
-        tensors |= {f"net/{name}": value for name, value in weights_of(self.net).items()}
+        tensors |= {f"net/{name}": value for name, value in weights_to_store(self.net).items()}
         tensors |= {f"average/{index}": value for index, value in enumerate(self.average)}
         tensors |= self.history.tensors()
         save_tensors(
@@ -185,6 +187,7 @@ class Trainer:
             steps=self.config.steps,
             optimizer=optimizer_layout,
             scaler=self.scaler.state_dict(),
+            shapes=sorted(self._shapes),
         )
 
     def load_checkpoint(self, path: Path) -> None:
@@ -212,6 +215,7 @@ class Trainer:
         restore_state(self.optimizer, tensors, header.get("optimizer"))
         if header["scaler"]:
             self.scaler.load_state_dict(header["scaler"])
+        self._shapes = {tuple(shape) for shape in header.get("shapes", [])}
         self.history = History.from_tensors(tensors, header["step"])
 
 

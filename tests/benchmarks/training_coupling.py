@@ -19,11 +19,11 @@ import flowsolve as fs
 import flowsolve_torch as ft
 from flowsolve_torch.training.datasets import read_samples
 from flowsolve_torch.training.metrics import sliced_wasserstein
-from flowsolve_torch.training.optimizers import default_learning_rate, default_optimizer
+from flowsolve_torch.training.optimizers import build_optimizer, default_learning_rate
 from tests.benchmarks.measuring import timed
 from tests.benchmarks.training_digits import digits
 
-# The defaults of `ft.train`.
+# The defaults of `ft.train`. All take AdamW, whose short steps show the cost of the coupling best.
 BATCH_SIZE = 256
 WEIGHT_DECAY = 0.05
 EMA_DECAY = 0.99
@@ -41,8 +41,8 @@ def rate_factor(step, steps):
 def train_with_torchcfm(net, data, steps, seed):
     torch.manual_seed(seed)
     matcher = ExactOptimalTransportConditionalFlowMatcher()
-    optimizer = default_optimizer(net, WEIGHT_DECAY)
-    peak_rate = default_learning_rate(net)
+    optimizer = build_optimizer("adamw", net, WEIGHT_DECAY)
+    peak_rate = default_learning_rate(net, "adamw")
     weights = list(net.parameters())
     averages = [weight.detach().clone() for weight in weights]
 
@@ -64,9 +64,9 @@ def train_with_torchcfm(net, data, steps, seed):
 
 
 TRAINERS = {
-    "independent": ft.train,
+    "independent": partial(ft.train, optimizer="adamw"),
     "torchcfm": train_with_torchcfm,
-    "flowsolve": partial(ft.train, coupling="ot"),
+    "flowsolve": partial(ft.train, optimizer="adamw", coupling="ot"),
 }
 
 

@@ -1,3 +1,4 @@
+import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import accelerate
@@ -276,3 +277,34 @@ def test_a_built_in_network_passes_on_the_scale_of_its_data():
     net.set_moments(torch.tensor([[0.0], [14], [0], [1]]))
     assert ft.wrap(net).shift == 14
     assert ft.wrap(net, shift=2).shift == 2
+
+
+def test_a_function_gets_guidance_and_a_time_convention():
+    def velocity(x, timestep, speed):
+        return (speed * timestep / 1000)[:, None].expand_as(x)
+
+    ode = ft.wrap(velocity, clock="reversed", guidance=3.0, uncond={"speed": 0})
+    kwargs = {"speed": torch.tensor([1.0, 2.0])}
+    x = fs.solve(ode, torch.zeros(2, 1), solver="heun", steps=2, kwargs=kwargs).x
+    assert x.flatten().tolist() == pytest.approx([-1.5, -3])
+
+
+def test_a_network_behind_partial_runs_in_eval_mode():
+    class Dropping(torch.nn.Dropout):
+        def forward(self, x, t, speed):
+            return super().forward(torch.full_like(x, speed))
+
+    ode = ft.wrap(functools.partial(Dropping(), speed=2.0))
+    assert (ode.velocity(torch.zeros(50, 1), 0.5) == 2).all()
+
+
+@pytest.mark.parametrize("flow_map", [True, "end"])
+def test_both_times_of_a_flow_map_follow_the_clock_under_guidance(flow_map):
+    def mean_velocity(x, start, end, rate):
+        """That of x' = rate x, in a time that falls from 1 to 0."""
+        return x * (torch.expm1(rate * (start - end)) / (end - start))[:, None]
+
+    ode = ft.wrap(mean_velocity, flow_map=flow_map, clock=(1, 0), guidance=0.0, uncond={"rate": 1})
+    for steps in (1, 3):
+        x = fs.solve(ode, torch.ones(2, 1), steps=steps, kwargs={"rate": torch.full((2,), 5.0)}).x
+        assert x.flatten().tolist() == pytest.approx([torch.e] * 2)

@@ -200,7 +200,7 @@ def test_a_folder_of_images_becomes_a_unet_whose_pairs_are_removed(tmp_path, cap
         Image.fromarray(stripes).save(tmp_path / f"{index}.png")
     out = tmp_path / "run"
     rectify(str(tmp_path), out, rounds=0, steps=25, pairs=32)
-    assert capsys.readouterr().out.splitlines()[1].startswith("275 steps and their pairs will")
+    assert capsys.readouterr().out.splitlines()[1].startswith("72 steps and their pairs will")
     assert isinstance(ft.load(out / "distilled"), ft.UNet)
     assert not list(out.rglob("shard-*"))
     samples = sample_rectified(out, 20, steps=None, seed=0)

@@ -81,9 +81,10 @@ def test_the_metadata_can_be_carried_by_hand_as_json():
     assert fs.solve(ft.wrap(copied), points(3)).calls == 2
 
 
-def test_a_plain_flow_leaves_nothing_on_a_users_module():
+def test_a_plain_flow_leaves_only_its_shape_on_a_users_module():
     ft.train(net := Noisy(), points(9), steps=1)
-    assert vars(net).keys() == vars(Noisy()).keys()
+    assert vars(net).keys() - vars(Noisy()).keys() == {"flowsolve_metadata"}
+    assert net.flowsolve_metadata == {"shape": [2]}
     assert b"flowsolve_torch.training.checkpoints" not in pickle.dumps(net)
 
 

@@ -1,4 +1,5 @@
 import io
+import json
 import runpy
 import shutil
 import sys
@@ -182,3 +183,18 @@ def test_the_unet_example_runs(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["train_unet.py", images, str(tmp_path / "out"), *sizes])
     runpy.run_path(str(example), run_name="__main__")
     assert np.load(tmp_path / "out" / "samples.npy").shape == (64, 1, 8, 8)
+
+
+@pytest.mark.usefixtures("no_report")
+def test_a_run_that_0_2_began_takes_adamw_in_the_stages_that_it_had_not_reached(tmp_path):
+    rectify("ring", tmp_path, steps=3, pairs=9)
+    settings = json.loads((tmp_path / "run.json").read_text())
+    assert json.loads((tmp_path / "distilled" / "run.json").read_text())["optimizer"] == "muon"
+
+    old = tmp_path / "old"
+    old.mkdir()
+    del settings["defaults"]
+    (old / "run.json").write_text(json.dumps(settings))
+    rectify("ring", old, steps=3, pairs=9)
+    for stage in ("trained", "reflow-1", "distilled"):
+        assert json.loads((old / stage / "run.json").read_text())["optimizer"] is None

@@ -424,3 +424,27 @@ def test_a_calibrated_solver_raises_before_the_first_of_several_rounds():
     plan = fs.calibrate(ft.wrap(teacher), points(16), calls=3)
     with pytest.raises(ValueError, match="fits only the first teacher"):
         ft.reflow(teacher, shape=(2,), solver=plan, rounds=2)
+
+
+@pytest.mark.parametrize("name", ["wide", "wide_unfinished", "images"])
+def test_runs_of_0_2_keep_their_optimizer_times_and_scale(name, tmp_path):
+    calls = runpy.run_path(str(VERSION_2 / "more_calls.py"))
+    shutil.copytree(VERSION_2 / name, tmp_path, dirs_exist_ok=True)
+    calls[name](out=tmp_path)
+
+    net = ft.load(tmp_path)
+    assert net.moments is None
+    expected = load_file(VERSION_2 / "more_expected.safetensors")[name]
+    torch.testing.assert_close(calls["probe"](net), expected, rtol=1e-4, atol=1e-5)
+
+
+def test_a_network_of_0_2_that_learned_wide_data_is_not_standardised_afterwards():
+    data = runpy.run_path(str(VERSION_2 / "more_calls.py"))["WIDE"]
+    net = ft.load(VERSION_2 / "wide")
+    student = ft.distill(net, pairs=500, steps=150)
+    ft.train(net, data, steps=2)
+
+    for model, steps in ((net, 10), (student, 1)):
+        assert model.moments is None
+        spread = fs.solve(ft.wrap(model), points(2000, 1), steps=steps).x.std()
+        assert spread == pytest.approx(float(data.std()), rel=0.15)

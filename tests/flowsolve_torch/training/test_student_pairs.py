@@ -114,3 +114,55 @@ def test_a_run_with_extra_pairs_resumes_to_the_same_weights(teacher, tmp_path):
     assert same_weights(
         ft.distill(teacher, out=tmp_path, **options), ft.distill(teacher, **options)
     )
+
+
+def test_a_teacher_knows_the_shape_that_it_was_trained_on(tmp_path):
+    images = points(6, 12).reshape(6, 1, 3, 4)
+    ft.train(ft.UNet(1, 4), torch.utils.data.TensorDataset(images), steps=1, out=tmp_path)
+    student = ft.reflow(ft.load(tmp_path), pairs=2, steps=1, solver_steps=2, batch_size=2)
+    assert ft.make_pairs(student, pairs=2, solver_steps=2).data.shape == (2, 1, 3, 4)
+
+
+def test_a_teacher_of_several_shapes_asks_for_one():
+    batches = [torch.ones(2, 1, 4, 4), torch.ones(2, 1, 2, 2)]
+    ft.train(net := ft.UNet(1, 4), torch.utils.data.DataLoader(batches, batch_size=None), steps=2)
+    with pytest.raises(ValueError, match="shape="):
+        ft.reflow(net)
+
+
+def test_a_vector_condition_is_learned_and_passed_on_to_a_student():
+    observed = points(1000)
+    net = small_mlp(width=32, condition_dim=2)
+    data = {"x": 0.5 * observed + 0.1 * points(1000, seed=1), "condition": observed}
+    ft.train(net, data, steps=200, learning_rate=0.02)
+    student = ft.distill(
+        net, conditions={"condition": observed}, pairs=1000, steps=150, learning_rate=0.02
+    )
+
+    for model, steps in ((net, 10), (student, 1)):
+        kwargs = {"condition": torch.tensor([1.0, -1.0])}
+        samples = fs.solve(ft.wrap(model), points(500), steps=steps, kwargs=kwargs).x
+        assert samples.mean(0).tolist() == pytest.approx([0.5, -0.5], abs=0.08)
+        assert samples.std(0).max() < 0.2
+    with pytest.raises(ValueError, match="needs a condition of 2 values"):
+        net(points(3), 0.5)
+    with pytest.raises(ValueError, match="must hold 2 values"):
+        net(points(4), 0.5, condition=torch.ones(2, 4))
+
+
+def test_a_student_with_labels_and_a_vector_keeps_the_vector_in_its_unconditional_pairs():
+    conditions = {"label": [0, 1], "condition": points(2, 3)}
+    teacher = small_mlp(classes=2, condition_dim=3)
+    student = ft.distill(teacher, conditions=conditions, pairs=8, steps=5)
+    assert fs.solve(ft.wrap(student), points(2), kwargs={"condition": points(2, 3)}).calls == 1
+
+
+def test_a_clipped_student_reaches_saturated_values_exactly():
+    noise = points(1000)
+    pairs = ft.Pairs(noise, (2 * noise).clamp(-1, 1))
+    student = ft.distill(small_mlp(), pairs=pairs, clip=(-1, 1), steps=150, learning_rate=0.03)
+    samples = fs.solve(ft.wrap(student), noise).x
+    assert (samples - pairs.data).abs().mean() < 0.03
+    assert (samples[noise.abs() > 1].abs() - 1).abs().max() < 1e-6
+    with pytest.raises(ValueError, match="student of one step"):
+        ft.distill(small_mlp(), pairs=pairs, clip=(-1, 1), sample_steps=2)

@@ -267,8 +267,8 @@ def train(data=ROWS, net=None, **options):
         (lambda: ft.reflow(Noisy(), shape=2), TypeError, r"shape=\(64,\)"),
         (lambda: ft.reflow(Noisy(), pairs=ft.Pairs(ROWS, ROWS), rounds=2), ValueError, "one round"),
         (lambda: ft.reflow(gaussian.velocity, **TINY), ValueError, "student="),
-        (lambda: ft.reflow(ft.wrap(Noisy(), schedule=fs.VP()), **TINY), ValueError, "student="),
-        (lambda: ft.reflow(ft.wrap(Noisy(), clock="reversed"), **TINY), ValueError, "student="),
+        (lambda: ft.reflow(ft.wrap(Noisy(), prediction="noise"), **TINY), ValueError, "student="),
+        (lambda: ft.reflow(ft.wrap(gaussian.velocity), **TINY), ValueError, "student="),
         (lambda: ft.distill(Noisy(), times="uniform", **TINY), TypeError, "pins t"),
     ],
 )
