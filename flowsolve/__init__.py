@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 import lazy_loader
 
+from flowsolve.arrays.brownian import Brownian
 from flowsolve.arrays.operators import Diagonal
 from flowsolve.equations.flow import FlowODE
 from flowsolve.equations.flow_map import FlowMap
@@ -24,6 +25,7 @@ from flowsolve.solution import Solution, Step
 from flowsolve.solvers.multistep import Multistep
 from flowsolve.solvers.runge_kutta import RungeKutta
 from flowsolve.solvers.step_solver import StepSolver
+from flowsolve.solvers.transitions import Transition, transition
 from flowsolve.solvers.unipc import UniPC
 from flowsolve.solving import make_plan, solve
 
@@ -40,6 +42,7 @@ else:  # calibration loads on first use, to keep the import short
 __all__ = [
     "RF",
     "VP",
+    "Brownian",
     "Diagonal",
     "FlowMap",
     "FlowODE",
@@ -57,6 +60,7 @@ __all__ = [
     "Step",
     "StepSolver",
     "Stepper",
+    "Transition",
     "UniPC",
     "calibrate",
     "get_solver",
@@ -66,4 +70,5 @@ __all__ = [
     "register_solver",
     "solve",
     "solver_names",
+    "transition",
 ]

@@ -19,6 +19,10 @@ class Solution:
         trajectory: The states that `save_at` asked for, stacked along a new first axis. It is
             None without `save_at`.
         sample_calls: With `per_sample`, the number of model calls that each sample took part in.
+        log_probs: With `log_probs=True`, the log-density of each step's result, in the shape
+            (steps, samples). It is 0 for a step that draws no noise, such as the last.
+        query_times: With `log_probs=True`, the time of each model call. It is the step's start,
+            unless the model's prediction is singular there.
         end: The final time, where the last of `times` cannot express it. Read `t` instead.
         interpolant: With `dense=True`, the function behind `at`.
 
@@ -38,6 +42,8 @@ class Solution:
     sample_calls: Array = None
     end: Time = field(default=None, repr=False)
     interpolant: Callable[[Time], State] | None = field(default=None, repr=False)
+    log_probs: Array = field(default=None, repr=False)
+    query_times: Array = field(default=None, repr=False)
 
     @property
     def t(self) -> Time:
@@ -45,7 +51,9 @@ class Solution:
 
         It is a float, unless it has a gradient or an entry for each sample.
         """
-        return float(self.times[-1]) if self.end is None else self.end
+        if self.end is not None:
+            return self.end
+        return float(self.times[-1]) if self.times.ndim == 1 else self.times[-1]
 
     def at(self, t: Time) -> State:
         """Return the state at any time in the span. The solve must have had `dense=True`.
@@ -76,7 +84,7 @@ class Step:
 
     Attributes:
         index: The number of steps taken so far, which is 1 after the first.
-        t: The time that the step reached.
+        t: The time that the step reached, or a NumPy array with one for each sample.
         x: A copy of the state at that time.
         data: For a `FlowODE`, the clean data that the latest model call predicted. Otherwise None.
 

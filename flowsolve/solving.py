@@ -13,12 +13,14 @@ A solve on a grid has three stages. Here they are for `solve(flow, x, solver="un
 the result of the first two is cached.
 """
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypedDict, Unpack
 
 from flowsolve.arrays.backend import Backend
 from flowsolve.arrays.dispatch import backend_for
-from flowsolve.arrays.noise import Rng
+from flowsolve.arrays.host import to_host
+from flowsolve.arrays.noise import Rng, repeatable
 from flowsolve.arrays.types import Array, Model, State, Time, Times
 from flowsolve.equations.breaks import Breaks
 from flowsolve.equations.ode import ODE, as_ode
@@ -30,21 +32,8 @@ from flowsolve.plans.recording import Callback, Recorder, SaveAt, recorder_for
 from flowsolve.plans.solver import Eta, Solver, choose_solver
 from flowsolve.solution import Solution, Step
 from flowsolve.solvers.adaptive.adams import Adams
+from flowsolve.solvers.transitions import with_log_probs
 
-_COMMON_OPTIONS = (
-    "solver",
-    "steps",
-    "times",
-    "grid",
-    "span",
-    "breaks",
-    "eta",
-    "rng",
-    "kwargs",
-    "save_at",
-    "callback",
-    "progress",
-)
 _BLOW_UP = "the solution blows up, or the steps are too long for this ODE and more are needed"
 
 
@@ -78,6 +67,7 @@ def solve(
     save_at: SaveAt = None,
     callback: Callback | None = None,
     progress: bool = False,
+    log_probs: bool = False,
     **options: Unpack[AdaptiveOptions],
 ) -> Solution:
     """Solve an ODE from the state x, by default from t = 0 (noise) to t = 1 (data).
@@ -85,25 +75,29 @@ def solve(
     Give `steps` or `times` to solve on a grid, or `rtol` to let the solver choose its steps.
 
     Args:
-        ode: A velocity `f(x, t, **kwargs)`, a `FlowODE` or a `LinearODE`.
+        ode: A velocity `f(x, t, **kwargs)`, a `FlowODE`, a `FlowMap` or a `LinearODE`.
         x: The initial state: a number, a NumPy, torch or JAX array, or tuples and dicts of them.
             It is not changed.
         solver: A registered name, a solver or a `Plan`. The default makes one model call a step.
             Without `steps` and `times`, any adaptive option or `breaks` selects "adams".
         steps: The number of steps.
-        times: The nodes of the grid, in place of `steps`, `grid` and `span`.
+        times: The nodes of the grid, in place of `steps`, `grid` and `span`. In the shape
+            (steps + 1, samples) or (steps + 1, samples, tokens), each has a grid of its own, and
+            waits where its grid repeats a time. The model's t then has the shape of one row.
         grid: How the steps are spaced: a name or a function. The default is the solver's own.
         span: The times (start, end). With start > end, the solve runs backwards.
         breaks: The times at which the ODE jumps. Each becomes a node, where the solver restarts.
         eta: How much noise a flow's steps add: 0 solves the ODE, and 1 the reverse-time SDE. It
             may be a function of t.
-        rng: The source of that noise: a seed, the array library's generator or key, or a list
-            with one of these for each sample. A seed or a key gives other noise for each start
-            time, so one serves a chain of solves over consecutive spans.
+        rng: The source of that noise: a seed, a `Brownian` path, the array library's generator or
+            key, or a list with one of these for each sample. A seed or a key gives other noise for
+            each start time, so one serves a chain of solves over consecutive spans.
         kwargs: Keyword arguments for each model call.
         save_at: The times, or "nodes", at which to keep the state in `Solution.trajectory`.
         callback: A function that receives a `Step` after each step.
         progress: Whether to show a progress bar.
+        log_probs: Whether to record a rollout: the state at each node in `Solution.trajectory`,
+            and each step's log-density in `Solution.log_probs`. It needs "ddim" and an `eta`.
         **options: For adaptive solvers only.
 
             - rtol: The relative tolerance, by default 1e-5.
@@ -148,8 +142,11 @@ def solve(
     solver = choose_solver(ode, solver, eta)
     for name in options:
         _check_option(solver, name)
+    if log_probs:
+        solver = with_log_probs(solver)
+        save_at = "nodes" if save_at is None else save_at
 
-    def run(backend: Backend, recorder: Recorder | None) -> Solution:
+    def run(backend: Backend, recorder: Recorder | None, rng: Rng) -> Solution:
         ivp = IVP(ode, backend, grid_spec, kwargs or {}, recorder, options, rng)
         try:
             final_state, nodes = solver.run(ivp)
@@ -158,9 +155,9 @@ def solve(
             if recorder:
                 recorder.close()
 
-    solution = run(backend, recorder_for(backend, save_at, callback, progress))
+    solution = run(backend, recorder_for(backend, save_at, callback, progress), rng)
     if not backend.is_finite(solution.x):
-        raise _locate_failure(x, solution, run)
+        raise _locate_failure(x, solution, run, rng)
     return solution
 
 
@@ -215,35 +212,44 @@ def _check_option(solver: Solver, name: str) -> None:
     if name in Adams.options:
         owner = 'the solver "adams"' if solver.is_adaptive else "adaptive solvers"
         raise ValueError(f"{name}= is for {owner}: leave it out, or leave out solver= and steps=")
-    choices = ", ".join(_COMMON_OPTIONS + (solver.options or Adams.options))
+    parameters = inspect.signature(solve).parameters.values()
+    common = [each.name for each in parameters if each.kind == each.KEYWORD_ONLY]
+    choices = ", ".join([*common, *(solver.options or Adams.options)])
     raise TypeError(f"solve has no option {name!r}; choose from {choices}")
 
 
 def _locate_failure(
-    x: State, failed: Solution, run: Callable[[Backend, Recorder], Solution]
+    x: State, failed: Solution, run: Callable[[Backend, Recorder, Rng], Solution], rng: Rng
 ) -> SolveError:
     """Return an error that names the first model output or state that is not finite.
 
     The loop on a grid reads nothing back from the device, so it cannot tell where it failed. This
-    function solves again from x, and checks every value on the way.
+    function solves again from x, and checks every value on the way. It leaves the user's generator
+    as it is, and draws any noise from a seed.
     """
     backend = backend_for(x)
     if not backend.is_finite(backend.start):
-        return non_finite_start_error(float(failed.times[0]))
+        return non_finite_start_error(_earliest(failed.times[0]))
 
     checker = _FiniteChecker(backend)
+    recorder = Recorder(backend, save_at=None, callback=checker.on_step, progress=False)
     try:
-        run(backend, Recorder(backend, save_at=None, callback=checker.on_step, progress=False))
+        run(backend, recorder, repeatable(rng, backend))
     except SolveError as error:
         return error
 
     return SolveError(
         "the solution is not finite, though a second run was: the model is random or keeps a "
-        "state, and returned NaN or infinity before the end",
-        t=float(failed.times[-1]),
+        "state, or the steps drew other noise. With eta=, pass a seed as rng= to repeat a run",
+        t=_earliest(failed.times[-1]),
         step=len(failed.times) - 1,
         calls=failed.calls,
     )
+
+
+def _earliest(t: Time) -> float:
+    """Return a time as a float, or the least of the times of several samples."""
+    return float(to_host(t).min())
 
 
 class _FiniteChecker:
@@ -261,7 +267,7 @@ class _FiniteChecker:
 
     def call(self, model: Model, x: State, t: Time, kwargs: Mapping[str, Any]) -> State:
         """Call the model, and check its input and its output."""
-        time = float(t)  # read before the call, as a model may scale t in place
+        time = _earliest(t)  # read before the call, as a model may scale t in place
         self._check_state(self._backend.downcast(x), time)
 
         output = self._backend.accept(self._unchecked_call(model, x, t, kwargs))
@@ -276,7 +282,7 @@ class _FiniteChecker:
 
     def on_step(self, step: Step) -> None:
         """Check the state that a step reached."""
-        self._check_state(step.x, step.t)
+        self._check_state(step.x, _earliest(step.t))
         self._step = step.index + 1
 
     def _check_state(self, x: State, t: float) -> None:

@@ -96,6 +96,11 @@ class JaxBackend(Backend):
         return isinstance(finite, _jax().core.Tracer) or bool(finite)
 
 
+def is_jitting() -> bool:
+    """Return whether JAX is tracing for compilation, where even a sum of constants is traced."""
+    return isinstance(_jax().lax.add(0, 0), _jax().core.Tracer)
+
+
 @dataclass
 class _KeyStream:
     """A sequence of independent keys that are derived from one."""

@@ -154,8 +154,14 @@ class TorchBackend(Backend):
         for index, weight in terms:
             x = values[index]
             if type(weight) is not float:
-                term = self.apply(weight, x)
-                total = term if total is None else total + term
+                if total is None:
+                    total = self.apply(weight, x)
+                elif type(weight) is not self._tensor_type:
+                    total = total + self.apply(weight, x)
+                elif is_new_memory and not self._is_traced:
+                    total.addcmul_(weight, x)
+                else:
+                    total = total.addcmul(weight, x)
             elif total is None:
                 if weight == 1.0:
                     total = x

@@ -7,7 +7,10 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
+
 from flowsolve.arrays.backend import Backend
+from flowsolve.arrays.broadcasting import combine_at, spread
 from flowsolve.arrays.dispatch import backend_for
 from flowsolve.arrays.types import Model, Span, State, Time, Times, VectorField
 from flowsolve.checks import one_of, positive_number
@@ -237,17 +240,30 @@ class FlowODE(ODE):
             return None
         return partial(self._project_output, self.project, backend)
 
+    def predicted_data(self, backend: Backend, x: State, t: Time, output: State) -> State:
+        return combine_at(backend, self.data_weights, t, (x, output))
+
     def _project_output(
-        self, project: Projection, backend: Backend, x: State, t: float, output: State
+        self, project: Projection, backend: Backend, x: State, t: Time, output: State
     ) -> State:
         """Return the output that predicts `project(data, t)` where this one predicts `data`."""
-        c, d = self.data_weights(t)
-        if d == 0:  # at a singular end, the output says nothing about the data
+        is_per_sample = isinstance(t, np.ndarray)
+        if not is_per_sample and self.data_weights(t)[1] == 0:
             return output
 
-        data = backend.combine(((0, c), (1, d)), (x, output))
-        projected = backend.accept(project(backend.to_tree(data), t), "project function")
-        return backend.combine(((0, -c / d), (1, 1 / d)), (x, projected))
+        data = backend.to_tree(self.predicted_data(backend, x, t, output))
+        time = backend.to_tree(spread(backend, t)) if is_per_sample else t
+        projected = backend.accept(project(data, time), "project function")
+        if is_per_sample:
+            return combine_at(backend, self._output_weights, t, (x, projected, output))
+        return backend.combine(tuple(enumerate(self._output_weights(t)[:2])), (x, projected))
+
+    def _output_weights(self, t: float) -> tuple[float, float, float]:
+        """Return the weights of (x, data, the old output) in the output that predicts that data."""
+        c, d = self.data_weights(t)
+        if d == 0:  # at a singular end, the output says nothing about the data
+            return 0.0, 0.0, 1.0
+        return -c / d, 1 / d, 0.0
 
     def vector_field(
         self,

@@ -55,6 +55,18 @@ class FlowMap(FlowODE):
         return _AtOneTime(self.model)
 
 
+class WithNextTime:
+    """A model of two times, as the model of one time that it is in a step that ends at t_next."""
+
+    def __init__(self, model: Model, t_next: Time) -> None:
+        self._model = model
+        self._t_next = t_next
+        self.copies_state = getattr(model, "copies_state", False)
+
+    def __call__(self, x: State, t: Time, /, *_: Any, **kwargs: Any) -> State:
+        return self._model(x, t, self._t_next, **kwargs)
+
+
 class _AtOneTime:
     """A model of two times, as the model of one time that it is over a step of length zero."""
 

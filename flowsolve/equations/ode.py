@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 
 from flowsolve.arrays.backend import Backend
 from flowsolve.arrays.dispatch import backend_for
-from flowsolve.arrays.types import Model, Span, State, Times, VectorField
+from flowsolve.arrays.types import Model, Span, State, Time, Times, VectorField
 from flowsolve.checks import check_no_gradient, finite_numbers
 from flowsolve.equations.coordinates import (
     DATA,
@@ -20,7 +20,7 @@ from flowsolve.equations.metadata import Metadata, schedule_of
 from flowsolve.equations.propagators import ConstantGreen, Green
 from flowsolve.equations.schedules import RF, Schedule
 
-Projector = Callable[[State, float, State], State]
+Projector = Callable[[State, Time, State], State]
 """A function from (x, t, the model's output) to the output that the solver is to use."""
 
 NO_CONVERSION = (0.0, 1.0)
@@ -211,6 +211,13 @@ class ODE:
 
     # What a solver asks while it runs
 
+    def predicted_data(self, backend: Backend, x: State, t: Time, output: State) -> State:
+        """Return the data that an output predicts, or None if this kind of ODE predicts none.
+
+        t is a float, or a NumPy array with a time for each sample or token.
+        """
+        return None
+
     def check_state(self, backend: Backend, t: float) -> None:
         """Raise if the ODE cannot act on the backend's state."""
 
@@ -296,9 +303,7 @@ class BoundODE:
         if self._projector:
             output = self._projector(x, t, output)
         if self.on_data:
-            weights = self.ode.data_weights(t)
-            if weights:
-                self.on_data(self.combine(*weights, x, output))
+            self.on_data(self.ode.predicted_data(self.backend, x, t, output))
         return output
 
     def output(self, x: State, t: float) -> State:

@@ -16,7 +16,7 @@ from flowsolve.arrays.host import is_compiling
 
 Definition = TypeVar("Definition", bound=Callable[..., Any])
 
-_MAX_ENTRIES = 64
+MAX_ENTRIES = 64
 """The most entries for one owner. When there are that many, all of them are dropped."""
 
 _GLOBAL = 0
@@ -37,8 +37,8 @@ def find(key: object, owner: object = None) -> Any:
         return None
 
 
-def store(key: object, value: object, owner: object = None, *, evict_others: bool = False) -> None:
-    """Store a value until its owner is collected. `evict_others` drops the owner's other values."""
+def store(key: object, value: object, owner: object = None, *, capacity: int = MAX_ENTRIES) -> None:
+    """Store a value until its owner is collected, or has `capacity` values and gets another."""
     if is_compiling():
         return
 
@@ -47,7 +47,7 @@ def store(key: object, value: object, owner: object = None, *, evict_others: boo
         weakref.finalize(owner, _entries.pop, owner_id, None)
 
     entries = _entries.setdefault(owner_id, {})
-    if evict_others or len(entries) >= _MAX_ENTRIES:
+    if len(entries) >= capacity:
         entries.clear()
     entries[key] = value
 

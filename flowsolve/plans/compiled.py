@@ -32,6 +32,7 @@ from flowsolve.plans.coefficients import (
     lookback_of,
 )
 from flowsolve.plans.lazy import MAX_EAGER_LENGTH, LazySequence, lazy_if_long
+from flowsolve.plans.limiter import Limiter, limiter_on
 
 T = TypeVar("T")
 
@@ -74,6 +75,20 @@ class Instruction(NamedTuple):
     release: tuple[int, ...]
     draws: bool
 
+    def map_weights(self, function: Callable[[Weight], Weight]) -> "Instruction":
+        """Return the instruction with the function applied to each weight, and to the limit."""
+
+        def map_sum(terms: Terms) -> Terms:
+            return tuple([(index, function(weight)) for index, weight in terms])
+
+        difference = self.difference
+        return self._replace(
+            stored_output=self.stored_output and map_sum(self.stored_output),
+            difference=difference and Difference(map_sum(difference[0]), function(difference[1])),
+            next_state=map_sum(self.next_state),
+            node_states=_map_sums(map_sum, self.node_states),
+        )
+
 
 class CompiledPlan:
     """A plan that is adapted to one ODE's schedule and prediction type.
@@ -85,6 +100,7 @@ class CompiledPlan:
         report: The calibration report, if the plan was fitted.
         query_times: The time of each model call. At a singular end of the schedule, it lies a
             little further inside the span than the plan's.
+        float32_query_times: The same, but none rounds to a flow's t = 1 in float32.
         instructions: The `Instruction` for each model call, in a solve that is not recorded.
         is_noisy: Whether any step draws noise.
         is_long: Whether it is compiled a block at a time. It then holds on to the ODE and its
@@ -120,13 +136,39 @@ class CompiledPlan:
             self._queries = lazy_if_long(plan.calls, partial(_queries, plan, ode))
             self.query_times = lazy_if_long(plan.calls, partial(_query_times, self._queries))
 
-        self._float32_query_times = self.query_times
+        self.float32_query_times = self.query_times
         if ode.kind == "flow" and max(plan.query_times, default=0) > _LAST_FLOAT32_BEFORE_ONE:
-            self._float32_query_times = lazy_if_long(
+            self.float32_query_times = lazy_if_long(
                 plan.calls, partial(_times_short_of_one, self.query_times)
             )
 
         self.instructions = self._all_instructions(is_recorded=False)
+
+    @property
+    def recorded_instructions(self) -> Sequence[Instruction]:
+        """The instructions for a solve that is recorded, and so needs the state at each node."""
+        return self._all_instructions(is_recorded=True)
+
+    @property
+    def extent(self) -> Sequence[float]:
+        """One grid with the range and the steps of `nodes`, which may hold one for each sample."""
+        return self.nodes
+
+    def noise_std(self, call: int) -> Weight:
+        """Return the weight of the draw that follows this call, on the host."""
+        return self._coefficients[call].noise
+
+    def noisy_step(self, call: int) -> tuple[Time, Time]:
+        """Return the start and the end of the step for which this call draws noise."""
+        return self.nodes[call], self.nodes[call + 1]
+
+    def limiter_on(self, backend: Backend) -> Limiter:
+        """Return the function that applies an instruction's limit."""
+        return limiter_on(backend)
+
+    def idle_filter_on(self, backend: Backend) -> Callable[[int, State], State] | None:
+        """Return a function of (call, output) that clears the outputs of idle samples, if any."""
+        return None
 
     def new_history(self) -> MutableSequence[State]:
         """Return an empty history. That of a long plan lets its freed entries drop off."""
@@ -140,7 +182,7 @@ class CompiledPlan:
         """Return each call's instruction, with any array weights on the backend's device."""
         instructions = self.instructions
         if is_recorded:
-            instructions = self._cached("recorded", backend, lambda: self._all_instructions(True))
+            instructions = self._cached("recorded", backend, lambda: self.recorded_instructions)
 
         if not (self._green and self._green.has_array_weights):
             return instructions
@@ -173,16 +215,19 @@ class CompiledPlan:
     def times_on(self, backend: Backend, *, as_floats: bool) -> Sequence[Time]:
         """Return the query times as the model receives them."""
         times = self.query_times
-        if self._float32_query_times is not times and not backend.is_double:
-            times = self._float32_query_times
-        return times if as_floats else self._on_device("times", times, backend)
+        if self.float32_query_times is not times and not backend.is_double:
+            times = self.float32_query_times
+        return self._for_model("times", times, backend, as_floats)
 
     def next_times_on(self, backend: Backend, *, as_floats: bool) -> Sequence[Time]:
         """Return the time at which each step ends, as a flow map receives it."""
-        times = self.nodes[1:]
-        return times if as_floats else self._on_device("next times", times, backend)
+        return self._for_model("next times", self.nodes[1:], backend, as_floats)
 
-    def _on_device(self, name: str, times: Sequence[float], backend: Backend) -> Sequence[Time]:
+    def _for_model(
+        self, name: str, times: Sequence[float], backend: Backend, as_floats: bool
+    ) -> Sequence[Time]:
+        if as_floats:
+            return times
         if self.is_long:
             return LazySequence(len(times), partial(_times_on_device, times, backend))
         packed = self._cached(name, backend, lambda: backend.pack_times(times))
@@ -206,6 +251,7 @@ class CompiledPlan:
                 _, c, d = self._queries[call]
                 lifetime = lifetimes[call - first]
                 storage = _output_storage(c, d) if lifetime.keeps_output else _NOT_STORED
+                # The call adds two entries: its state, which is stored as it is, and its output.
                 scales.extend((1.0, storage.scale))
                 if call >= calls.start:
                     each = coefficients[call - first]
@@ -439,18 +485,6 @@ def _end_step(nodes: Sequence[float], t: float) -> float:
     return abs(nodes[-1] - nodes[-2])
 
 
-def _map_weights(function: Callable[[Weight], Weight], instruction: Instruction) -> Instruction:
-    """Return the instruction with the function applied to each weight of its states."""
-
-    def map_sum(terms: Terms) -> Terms:
-        return tuple([(index, function(weight)) for index, weight in terms])
-
-    return instruction._replace(
-        node_states=_map_sums(map_sum, instruction.node_states),
-        next_state=map_sum(instruction.next_state),
-    )
-
-
 def _has_lazy_weights(plan: PlanData) -> bool:
     """Return whether the plan computes its weights only as they are needed."""
     if isinstance(plan.coefficients, LazyCoefficients):
@@ -465,7 +499,7 @@ def _move_weights(
     """Return these calls' instructions with their weights on the device, each moved once."""
     on_host = instructions[calls.start : calls.stop]
     distinct = {id(each): each for each in on_host}
-    moved = {key: _map_weights(backend.constant, each) for key, each in distinct.items()}
+    moved = {key: each.map_weights(backend.constant) for key, each in distinct.items()}
     return [moved[id(each)] for each in on_host]
 
 
@@ -478,6 +512,6 @@ class _OnDemandInstructions:
         self._evaluate = DeferredEvaluator()
 
     def __getitem__(self, call: int) -> Instruction:
-        on_host = _map_weights(self._evaluate, self._instructions[call])
+        on_host = self._instructions[call].map_weights(self._evaluate)
         self._evaluate.end_step()
-        return _map_weights(self._backend.constant, on_host)
+        return on_host.map_weights(self._backend.constant)

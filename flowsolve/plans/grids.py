@@ -241,6 +241,14 @@ class GridSpec(NamedTuple):
     span: Times | None = None
     breaks: Breaks = NO_BREAKS
 
+    @property
+    def is_per_sample(self) -> bool:
+        """Whether `times` has further axes, for a grid for each sample or token."""
+        times = self.times
+        if isinstance(times, (list, tuple)) and times:
+            return isinstance(times[0], (list, tuple)) or getattr(times[0], "ndim", 0) > 0
+        return getattr(times, "ndim", 1) > 1
+
     def normalised(self, ode: ODE) -> "GridSpec":
         """Return the same request in plain, hashable values, for use in a cache key."""
         steps, times, grid, span, breaks = self

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from flowsolve.arrays.host import untraced
-from flowsolve.arrays.types import Model, State, Time
+from flowsolve.arrays.types import Model, State
 from flowsolve.checks import finite_numbers
 from flowsolve.equations.breaks import Breaks
 from flowsolve.equations.ode import ODE
@@ -30,6 +30,8 @@ from flowsolve.plans.compiled import CompiledPlan
 from flowsolve.plans.grids import GridSpec
 from flowsolve.plans.ivp import IVP
 from flowsolve.plans.lazy import MAX_EAGER_LENGTH, LazySequence
+from flowsolve.plans.per_sample import compile_for
+from flowsolve.plans.scan import ScanningStepper, can_scan
 from flowsolve.plans.solver import Solver
 from flowsolve.plans.stepper import Stepper
 
@@ -46,9 +48,8 @@ class PlannedSolver(Solver):
 
     def run(self, ivp: IVP) -> tuple[State, Sequence[float]]:
         """Compile the plan, and feed a stepper with the model's outputs until it is done."""
-        with ivp.backend.planning():
-            compiled = self.compile(ivp.ode, ivp.grid_spec)
-        stepper = Stepper.over(ivp, compiled)
+        compiled = compile_for(self, ivp.ode, ivp.grid_spec, ivp.backend)
+        stepper = self.stepper_for(ivp, compiled)
 
         model = _model_for(ivp, compiled)
 
@@ -57,11 +58,16 @@ class PlannedSolver(Solver):
         prepared = getattr(model, "prepared", None)
         has_callback = ivp.recorder and ivp.recorder.wants_data
         if prepared is None or has_callback:
-            _step_to_end(stepper, model, ivp)
+            stepper.run(model)
         else:
             with prepared() as model:
-                _step_to_end(stepper, model, ivp)
+                stepper.run(model)
         return stepper.state, compiled.nodes
+
+    def stepper_for(self, ivp: IVP, compiled: CompiledPlan) -> Stepper:
+        """Return the stepper that `run` drives."""
+        stepper_type = ScanningStepper if can_scan(ivp, compiled) else Stepper
+        return stepper_type.over(ivp, compiled)
 
     def compile(self, ode: ODE, grid_spec: GridSpec) -> CompiledPlan:
         """Return the compiled plan for this grid, from the cache where that is safe."""
@@ -85,7 +91,8 @@ class PlannedSolver(Solver):
 
         compiled = CompiledPlan(self._lazy_plan_for(ode, grid_spec), ode)
         if ode_key is not None and cache.is_pure(self) and not compiled.is_long:
-            cache.store(key, compiled, owner, evict_others=ode.has_large_plans)
+            capacity = 1 if ode.has_large_plans else cache.MAX_ENTRIES
+            cache.store(key, compiled, owner, capacity=capacity)
         return compiled
 
     def plan_for(self, ode: ODE, grid_spec: GridSpec) -> "Plan":
@@ -145,31 +152,6 @@ def _model_for(ivp: IVP, compiled: CompiledPlan) -> Model:
     model = ode.model if ode.takes_next_time else ode.model_on(ivp.backend)
     for_grid = getattr(model, "for_grid", None)
     return model if for_grid is None else for_grid(compiled.nodes, ode.schedule)
-
-
-class _WithNextTime:
-    """A model of two times, which is given the end of a stepper's current step as the second."""
-
-    def __init__(self, model: Model, stepper: Stepper) -> None:
-        self._model = model
-        self._stepper = stepper
-        self.copies_state = getattr(model, "copies_state", False)
-
-    def __call__(self, x: State, t: Time, /, *_: Any, **kwargs: Any) -> State:
-        return self._model(x, t, self._stepper.t_next, **kwargs)
-
-
-def _step_to_end(stepper: Stepper, model: Model, ivp: IVP) -> None:
-    """Run the loop of every solve on a grid."""
-    if ivp.ode.takes_next_time:
-        model = _WithNextTime(model, stepper)
-    call_model = ivp.backend.call
-    advance = stepper.advance
-    kwargs = ivp.kwargs
-    while not stepper.done:
-        output = call_model(model, stepper.state, stepper.t, kwargs)
-        advance(output)
-        del output  # or it would stay in memory during the next model call
 
 
 @dataclass(frozen=True, repr=False)
@@ -333,6 +315,10 @@ class Plan(PlanData, PlannedSolver):
 
 def plan_from(solver: Solver, ode: ODE, grid_spec: GridSpec) -> Plan:
     """Return any solver's plan for a grid, or raise `ValueError` if it has none."""
+    if grid_spec.is_per_sample:
+        raise ValueError(
+            "a plan has one grid; pass times for each sample to fs.solve or fs.Stepper"
+        )
     return cast(Plan, solver.plan_for(ode, grid_spec))
 
 

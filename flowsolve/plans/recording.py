@@ -53,6 +53,8 @@ class Recorder:
         self._callback = callback
         self._shows_progress = progress
         self._bar: Any = None
+        self._stacks: list[tuple[int, State]] = []
+        """The stacked states from `skip`, each with the index in `states` that it comes before."""
         self._contributions: dict[int, list[tuple[int, float]]] = defaultdict(list)
         """For each node, the saved states that it is a part of: (index in `states`, weight)."""
 
@@ -150,6 +152,20 @@ class Recorder:
             copy = self._backend.copy
             self._callback(Step(self.index, t, copy(x), None if data is None else copy(data)))
 
+    def can_skip(self, nodes: range) -> bool:
+        """Return whether `skip` can stand in for `reach`, at the nodes that one call completes."""
+        if self._callback or self._bar is not None:
+            return False
+        if self.saves_nodes:
+            return len(nodes) <= 1
+        return not any(node in self._contributions for node in nodes)
+
+    def skip(self, count: int, stacked_states: State) -> None:
+        """Pass this many nodes at once. Their states are needed only if all nodes are saved."""
+        self.index += count
+        if self.saves_nodes:
+            self._stacks.append((len(self.states), stacked_states))
+
     def _save(self, x: State) -> None:
         """Add the state at the current node to each saved state that it is a part of."""
         if self.saves_nodes:
@@ -170,7 +186,15 @@ class Recorder:
         """Return the saved states, stacked and in the user's dtype, or None without `save_at`."""
         if not self._saves:
             return None
-        return self._backend.stack([self._backend.downcast(x) for x in self.states])
+        backend = self._backend
+        trajectory = backend.stack([backend.downcast(x) for x in self.states])
+        for index, stack in reversed(self._stacks):
+            pairs = zip(
+                backend.split(trajectory), backend.split(backend.downcast(stack)), strict=True
+            )
+            arrays = [backend.xp.concatenate([old[:index], new, old[index:]]) for old, new in pairs]
+            trajectory = backend.to_tree(backend.join(arrays))
+        return trajectory
 
 
 def recorder_for(

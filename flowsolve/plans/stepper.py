@@ -10,6 +10,7 @@ from flowsolve.arrays.dispatch import backend_for
 from flowsolve.arrays.noise import Noise, Rng
 from flowsolve.arrays.types import Model, State, Time, Times
 from flowsolve.equations.breaks import Breaks
+from flowsolve.equations.flow_map import WithNextTime
 from flowsolve.equations.ode import ODE, takes_float_time
 from flowsolve.errors import SolveError
 from flowsolve.plans.compiled import (
@@ -18,10 +19,12 @@ from flowsolve.plans.compiled import (
     PREVIOUS_OUTPUT_INDEX,
     STATE_INDEX,
     CompiledPlan,
+    Instruction,
 )
 from flowsolve.plans.grids import Grid, GridSpec
 from flowsolve.plans.ivp import IVP, ode_for_state
-from flowsolve.plans.limiter import Limiter, limiter_on
+from flowsolve.plans.limiter import Limiter
+from flowsolve.plans.per_sample import compile_for
 from flowsolve.plans.recording import Callback, Recorder, SaveAt, recorder_for
 from flowsolve.plans.solver import SOLVERS, Eta, Solver, choose_solver
 from flowsolve.solution import Solution
@@ -52,12 +55,12 @@ class Stepper:
     stepper never calls that model itself. `copy.deepcopy` gives an independent fork.
 
     Args:
-        ode: A velocity `f(x, t, **kwargs)`, a `FlowODE` or a `LinearODE`.
+        ode: A velocity `f(x, t, **kwargs)`, a `FlowODE`, a `FlowMap` or a `LinearODE`.
         x: The initial state. It is not changed.
         solver: A registered name, a solver or a `Plan`. It must be a Runge-Kutta or multistep
             method.
         steps: The number of steps.
-        times: The nodes of the grid, in place of `steps`, `grid` and `span`.
+        times: The nodes of the grid, or of a grid for each sample or token, as in `solve`.
         grid: How the steps are spaced: a name or a function. The default is the solver's own.
         span: The times (start, end), by default (0, 1).
         breaks: The times at which the ODE jumps. Each becomes a node, where the solver restarts.
@@ -133,8 +136,7 @@ class Stepper:
         backend = backend_for(x)
         grid_spec = GridSpec(steps, times, grid, span, Breaks.read(breaks, backend.is_double))
         ode = ode_for_state(ode, backend)
-        with backend.planning():
-            compiled = choose_solver(ode, solver, eta).compile(ode, grid_spec)
+        compiled = compile_for(choose_solver(ode, solver, eta), ode, grid_spec, backend)
 
         recorder = recorder_for(backend, save_at, callback, progress)
         self._begin(IVP(ode, backend, grid_spec, kwargs or {}, recorder, rng=rng), compiled)
@@ -169,16 +171,20 @@ class Stepper:
         call = self._call
         history = self._history
         instruction = self._instructions[call]
-        stored_output, difference, next_state, node_states, release, draws = instruction
+        _, _, next_state, node_states, release, draws = instruction
 
         # Check the output, and complete it with what the ODE adds to its model.
         output = self._accept(output)
+        if self._clear_idle:
+            output = self._clear_idle(call, output)
         if self._linear_term:
             output = self._linear_term(self.state, self.query_time) + output
         if self._project:
             output = self._project(self.state, self.query_time, output)
-        if draws:
-            noise = self._noise.draw() if noise is None else self._accept(noise, "noise")
+        if draws and noise is None:
+            noise = self._noise.draw(*self._compiled.noisy_step(call))
+        elif draws:
+            noise = self._accept(noise, "noise")
 
         # The step itself: extend the history, and take one weighted sum over it.
         if self._eigenbasis:
@@ -188,13 +194,7 @@ class Stepper:
             history.append(output)
             if draws:
                 history[NOISE_INDEX] = noise
-            if stored_output:
-                history[OUTPUT_INDEX] = self._combine(stored_output, history)
-            if difference:
-                history[PREVIOUS_OUTPUT_INDEX] = self._combine(difference.terms, history)
-                limited = self._limiter(history[PREVIOUS_OUTPUT_INDEX], difference.limit)
-                history[PREVIOUS_OUTPUT_INDEX] = limited
-            state = self._combine(next_state, history)
+            state = take_step(instruction, history, self._combine, self._limit)
 
         if node_states:
             self._record(node_states, output, state)
@@ -203,14 +203,26 @@ class Stepper:
 
         self.state = state
         self._state_copy = None
-        self._call = call + 1
-        if self._call < self._call_count:
-            self.t = self._times[self._call]
-        else:
-            self._finish_plan()
+        self._move_to(call + 1)
 
-    def advance_keeping(
-        self, output: State, weights: tuple[float, float], noise: State = None
+    def run(self, model: Model, until: int | None = None) -> None:
+        """Make all the model calls that are left. This is the loop of every solve on a grid.
+
+        Args:
+            model: The function to call, with the stepper's `kwargs`.
+            until: The index of a call before which to stop.
+        """
+        call_model = self._backend.call
+        advance = self.advance
+        takes_next_time = self._ivp.ode.takes_next_time
+        while not self.done and self._call != until:
+            step_model = WithNextTime(model, self.t_next) if takes_next_time else model
+            output = call_model(step_model, self.state, self.t, self.kwargs)
+            advance(output)
+            del output  # or it would stay in memory during the next model call
+
+    def advance_with_lazy_data(
+        self, output: State, data_weights: tuple[float, float], noise: State = None
     ) -> Callable[[], State]:
         """Call `advance`, and return a function that gives c x + d output for the x before it.
 
@@ -218,7 +230,7 @@ class Stepper:
 
         Args:
             output: The model's output. The ODE must have no `project`.
-            weights: The pair (c, d).
+            data_weights: The pair (c, d).
             noise: As in `advance`.
         """
         x = self.state
@@ -229,16 +241,20 @@ class Stepper:
         if stored_output and stored_output[-1][0] == OUTPUT_INDEX:
             self.advance(output, noise)
             stored = history[OUTPUT_INDEX]
-            return partial(_sum_from_stored, self._combine, weights, stored_output, x, stored)
+            return partial(_sum_from_stored, self._combine, data_weights, stored_output, x, stored)
 
         output = self._accept(output)
         self.advance(output, noise)
-        total = self._combine(tuple(enumerate(weights)), (x, output))
+        total = self._combine(tuple(enumerate(data_weights)), (x, output))
         return lambda: total
 
     @cached_property
     def _limiter(self) -> Limiter:
-        return limiter_on(self._backend)
+        return self._compiled.limiter_on(self._backend)
+
+    def _limit(self, difference: State, limit: float) -> State:
+        """Apply the limiter. It is made on first use, as most plans have no limit."""
+        return self._limiter(difference, limit)
 
     @property
     def x(self) -> State:
@@ -268,8 +284,8 @@ class Stepper:
         return self._compiled.next_times_on(self._backend, as_floats=as_floats)
 
     @property
-    def query_time(self) -> float:
-        """`t` as a Python float, in full precision."""
+    def query_time(self) -> Time:
+        """`t` in full precision: a Python float, or a NumPy array with one for each sample."""
         return self._compiled.query_times[self._call]
 
     @property
@@ -285,7 +301,8 @@ class Stepper:
         solution = self._ivp.solution(self.state, self.nodes)
         if not self._backend.is_finite(solution.x):
             cause = "the solution is not finite: an output held NaN or infinity, or it blew up"
-            raise SolveError(cause, self.nodes[-1], len(self.nodes) - 1, solution.calls)
+            end = self._compiled.extent[-1]
+            raise SolveError(cause, end, len(self.nodes) - 1, solution.calls)
         return solution
 
     def _begin(self, ivp: IVP, compiled: CompiledPlan) -> None:
@@ -305,10 +322,11 @@ class Stepper:
 
         self._accept = backend.accept
         self._combine = compiled.combine_on(backend)
+        self._clear_idle = compiled.idle_filter_on(backend)
         self._linear_term = None if compiled.holds_linear_part else ivp.ode.linear_term(backend)
         self._project = ivp.ode.projector(backend)
         if compiled.is_noisy:
-            self._noise = Noise(backend, ivp.rng, start_time=self.nodes[0])
+            self._noise = Noise(backend, ivp.rng, self.nodes[0], ivp.ode.schedule.scales)
 
         # The backend lets go of the initial state, so that the history can free it.
         x = backend.start
@@ -321,8 +339,12 @@ class Stepper:
         self._recorder = recorder
         self._extra_steps = []
         if recorder is None:
-            self._ivp.begin(self.nodes, compiled.order)
+            self._ivp.begin(compiled.extent, compiled.order)
             return
+        if recorder.save_times and self._ivp.grid_spec.is_per_sample:
+            raise ValueError(
+                'with times for each sample, use save_at="nodes"; add other times to the grids'
+            )
 
         recorder.snap_to(self.nodes, _FLOAT32_ROUNDOFF if compiled.is_noisy else _FLOAT64_ROUNDOFF)
         if compiled.holds_linear_part:
@@ -332,9 +354,9 @@ class Stepper:
                     self._extra_steps.append(_ExtraStep(slot, self.nodes[node], t))
             self._extra_steps.reverse()
         else:
-            self._ivp.begin(self.nodes, compiled.order)
+            self._ivp.begin(compiled.extent, compiled.order)
 
-        if compiled.is_noisy and set(recorder.save_times).difference(self.nodes):
+        if compiled.is_noisy and set(recorder.save_times).difference(compiled.extent):
             raise ValueError(
                 'a noisy path has no states between its nodes; use save_at="nodes", or make '
                 "these times nodes with times="
@@ -348,13 +370,16 @@ class Stepper:
         self._times = compiled.times_on(backend, as_floats=takes_float_time(self._ivp.ode.model))
         self._eigenbasis = compiled.eigenbasis_on(backend)
         self._history = compiled.new_history()
-        self._call = 0
         self._call_count = len(compiled.query_times)
 
         self.done = False
         self._set_state(x)
-        if self._call_count:
-            self.t = self._times[0]
+        self._move_to(0)
+
+    def _move_to(self, call: int) -> None:
+        self._call = call
+        if call < self._call_count:
+            self.t = self._times[call]
         else:
             self._finish_plan()
 
@@ -384,9 +409,7 @@ class Stepper:
 
         data = None
         if recorder.wants_data:
-            weights = self._ivp.ode.data_weights(self.query_time)
-            if weights:
-                data = self._combine(tuple(enumerate(weights)), (self.state, output))
+            data = self._ivp.ode.predicted_data(self._backend, self.state, self.query_time, output)
 
         for terms in node_states:
             if terms is None:
@@ -444,6 +467,22 @@ class Stepper:
             if self._recorder:
                 fork._recorder = recorder
         return fork
+
+
+def take_step(
+    instruction: Instruction,
+    history: MutableSequence[State],
+    combine: Callable[[Terms, Sequence[State]], State],
+    limiter: Limiter,
+) -> State:
+    """Return the next state. The history ends with this call's state and output, and is updated."""
+    stored_output, difference, next_state, _, _, _ = instruction
+    if stored_output:
+        history[OUTPUT_INDEX] = combine(stored_output, history)
+    if difference:
+        history[PREVIOUS_OUTPUT_INDEX] = combine(difference.terms, history)
+        history[PREVIOUS_OUTPUT_INDEX] = limiter(history[PREVIOUS_OUTPUT_INDEX], difference.limit)
+    return combine(next_state, history)
 
 
 def _sum_from_stored(

@@ -4,9 +4,10 @@ from flowsolve.plans.solver import SOLVERS
 from flowsolve.solvers.adaptive.adams import Adams
 from flowsolve.solvers.adaptive.embedded import Embedded
 from flowsolve.solvers.adaptive.stiff import Stiff
+from flowsolve.solvers.classical import DDIM, DPMPP, IPNDM, RES2M
 from flowsolve.solvers.default import Default
 from flowsolve.solvers.runge_kutta import ETDRK4, RES2S, RungeKutta
-from flowsolve.solvers.unipc import DDIM, DPMPP, IPNDM, RES2M, UniPC
+from flowsolve.solvers.unipc import UniPC
 
 __all__ = ["SOLVERS"]
 

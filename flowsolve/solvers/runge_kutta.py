@@ -21,7 +21,7 @@ from flowsolve.plans.coefficients import (
 )
 from flowsolve.plans.plan import Plan, PlannedSolver
 from flowsolve.plans.solver import Eta, Solver
-from flowsolve.solvers.unipc import DDIM
+from flowsolve.solvers.classical import DDIM
 
 
 class _Stage(NamedTuple):

@@ -74,6 +74,11 @@ class StepSolver(Solver):
 
     def _nodes(self, ivp: IVP) -> Sequence[float]:
         """Return the grid's nodes, with the breaks among them."""
+        if ivp.grid_spec.is_per_sample:
+            raise ValueError(
+                "a StepSolver's function takes one t and one h, so all samples need the same "
+                "times; write the method as fs.RungeKutta or fs.Multistep"
+            )
         single_node = ivp.grid_spec.single_node(ivp.ode)
         if single_node:
             return single_node

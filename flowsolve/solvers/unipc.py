@@ -1,7 +1,4 @@
-"""UniPC, and the other published multistep methods: DDIM, DPM-Solver++, RES and iPNDM.
-
-Each is a `Multistep` with its own weight function. The notation is that of multistep.py.
-"""
+"""UniPC, as a `Multistep` with its own weight functions. The notation is that of multistep.py."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +7,6 @@ from flowsolve.arrays.operators import Weight
 from flowsolve.checks import one_of, whole_number
 from flowsolve.equations.ode import ODE
 from flowsolve.plans.cache import pure
-from flowsolve.plans.grids import Grid, Karras, uniform
 from flowsolve.plans.plan import Plan, PlannedSolver
 from flowsolve.plans.solver import Eta, Solver
 from flowsolve.solvers.multistep import Multistep, Window, exact_weights, polynomial_weights
@@ -89,7 +85,9 @@ class UniPC(PlannedSolver):
         if lower_order_final is None:
             lower_order_final = self.variant in ("bh1", "bh2")
 
-        convergence_order = self.order + 1 if self.corrector else self.order
+        # UniPC's `order` counts past outputs, and `Multistep`'s is the order of convergence.
+        past_outputs = self.order
+        convergence_order = past_outputs + 1 if self.corrector else past_outputs
         if self.start != "full":
             convergence_order = min(convergence_order, 3 if self.corrector else 2)
         if lower_order_final:
@@ -99,7 +97,7 @@ class UniPC(PlannedSolver):
         weights = _VARIANTS[self.variant]
         return Multistep(
             predictor=weights,
-            history=self.order,
+            history=past_outputs,
             order=convergence_order,
             corrector=weights if self.corrector else None,
             form=self.form,
@@ -115,7 +113,7 @@ def _bh1_weights(window: Window) -> list[Weight]:
 
 
 @pure
-def _bh2_weights(window: Window) -> list[Weight]:
+def bh2_weights(window: Window) -> list[Weight]:
     """Return the paper's weights for B(h) = 1 - exp(-h)."""
     return _bh_weights(window, B=window.moments[0])
 
@@ -123,7 +121,8 @@ def _bh2_weights(window: Window) -> list[Weight]:
 def _bh_weights(window: Window, B: Weight) -> list[Weight]:
     """Return the exact weights, except that the slope between just two outputs gets B / 2.
 
-    For a flow, this B includes the factor alpha at the step's end.
+    With more outputs the paper solves for its coefficients, and B cancels. With two it fixes the
+    one coefficient at 1/2. For a flow, this B includes the factor alpha at the step's end.
     """
     if len(window.nodes) != 2:
         return exact_weights(window)
@@ -149,50 +148,5 @@ _VARIANTS = {
     "exact": exact_weights,
     "lawson": _lawson_weights,
     "bh1": _bh1_weights,
-    "bh2": _bh2_weights,
+    "bh2": bh2_weights,
 }
-
-DDIM = Multistep(exact_weights, history=1, order=1, form="data")
-"""DDIM holds the prediction constant over a step: x <- alpha_t data + sigma_t noise.
-
-Song et al. (2020), "Denoising Diffusion Implicit Models", arXiv:2010.02502.
-"""
-
-DPMPP = Multistep(_bh2_weights, history=2, order=2, form="data")
-"""DPM-Solver++(2M) is DDIM on D_n + (D_n - D_(n-1)) h_n / (2 h_(n-1)), with h in the log-SNR.
-
-That is the predictor of UniPC's "bh2". Lu et al. (2022), "DPM-Solver++: Fast Solver for Guided
-Sampling of Diffusion Probabilistic Models", arXiv:2211.01095.
-"""
-
-RES2M = Multistep(exact_weights, history=2, order=2, form="data")
-"""The multistep form of RES integrates the line through D_(n-1) and D_n exactly.
-
-DPM-Solver++(2M) approximates the same integral. ComfyUI calls this method `res_multistep`. Zhang,
-Song and Chen (2023), "Improved Order Analysis and Design of Exponential Integrator for Diffusion
-Models Sampling", arXiv:2308.02157.
-"""
-
-
-@pure
-def _equal_step_weights(window: Window) -> list[Weight]:
-    """Return DDIM's weight, divided among the outputs as Adams-Bashforth does on equal steps."""
-    count = len(window.nodes)
-    equal_nodes = range(0, -count, -1)
-    fractions = polynomial_weights(equal_nodes, [1 / (k + 1) for k in range(count)])
-    return [fraction * window.moments[0] for fraction in fractions]
-
-
-@pure
-class _IPNDM(Multistep):
-    """iPNDM is DDIM on the noise (55 N_n - 59 N_(n-1) + 37 N_(n-2) - 9 N_(n-3)) / 24.
-
-    These weights ignore the grid, so on an uneven one the method is only of first order. Zhang and
-    Chen (2022), "Fast Sampling of Diffusion Models with Exponential Integrator", arXiv:2204.13902.
-    """
-
-    def default_grid(self, ode: ODE) -> Grid:
-        return Karras() if ode.kind == "flow" else uniform
-
-
-IPNDM = _IPNDM(_equal_step_weights, history=4, order=1, form="noise")

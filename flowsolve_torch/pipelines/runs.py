@@ -228,7 +228,7 @@ class Run:
             is_shared = isinstance(rng, list) and len(rng) == 1  # as in diffusers
             noise = Noise(backend, rng[0] if is_shared else rng).draw()
 
-        data = stepper.advance_keeping(output, plan.data_weights[call], noise)
+        data = stepper.advance_with_lazy_data(output, plan.data_weights[call], noise)
         self.calls = call + 1
         if finish is None:
             # The pipeline may edit this in place, as it enters the history only at the next call.

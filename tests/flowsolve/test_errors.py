@@ -55,3 +55,14 @@ def test_a_numpy_model_may_write_to_its_input(solver, kind):
 def test_save_at_outside_a_late_span_raises():
     with pytest.raises(ValueError, match="outside"):
         fs.solve(lambda x, t: x, 1.0, steps=2, span=(1.7e9, 1.7e9 + 10), save_at=[1.7e9 + 20])
+
+
+def test_locating_a_failure_does_not_advance_the_users_generator():
+    def velocity(x, t):
+        return np.nan * x if t >= 0.5 else x
+
+    used, untouched = np.random.default_rng(0), np.random.default_rng(0)
+    with pytest.raises(fs.SolveError, match="in step 3"):
+        fs.solve(velocity, np.ones(2), solver="ddim", steps=4, eta=1.0, rng=used)
+    fs.solve(lambda x, t: x, np.ones(2), solver="ddim", steps=4, eta=1.0, rng=untouched)
+    assert used.random() == untouched.random()

@@ -116,7 +116,7 @@ def test_a_replaced_solver_is_not_served_from_a_cache():
 def test_entry_points_load_on_first_use(install):
     install(
         "one",
-        "[flowsolve.solvers]\ntheirs = flowsolve.solvers.unipc:DDIM\nbroken = no_such_module:x\n"
+        "[flowsolve.solvers]\ntheirs = flowsolve.solvers.classical:DDIM\nbroken = no_such_module:x\n"
         "wrong = math:pi\n[flowsolve.grids]\ntheirs = flowsolve.plans.grids:uniform\n",
     )
     assert {"theirs", "broken"} < set(fs.solver_names())
@@ -129,14 +129,14 @@ def test_entry_points_load_on_first_use(install):
 
 
 def test_an_entry_point_cannot_take_a_name(install):
-    install("one", "[flowsolve.solvers]\nheun = flowsolve.solvers.unipc:DDIM\n")
+    install("one", "[flowsolve.solvers]\nheun = flowsolve.solvers.classical:DDIM\n")
     with pytest.warns(UserWarning, match="'heun'.*taken"):
         fs.solver_names()
     assert fs.solve(lambda x, t: x, 1.0, solver="heun", steps=1).x == 2.5
 
 
 def test_a_name_from_two_packages_raises(install):
-    install("one", "[flowsolve.solvers]\ntwice = flowsolve.solvers.unipc:DDIM\n")
+    install("one", "[flowsolve.solvers]\ntwice = flowsolve.solvers.classical:DDIM\n")
     install("two", "[flowsolve.solvers]\ntwice = flowsolve.solvers.unipc:DPMPP\n")
     with pytest.raises(ImportError, match="is both"):
         fs.get_solver("twice")

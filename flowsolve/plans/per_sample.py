@@ -1,0 +1,393 @@
+"""A solve in which each sample, or each token, has a grid of its own.
+
+Each distinct grid is planned and compiled as if it were alone. The instructions are then merged:
+a weight becomes an array with an entry for each sample, and the stepper runs them like any others.
+
+A grid may repeat a time. The sample is then idle for that step: it keeps its state, and its output
+is ignored. The steps between two such waits form a segment, which is planned by itself.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, MutableSequence, Sequence
+from functools import partial
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from flowsolve.arrays.backend import Backend, Terms
+from flowsolve.arrays.broadcasting import check_leading_axes, spread_each, zero_outside
+from flowsolve.arrays.host import to_host
+from flowsolve.arrays.types import Array, State, Time
+from flowsolve.checks import check_no_gradient
+from flowsolve.equations.breaks import NO_BREAKS
+from flowsolve.equations.ode import ODE
+from flowsolve.plans import cache
+from flowsolve.plans.coefficients import ENTRIES_PER_CALL
+from flowsolve.plans.compiled import (
+    NOISE_INDEX,
+    OUTPUT_INDEX,
+    STATE_INDEX,
+    CompiledPlan,
+    Difference,
+    Instruction,
+)
+from flowsolve.plans.grids import GridSpec
+from flowsolve.plans.limiter import Limiter, limit_real, limiter_on
+from flowsolve.plans.solver import Solver
+from flowsolve.plans.tables import Table, history_width, indices_read, write_sum
+
+_CACHED_BATCHES = 8
+"""A merged plan holds arrays for each sample or token, so few are kept."""
+
+
+def compile_for(solver: Solver, ode: ODE, grid_spec: GridSpec, backend: Backend) -> CompiledPlan:
+    """Return the compiled plan for one grid, or for a grid for each sample of the state."""
+    if not grid_spec.is_per_sample:
+        with backend.planning():
+            return solver.compile(ode, grid_spec)
+
+    nodes = sample_nodes(ode, grid_spec, backend)
+    ode_key = ode.cache_key()
+    key = (ode_key, solver, nodes.shape, nodes.tobytes())
+    merged: MergedPlan | None = cache.find(key, owner=MergedPlan)
+    if merged is None:
+        with backend.planning():
+            merged = MergedPlan(solver, ode, nodes)
+        if ode_key is not None and cache.is_pure(solver) and not merged.is_long:
+            cache.store(key, merged, owner=MergedPlan, capacity=_CACHED_BATCHES)
+    return merged
+
+
+def sample_nodes(ode: ODE, grid_spec: GridSpec, backend: Backend) -> Array:
+    """Return the checked `times=` of shape (steps + 1, samples, ...), as a NumPy array."""
+    if grid_spec._replace(times=None) != GridSpec():
+        raise ValueError(
+            "times= gives each sample its whole grid; leave out steps=, grid=, span= and breaks="
+        )
+    if ode.kind == "linear":
+        raise ValueError(
+            "a LinearODE needs the same times for all samples; solve each by itself, or pass its "
+            "whole velocity as a function of (x, t)"
+        )
+
+    given: Any = grid_spec.times
+    if isinstance(given, Sequence):
+        check_no_gradient("times", *given)
+        given = [to_host(row) for row in given]
+        if len({row.shape for row in given}) > 1:
+            raise ValueError(
+                "the rows of times differ in shape; a sample with fewer steps repeats its last time"
+            )
+    check_no_gradient("times", given)
+    nodes = to_host(given)
+
+    check_leading_axes("each row of times", nodes.shape[1:], backend)
+    if len(nodes) < 2 or nodes.size == 0:
+        raise ValueError(f"times needs a start, an end and a sample, not the shape {nodes.shape}")
+    if not np.isfinite(nodes).all():
+        raise ValueError("times must be finite; a sample with fewer steps repeats its last time")
+    return nodes
+
+
+class _Segment(NamedTuple):
+    """The consecutive steps in which one grid moves."""
+
+    grid: int
+    first_step: int
+    plan: CompiledPlan
+
+
+class _NodeState(NamedTuple):
+    """Where one grid's state at a node is found: in a sum after this call, or in its next state."""
+
+    call: int
+    terms: Terms | None
+
+
+class MergedPlan(CompiledPlan):
+    """The compiled plans of several grids, as one whose weights and times are arrays.
+
+    Args:
+        solver: The method.
+        ode: The equation.
+        nodes: The grids, in the shape (steps + 1, samples, ...).
+    """
+
+    def __init__(self, solver: Solver, ode: ODE, nodes: Array) -> None:
+        self.nodes: Array = nodes
+        self._grids, places = np.unique(nodes.reshape(len(nodes), -1), axis=1, return_inverse=True)
+        self._grid_of_sample = places.reshape(nodes.shape[1:])
+        ode.choose_span((nodes.min(), nodes.max()))  # raises if the ODE is not defined there
+        self._segments = list(_plan_segments(solver, ode, self._grids))
+
+        plans = [segment.plan for segment in self._segments]
+        self.order = min((plan.order for plan in plans), default=0)
+        self.report = next((plan.report for plan in plans if plan.report), None)
+        self.is_noisy = any(plan.is_noisy for plan in plans)
+        self.is_long = any(plan.is_long for plan in plans)
+        self.breaks = NO_BREAKS
+        self.holds_linear_part = False
+        self._green = None
+        self._per_backend = {}
+
+        self._place_calls()
+        self._tabulate()
+
+    def _place_calls(self) -> None:
+        """Find the call at which each segment begins, so that the grids take each step together."""
+        self._calls_per_step = min(
+            (len(plan.query_times) // (len(plan.nodes) - 1) for _, _, plan in self._segments),
+            default=1,
+        )
+        self._first_calls = []
+        next_free_call: dict[int, int] = defaultdict(int)  # start="full" makes extra calls
+        for grid, first_step, plan in self._segments:
+            first_call = max(first_step * self._calls_per_step, next_free_call[grid])
+            self._first_calls.append(first_call)
+            next_free_call[grid] = first_call + len(plan.query_times)
+        steps = len(self.nodes) - 1
+        self._call_count = max([steps * self._calls_per_step, *next_free_call.values()])
+
+    def _tabulate(self) -> None:
+        """Fill in the weights and the time of each call, for each distinct grid."""
+        grid_count = self._grids.shape[1]
+        width = history_width(each for _, _, plan in self._segments for each in plan.instructions)
+        self._table = Table.of_idle_calls(self._call_count, width, grid_count)
+        self._is_moving = np.zeros((self._call_count, grid_count), dtype=bool)
+
+        # An idle sample gets the time at which it waits.
+        times = np.tile(self._grids[0], (self._call_count, 1))
+        float32_times = times.copy()
+        for (grid, _, plan), first_call in zip(self._segments, self._first_calls, strict=True):
+            calls = slice(first_call, first_call + len(plan.query_times))
+            self._table.enter(grid, first_call, plan.instructions)
+            self._is_moving[calls, grid] = True
+            times[calls, grid] = plan.query_times
+            float32_times[calls, grid] = plan.float32_query_times
+            times[calls.stop :, grid] = float32_times[calls.stop :, grid] = plan.nodes[-1]
+
+        self.query_times = times[:, self._grid_of_sample]
+        self.float32_query_times = float32_times[:, self._grid_of_sample]
+
+    # What a stepper asks
+
+    @property
+    def extent(self) -> Sequence[float]:
+        ends: list[float] = np.linspace(
+            self.nodes.min(), self.nodes.max(), len(self.nodes)
+        ).tolist()
+        return ends
+
+    def new_history(self) -> MutableSequence[State]:
+        return [None]
+
+    def instructions_on(self, backend: Backend, *, is_recorded: bool) -> Sequence[Instruction]:
+        key = ("instructions", is_recorded, _layout(backend))
+        return self._cached(key, backend, partial(self._merge, backend, is_recorded))
+
+    def limiter_on(self, backend: Backend) -> Limiter:
+        # The fast limiter of torch takes only one limit for all entries.
+        limiters = [limiter_on(leaf) if leaf.is_complex else limit_real for leaf in backend.leaves]
+
+        def limit_each(difference: State, limit: Any) -> State:
+            triples = zip(limiters, backend.split(difference), backend.split(limit), strict=True)
+            return backend.join([limiter(array, each) for limiter, array, each in triples])
+
+        return limit_each
+
+    def idle_filter_on(self, backend: Backend) -> Callable[[int, State], State] | None:
+        if self._is_moving.all():
+            return None
+
+        def move_masks() -> list[State]:
+            return spread_each(backend, self._is_moving[:, self._grid_of_sample], is_mask=True)
+
+        masks = self._cached(("masks", _layout(backend)), backend, move_masks)
+        return partial(_without_idle_outputs, backend, masks, self._is_moving.all(axis=1).tolist())
+
+    def noise_std(self, call: int) -> Array:
+        return self._table.next_state[call, NOISE_INDEX, self._grid_of_sample]
+
+    def noisy_step(self, call: int) -> tuple[Time, Time]:
+        """Return each sample's step. It has length zero for a sample that draws no noise."""
+        draws = self.noise_std(call) != 0
+        return self.nodes[call], np.where(draws, self.nodes[call + 1], self.nodes[call])
+
+    def _for_model(self, name: str, times: Array, backend: Backend, as_floats: bool) -> Any:
+        if as_floats or backend.library == "numpy":
+            return times.copy()  # which protects the cache from a model that scales t in place
+        on_device = self._cached(name, backend, lambda: backend.time_vector(times))
+        return list(1 * on_device)
+
+    # Merging
+
+    def _merge(self, backend: Backend, is_recorded: bool) -> list[Instruction]:
+        """Return the instructions for all samples, with their weights on the backend's device."""
+        table = self._table
+        node_sums = self._node_sums() if is_recorded else {}
+        is_limited = np.isfinite(table.limit).any(axis=1)
+        weights = _WeightBatch(self._grid_of_sample)
+
+        # Going backwards, an entry of the history is released when it is first seen to be read.
+        instructions = []
+        read_later: set[int] = set()
+        for call in reversed(range(self._call_count)):
+            next_state = weights.add_sum(table.next_state[call])
+            node_states = [
+                None if sums is None else weights.add_sum(sums) for sums in node_sums.get(call, ())
+            ]
+            difference = None
+            if is_limited[call]:
+                terms = weights.add_sum(table.difference[call])
+                difference = Difference(terms, weights.add(table.limit[call]))
+            stored_output = None
+            if OUTPUT_INDEX in read_later or not _is_identity(table.stored_output[call]):
+                stored_output = weights.add_sum(table.stored_output[call])
+
+            sums = [next_state, *node_states, difference and difference.terms]
+            read = {index for terms in sums for index, _ in terms or ()}
+            in_use = (read - {NOISE_INDEX}) | {OUTPUT_INDEX, STATE_INDEX}
+            instruction = Instruction(
+                stored_output=stored_output,
+                difference=difference,
+                next_state=next_state,
+                node_states=tuple(node_states),
+                release=tuple(in_use - read_later),
+                draws=NOISE_INDEX in read,
+            )
+            instructions.append(instruction)
+            older = [index for index in in_use | read_later if index < STATE_INDEX]
+            read_later = {index + ENTRIES_PER_CALL for index in older}
+        return weights.move(instructions[::-1], backend)
+
+    def _node_sums(self) -> dict[int, list[Array | None]]:
+        """Return for each call the sums of the nodes that it completes. None is its next state.
+
+        A node is complete once all grids have reached it. A corrector reaches it one call later
+        than a last step does.
+        """
+        calls_behind = self._call_count if self._is_unaligned() else 1
+        width = self._table.next_state.shape[1] + ENTRIES_PER_CALL * calls_behind
+
+        node_sums: dict[int, list[Array | None]] = defaultdict(list)
+        for states in zip(*self._node_states(), strict=True):
+            call = max(state.call for state in states)
+            if set(states) == {_NodeState(call, None)}:
+                node_sums[call].append(None)
+                continue
+
+            sums = np.zeros((width, len(states)))
+            for grid, (reached, terms) in enumerate(states):
+                if terms is None and reached == call:
+                    weights = self._table.next_state[call, :, grid]
+                    terms = tuple((i, weights[i]) for i in indices_read(weights[:, None]))
+                elif terms is None:  # that next state is the state of the call after it
+                    reached += 1
+                    terms = ((STATE_INDEX, 1.0),)
+                shift = ENTRIES_PER_CALL * (call - reached)
+                write_sum(sums[:, grid], tuple((index - shift, each) for index, each in terms))
+            node_sums[call].append(sums)
+        return node_sums
+
+    def _is_unaligned(self) -> bool:
+        """Return whether any segment makes extra calls, so that it falls behind the others."""
+        return any(
+            len(plan.query_times) != self._calls_per_step * (len(plan.nodes) - 1)
+            for _, _, plan in self._segments
+        )
+
+    def _node_states(self) -> list[list[_NodeState]]:
+        """Return for each grid where its state is found, at each node after the first."""
+        steps = len(self.nodes) - 1
+        grids: list[list[_NodeState]] = [[] for _ in self._grids.T]
+
+        def wait_until(step: int, states: list[_NodeState]) -> None:
+            while len(states) < step:
+                last_call = self._calls_per_step * (len(states) + 1) - 1
+                latest = states[-1].call if states else 0
+                states.append(_NodeState(max(last_call, latest), None))
+
+        for segment, first_call in zip(self._segments, self._first_calls, strict=True):
+            states = grids[segment.grid]
+            wait_until(segment.first_step, states)
+            for call, instruction in enumerate(segment.plan.recorded_instructions, first_call):
+                states.extend(_NodeState(call, terms) for terms in instruction.node_states)
+        for states in grids:
+            wait_until(steps, states)
+        return grids
+
+
+class _WeightBatch:
+    """Collects weights that differ between grids, to send them to the device in one array.
+
+    Until then, a weight is represented by its index in that array.
+    """
+
+    def __init__(self, grid_of_sample: Array) -> None:
+        self._grid_of_sample = grid_of_sample
+        self._rows: list[Array] = []
+
+    def add(self, weights: Array) -> int:
+        """Take a weight for each grid, and return its index."""
+        self._rows.append(weights)
+        return len(self._rows) - 1
+
+    def add_sum(self, sums: Array) -> Terms:
+        """Return a table's sums as terms. A weight that all grids share stays a float."""
+        is_shared = (sums == sums[:, :1]).all(axis=1).tolist()
+        return tuple(
+            (index, float(sums[index, 0]) if is_shared[index] else self.add(sums[index]))
+            for index in indices_read(sums)
+        )
+
+    def move(self, instructions: list[Instruction], backend: Backend) -> list[Instruction]:
+        """Return the instructions with arrays on the device in place of the indices."""
+        if not self._rows:
+            return instructions
+        arrays = spread_each(backend, np.array(self._rows)[:, self._grid_of_sample])
+        return [
+            each.map_weights(lambda weight: arrays[weight] if type(weight) is int else weight)
+            for each in instructions
+        ]
+
+
+def _plan_segments(solver: Solver, ode: ODE, grids: Array) -> Iterator[_Segment]:
+    """Plan the segments of each grid. `grids` has one in each column."""
+    steps = np.diff(grids, axis=0)
+    turns_back = (steps > 0).any(axis=0) & (steps < 0).any(axis=0)
+    if turns_back.any():
+        raise ValueError(
+            "each sample's times must only rise or only fall along the first axis, which runs over "
+            f"the steps, but one sample has {grids[:, turns_back.argmax()].tolist()}"
+        )
+
+    plans: dict[tuple[float, ...], CompiledPlan] = {}  # tokens often wait, and then move alike
+    for grid, nodes in enumerate(grids.T.tolist()):
+        first_step = 0
+        for is_moving, run in groupby((steps[:, grid] != 0).tolist()):
+            count = len(list(run))
+            if is_moving:
+                times = tuple(nodes[first_step : first_step + count + 1])
+                if times not in plans:
+                    plans[times] = solver.compile(ode, GridSpec(times=times))
+                yield _Segment(grid, first_step, plans[times])
+            first_step += count
+
+
+def _is_identity(stored_output: Array) -> bool:
+    """Return whether all grids leave the output as it is."""
+    is_output_alone = list(indices_read(stored_output)) == [OUTPUT_INDEX]
+    return is_output_alone and bool((stored_output[OUTPUT_INDEX] == 1).all())
+
+
+def _without_idle_outputs(
+    backend: Backend, masks: Sequence[State], all_move: Sequence[bool], call: int, output: State
+) -> State:
+    """Return the output with zeros for the idle samples. A model may return NaN at t = 1."""
+    return output if all_move[call] else zero_outside(backend, masks[call], output)
+
+
+def _layout(backend: Backend) -> tuple[int, ...]:
+    """Return the number of axes of each array in the state, on which a weight's shape depends."""
+    return tuple([len(leaf.shape) for leaf in backend.leaves])

@@ -1,0 +1,84 @@
+"""Instructions as dense tables of weights, so that different steps can be taken by the same code.
+
+A step that does not read an entry of the history gives it the weight 0. The samples of a batch can
+then follow different plans (per_sample.py), and a JAX loop can have one body (scan.py).
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from flowsolve.arrays.backend import Terms
+from flowsolve.arrays.types import Array
+from flowsolve.plans.coefficients import ENTRIES_PER_CALL
+from flowsolve.plans.compiled import (
+    NOISE_INDEX,
+    OUTPUT_INDEX,
+    PREVIOUS_OUTPUT_INDEX,
+    STATE_INDEX,
+    Instruction,
+)
+
+
+class Table(NamedTuple):
+    """The fields of `Instruction` as arrays, whose first axis runs over the model calls.
+
+    The second axis of a sum is indexed as the history is. The last axis runs over several plans.
+    """
+
+    stored_output: Array
+    difference: Array
+    limit: Array
+    next_state: Array
+
+    @classmethod
+    def of_idle_calls(cls, calls: int, width: int, plans: int) -> "Table":
+        """Return a table whose calls leave the state and the history as they are."""
+        table = cls(
+            stored_output=np.zeros((calls, width, plans)),
+            difference=np.zeros((calls, width, plans)),
+            limit=np.full((calls, plans), math.inf),
+            next_state=np.zeros((calls, width, plans)),
+        )
+        table.stored_output[:, OUTPUT_INDEX] = 1
+        table.difference[:, PREVIOUS_OUTPUT_INDEX] = 1
+        table.next_state[:, STATE_INDEX] = 1
+        return table
+
+    def enter(self, plan: int, first_call: int, instructions: Iterable[Instruction]) -> None:
+        """Write one plan's instructions into the table, from this call on."""
+        for call, instruction in enumerate(instructions, first_call):
+            write_sum(self.next_state[call, :, plan], instruction.next_state)
+            if instruction.stored_output:
+                write_sum(self.stored_output[call, :, plan], instruction.stored_output)
+            if instruction.difference:
+                write_sum(self.difference[call, :, plan], instruction.difference.terms)
+                self.limit[call, plan] = instruction.difference.limit
+
+
+def history_width(instructions: Iterable[Instruction]) -> int:
+    """Return the length of a history that holds the noise, and all that the instructions read."""
+    oldest = min((index for each in instructions for index in each.release), default=0)
+    calls = math.ceil(max(-oldest, -PREVIOUS_OUTPUT_INDEX) / ENTRIES_PER_CALL)
+    return 1 + ENTRIES_PER_CALL * calls
+
+
+def write_sum(row: Array, terms: Terms) -> None:
+    """Replace a row of a table by the weights of this sum."""
+    row[:] = 0
+    for index, weight in terms:
+        row[index] += weight
+
+
+def indices_read(sums: Array) -> Sequence[int]:
+    """Return the indices to which any plan gives a weight, in an array of shape (width, plans).
+
+    They are in the order of a compiled sum: the states, the outputs and the noise.
+    """
+    width = len(sums)
+    states = range(STATE_INDEX, -width, -ENTRIES_PER_CALL)
+    outputs = range(OUTPUT_INDEX, -width, -ENTRIES_PER_CALL)
+    is_read = sums.any(axis=1).tolist()
+    return [index for index in (*states, *outputs, NOISE_INDEX) if is_read[index]]
