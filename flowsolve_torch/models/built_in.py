@@ -35,6 +35,8 @@ _NEXT_TIME = "next_time.weight"  # the `state_dict` key that only a flow map has
 # data the gate closes in the first steps and stays closed, so that samples look like the noise.
 _MAX_RMS = 1.2
 _MAX_FEATURE_RMS = 2.0
+# A user's own loop is stopped only at twice that, since its batch may be too small to measure well.
+_OWN_LOOP_MARGIN = 2.0
 
 
 class Network(nn.Module, ABC):
@@ -71,8 +73,7 @@ class Network(nn.Module, ABC):
     """The data's mean and deviation, then the noise's, as four rows with a column per feature."""
     shift: float | None
     """With `moments`, the data's scale over the noise's, which `wrap` passes to the solver."""
-    is_in_use = False
-    """Whether `flow_loss` has checked a batch for it. It checks only the first, to stay fast."""
+    _has_checked_a_batch = False
     _target: str | None = None
     """The trained schedule and prediction type, as JSON so that the network can be pickled."""
 
@@ -205,6 +206,28 @@ class Network(nn.Module, ABC):
             _, data_std, _, noise_std = moments
             self.moments = moments.to(self.frequencies, copy=True)
             self.shift = float(data_std.norm() / noise_std.norm())
+
+    def check_first_batch(self, data: Tensor, mask: Tensor | None) -> None:
+        """Raise if a user's own loop starts this network on data that its layers cannot reach.
+
+        We do not standardise it here, as `train` does. The user may already hold copies of it, for
+        a moving average or in other processes, and those would be left behind.
+        """
+        if self._has_checked_a_batch or torch.compiler.is_compiling():
+            return
+
+        if self.moments is None and not self.head.weight.any():
+            values = data.detach() if mask is None else data.detach().where(mask, 0)
+            values = self._check_and_reshape(values) / _OWN_LOOP_MARGIN
+            unit = _unit_moments(values)
+            measured = unit.clone()
+            measured[:2] = _mean_and_deviation(values, torch.ones_like(values, dtype=torch.bool))
+            if measured.isfinite().all() and not _is_within_reach(measured, unit):
+                raise ValueError(
+                    f"this data is too far from unit scale for a new {type(self).__name__}; call "
+                    "net.standardise(data) before your loop, or scale the data"
+                )
+        self._has_checked_a_batch = True
 
     def set_flow_map(self, is_flow_map: bool) -> None:
         """Add the layer for the second time, or remove it. A new one changes no output yet."""

@@ -20,6 +20,7 @@ from flowsolve_torch.training.conditioning import resolve_mask
 from flowsolve_torch.training.inputs import (
     Conditions,
     Rows,
+    checked_kwargs,
     conditions_in,
     make_columns,
     to_device,
@@ -65,6 +66,7 @@ def straightness(
     noise: Rows,
     *,
     conditions: Conditions | None = None,
+    kwargs: Conditions | None = None,
     mask: str | Rows | None = None,
     steps: int | None = None,
     solver: teachers.SolverLike = None,
@@ -84,6 +86,7 @@ def straightness(
         model: A network, a `FlowODE` or a velocity function.
         noise: The starting points, as a tensor or array with one row for each sample.
         conditions: The model's keyword arguments, with one row for each sample.
+        kwargs: Those that are the same in every call, as in `train`.
         mask: True where a sample is real and false in its padding, over the first axes of
             `noise`; or the name of the condition that says so. Only real entries are measured.
             The model gets the mask if it has such an argument, as in `train`.
@@ -113,7 +116,9 @@ def straightness(
         Liu, Gong and Liu, "Flow Straight and Fast: Learning to Generate and Transfer Data with
         Rectified Flow", arXiv:2209.03003.
     """
-    flow = teachers.as_flow(model)
+    kwargs = checked_kwargs(kwargs)
+    flow = teachers.sharing(teachers.as_flow(model), kwargs)
+    placement = teachers.input_placement(flow)
     net = teachers.network_of(flow)
     padding, conditions = resolve_mask(mask, flow.model if net is None else net, conditions)
     columns = make_columns(conditions, noise=noise)
@@ -136,8 +141,11 @@ def straightness(
     for start in range(0, count, batch_size):
         batch = to_device(take(columns, slice(start, start + batch_size)), device, dtype)
         real = padding.real_entries(batch["noise"], conditions_in(batch))
-        kwargs = padding.for_network(conditions_in(batch))
-        solve_batch = partial(solve, flow, batch["noise"], kwargs=kwargs, **options)
+        batch_conditions = padding.for_network(conditions_in(batch))
+        arguments = teachers.network_kwargs(
+            batch_conditions, kwargs, placement, len(batch["noise"])
+        )
+        solve_batch = partial(solve, flow, batch["noise"], kwargs=arguments, **options)
 
         paths = _PathStatistics(batch["noise"], real)
         solve_batch(callback=paths.add_step)

@@ -33,8 +33,6 @@ from flowsolve_torch.training.losses import (
 from flowsolve_torch.training.targets import Target
 
 UNCOND_SHARE = 0.1
-# An untrained MLP or UNet learns data up to this RMS as it is, though less well than standardised.
-_MAX_RMS_AS_IT_IS = 3.0
 
 
 @dataclass(frozen=True)
@@ -197,32 +195,10 @@ def flow_loss(
         )
 
     objective = Objective(times, loss, target, padding, coupling, uncond, uncond_share)
-    batch = as_columns(conditions, data=data) | {"noise": noise}
-    _check_reach(net, batch, padding)
-    return objective(net, batch)
-
-
-def _check_reach(net: object, batch: Columns, mask: Mask) -> None:
-    """Raise if a built-in network is about to start on data that its layers cannot reach.
-
-    We do not standardise it here, as `train` does. The user may already hold copies of it, for a
-    moving average or in other processes, and those would be left behind.
-    """
     network = uncompiled(net)
-    if not isinstance(network, Network) or network.is_in_use or not torch.is_grad_enabled():
-        return
-
-    if network.moments is None and not network.head.weight.any():
-        data = batch["data"]
-        real = mask.real_entries(data, conditions_in(batch))
-        values = data if real is None else data[real]
-        rms = float(values.detach().square().mean().sqrt())
-        if rms > _MAX_RMS_AS_IT_IS:
-            raise ValueError(
-                f"this data has an RMS of {rms:.3g}, which a new {type(network).__name__} cannot "
-                "reach; call net.standardise(data) before your loop, or scale the data"
-            )
-    network.is_in_use = True
+    if isinstance(network, Network) and torch.is_grad_enabled():
+        network.check_first_batch(data, padding.real_entries(data, conditions))
+    return objective(net, as_columns(conditions, data=data) | {"noise": noise})
 
 
 def _built_ins_in_training(net: object) -> list[Network]:

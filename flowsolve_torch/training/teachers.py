@@ -82,8 +82,10 @@ def network_kwargs(
     Tensors in `kwargs` go to the network's device, and one of a single row is repeated for each
     sample. Conditions are stored in float32, and are cast for a network in half precision.
     """
-    for name in conditions.keys() & kwargs.keys():
-        raise ValueError(f"{name!r} is among both the conditions and the kwargs; leave one out")
+    repeated = sorted(conditions.keys() & kwargs.keys())
+    if repeated:
+        raise ValueError(f"{repeated} stand in both conditions= and kwargs=; leave them out of one")
+    half_dtype = placement.dtype if placement and placement.dtype in HALF_DTYPES else None
 
     def place_kwarg(value: object) -> object:
         if not isinstance(value, Tensor):
@@ -93,9 +95,8 @@ def network_kwargs(
         return value.expand(samples, *value.shape[1:]) if _is_single_row(value) else value
 
     def cast_condition(value: object) -> object:
-        is_half = placement is not None and placement.dtype in HALF_DTYPES
-        if placement and is_half and isinstance(value, Tensor) and value.is_floating_point():
-            return value.to(placement.dtype)
+        if half_dtype and isinstance(value, Tensor) and value.is_floating_point():
+            return value.to(half_dtype)
         return value
 
     placed = trees.map_leaves(place_kwarg, dict(kwargs))

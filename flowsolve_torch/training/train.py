@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from flowsolve.equations.flow import FlowODE
-from flowsolve.equations.metadata import Metadata, metadata_of
+from flowsolve.equations.metadata import Metadata
 from flowsolve.equations.schedules import Schedule
 from flowsolve_torch.models.built_in import built_in
 from flowsolve_torch.models.conditions import encode_uncond
@@ -212,7 +212,7 @@ def _target(
     trainable: Trainable, schedule: str | Schedule | None, prediction: str | None
 ) -> Target:
     """Return what the network is to predict, or raise if `train` cannot teach it that."""
-    if trainable.is_flow_map or metadata_of(trainable.net).get("flow_map"):
+    if trainable.is_flow_map:
         raise ValueError('a network of two times is trained by distill(sample_steps="any")')
     if trainable.pretrained is None:
         return Target.of(trainable.net, schedule, prediction)

@@ -44,7 +44,7 @@ class Trainable:
         """Return the network in a module, or in what `wrap` or `from_diffusers` returned."""
         kwargs = checked_kwargs(kwargs)
         if isinstance(given, nn.Module):
-            if "convention" in metadata_of(given):
+            if metadata_of(given).keys() & {"convention", "flow_map"}:
                 return Trainable.of(wrap(given), kwargs)
             wrapped = _wrapped_network(wrap(given, uncond={})) if kwargs else None
             return Trainable(given, wrapped, kwargs=kwargs)
@@ -132,25 +132,24 @@ class Trainable:
 
     def as_student(self, is_flow_map: bool) -> "Trainable":
         """Return a copy with no metadata, which takes a second time if it is to be a flow map."""
+        if self.is_flow_map and not is_flow_map:
+            raise ValueError(
+                "this network takes two times; pass a network of one time as student=, or use "
+                'distill(sample_steps="any")'
+            )
+
         student = self.copy()
         set_metadata(student.net, {})
         if not is_flow_map:
-            if student.is_flow_map or metadata_of(self.net).get("flow_map"):
-                raise ValueError(
-                    "this network takes two times; pass a network of one time as student=, or use "
-                    'distill(sample_steps="any")'
-                )
             return student
 
         network = built_in(student.net)
         if network is not None:
             network.set_flow_map(True)
+        wrapped = student.wrapped or _wrapped_network(wrap(student.net))
+        wrapped.flow_map = wrapped.flow_map or _second_time_of(student.net)
         if student.pretrained and not Target(student.pretrained).is_rectified_velocity:
             raise ValueError("a flow map predicts a velocity; wrap the student without a schedule")
-
-        wrapped = student.wrapped or _wrapped_network(wrap(student.net))
-        stored = metadata_of(self.net).get("flow_map")
-        wrapped.flow_map = wrapped.flow_map or stored or _second_time_of(student.net)
         return replace(student, wrapped=wrapped)
 
     def as_teacher(self) -> nn.Module | FlowODE:

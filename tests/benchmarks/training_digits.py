@@ -3,7 +3,8 @@
 python -m tests.benchmarks.training_digits [--seed N] [--out FOLDER] [--picture FILE]
 
 As in `flowsolve rectify`, both later stages learn one set of the first flow's pairs. SW is the
-sliced Wasserstein distance from the samples to the data.
+sliced Wasserstein distance from the samples to the data. A student for any number of steps is then
+distilled from the first flow.
 """
 
 import argparse
@@ -50,6 +51,19 @@ def report(name, net, seconds):
     return straightness.value, converged_distance
 
 
+def report_flow_map(teacher, student):
+    """Print the RMS distance of both from the teacher's converged samples, at a few calls."""
+    converged = sample(teacher, 100)
+    for calls in (1, 2, 3, 4, 5, 8):
+        errors = [
+            (sample(net, calls) - converged).square().mean().sqrt() for net in (teacher, student)
+        ]
+        print(
+            f"{calls} calls: error of the teacher {errors[0]:.4f}, of the flow map {errors[1]:.4f}"
+            f"  {errors[0] / errors[1]:.1f}x"
+        )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
@@ -67,7 +81,7 @@ def main():
     _, seconds = run_stage("trained", ft.train, net, digits())
     first_straightness, first_distance = report("trained", net, seconds)
 
-    pairs, seconds = run_stage("pairs", ft.make_pairs, net, shape=(PIXELS,), pairs=PAIRS)
+    pairs, seconds = run_stage("pairs", ft.make_pairs, net, pairs=PAIRS)
     print(f"pairs     {seconds:.0f} s")
 
     reflowed, seconds = run_stage("reflowed", ft.reflow, net, pairs=pairs)
@@ -80,6 +94,11 @@ def main():
 
     print(f"one reflow cuts straightness {first_straightness / reflowed_straightness:.1f}x")
     print(f"one step over the first flow's 50: {student_distance / first_distance:.2f}x")
+
+    flow_map, seconds = run_stage("flow-map", ft.distill, net, sample_steps="any")
+    print(f"flow map  {seconds:.0f} s")
+    report_flow_map(net, flow_map)
+
     if arguments.picture:
         images = samples.reshape(-1, 8, 8).numpy()
         arguments.picture.write_bytes(plot_samples(images, "distilled, one step"))

@@ -43,7 +43,7 @@ def split_digits():
 def write_images(images, folder):
     folder.mkdir(parents=True, exist_ok=True)
     for index, image in enumerate(images):
-        Image.fromarray(image[0].numpy()).save(folder / f"{index:04}.png")
+        Image.fromarray(image.movedim(0, -1).squeeze(-1).numpy()).save(folder / f"{index:04}.png")
 
 
 def train_classifier(images, labels, steps=1500, batch_size=64):

@@ -235,3 +235,26 @@ def test_the_loss_of_one_batch(device):
 
     assert loss(device).device == device
     torch.testing.assert_close(loss(device).cpu(), loss(CPU))
+
+
+def test_an_adapter_on_a_wrapped_diffusion_model_trains_and_loads_on_its_device(device, tmp_path):
+    def adapted():
+        net = Network().to(device)
+        net.labels.requires_grad_(False)
+        return net
+
+    teacher = ft.wrap(adapted(), schedule="vp", prediction="v", guidance=2, uncond={"label": 3})
+    request = {"kwargs": {"label": torch.tensor([1])}, "out": tmp_path}
+    student = ft.distill(teacher, sample_steps=2, **request, **REQUEST, **SHORT)
+    assert devices_of(student) == {device}
+    torch.testing.assert_close(weights_of(ft.load(tmp_path, adapted())), weights_of(student))
+
+
+def test_a_flow_map_with_a_vector_condition_trains_and_samples_on_its_device(device):
+    teacher = ft.MLP(2, width=4, depth=1, condition_dim=3).to(device)
+    conditions = {"condition": normal(ROWS, 3)}
+    student = ft.distill(teacher, sample_steps="any", conditions=conditions, **REQUEST, **SHORT)
+    assert devices_of(student) == {device}
+
+    noise = normal(ROWS, 2, device=device)
+    assert fs.solve(ft.wrap(student), noise, steps=2, kwargs=conditions).x.device == device

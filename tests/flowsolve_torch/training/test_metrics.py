@@ -62,3 +62,15 @@ def test_the_sliced_distance_of_a_translation_is_its_rms_projection():
     samples = torch.randn(500, 4, generator=torch.Generator().manual_seed(0))
     offset = torch.tensor([6.0, 0, 0, 0])
     assert sliced_wasserstein(samples, samples + offset) == pytest.approx(6 / 4**0.5, rel=0.08)
+
+
+def test_kwargs_reach_every_batch():
+    def scaled(x, t, gain, table):
+        assert (len(gain), len(table)) == (len(x), 7)
+        return gain * accelerating(x, t)
+
+    kwargs = {"gain": torch.tensor([[3.0]]), "table": torch.zeros(7)}
+    measured = ft.straightness(
+        scaled, torch.zeros(5, 1), kwargs=kwargs, batch_size=2, solver="heun"
+    )
+    assert measured.value == pytest.approx(3, rel=0.01)

@@ -1,6 +1,7 @@
 """Pretrained networks are trained in their own conventions, and fit their pipelines afterwards."""
 
 import copy
+import shutil
 
 import diffusers
 import diffusers.training_utils
@@ -12,8 +13,16 @@ from torch import nn
 
 import flowsolve as fs
 import flowsolve_torch as ft
+from flowsolve.files import write_atomically
+from flowsolve_torch.training import checkpoints, resume
 from tests import tiny_pipelines
-from tests.flowsolve_torch.training.toys import Interrupt, interrupt_at, points, same_weights
+from tests.flowsolve_torch.training.toys import (
+    Interrupt,
+    interrupt_at,
+    points,
+    same_weights,
+    small_mlp,
+)
 
 STD = 0.5
 TINY = {"pairs": 8, "steps": 4, "batch_size": 4, "solver_steps": 2}
@@ -197,3 +206,30 @@ def test_a_student_takes_the_grid_that_it_is_given():
     student = ft.distill(ft.MLP(2, 4, 1), sample_steps=4, grid=fs.Shifted(3), **TINY)
     times = fs.solve(ft.wrap(student), points(3)).times
     assert times == pytest.approx([0, 0.1, 0.25, 0.5, 1])
+
+
+@pytest.mark.parametrize("name", ["lora", "flow map"])
+def test_a_run_that_is_killed_after_any_write_ends_the_same(name, tmp_path, monkeypatch):
+    def run(out):
+        options = {"checkpoint_every": 2, "out": out}
+        if name == "lora":
+            teacher, request = sd3_request()
+            return ft.distill(teacher, **request, **options)
+        return ft.distill(small_mlp(), sample_steps="any", **TINY, **options)
+
+    snapshots = []
+
+    def write_and_copy(*arguments, **options):
+        write_atomically(*arguments, **options)
+        snapshots.append(shutil.copytree(tmp_path / "live", tmp_path / str(len(snapshots))))
+
+    with monkeypatch.context() as patch:
+        for module in (checkpoints, resume):
+            patch.setattr(module, "write_atomically", write_and_copy)
+        whole = run(tmp_path / "live")
+
+    assert len(snapshots) >= 7
+    for snapshot in snapshots:
+        resumed = run(snapshot)
+        assert same_weights(resumed, whole)
+        assert resumed.flowsolve_metadata == whole.flowsolve_metadata
