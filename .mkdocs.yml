@@ -62,6 +62,7 @@ nav:
       - recipes/feature-caches.md
       - recipes/export.md
       - recipes/reward-backprop.md
+      - recipes/reinforcement-learning.md
       - recipes/continuous-batching.md
   - Guides:
       - pipelines.md
