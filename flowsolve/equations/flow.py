@@ -28,6 +28,9 @@ from flowsolve.equations.schedules import SCHEDULES, Schedule
 
 PREDICTIONS = ("velocity", "data", "noise", "v", "score")
 
+_DEFAULTS = {"schedule": "rf", "prediction": "velocity"}
+"""What a network's metadata means by leaving these out."""
+
 Projection = Callable[[State, float], State]
 """A user's function from (the predicted data, t) to the data to use instead."""
 
@@ -97,11 +100,11 @@ class FlowODE(ODE):
         metadata = metadata_of(model) if schedule is None or prediction is None else Metadata()
         self._read_from_metadata: dict[str, object] = {}
         if schedule is None:
-            self._read_from_metadata["schedule"] = metadata.get("schedule")
+            self._read_from_metadata["schedule"] = metadata.get("schedule", _DEFAULTS["schedule"])
             schedule = schedule_of(metadata)
         if prediction is None:
-            self._read_from_metadata["prediction"] = metadata.get("prediction")
-            prediction = metadata.get("prediction", "velocity")
+            prediction = metadata.get("prediction", _DEFAULTS["prediction"])
+            self._read_from_metadata["prediction"] = prediction
         self.schedule = SCHEDULES.resolve(schedule)
         self.prediction = one_of("prediction", prediction, PREDICTIONS)
 
@@ -203,7 +206,7 @@ class FlowODE(ODE):
 
     def check_metadata(self, metadata: Metadata) -> None:
         for name, value in self._read_from_metadata.items():
-            if metadata.get(name) != value:
+            if metadata.get(name, _DEFAULTS[name]) != value:
                 raise ValueError(
                     f"the network was trained or loaded with another {name} after this ODE was "
                     "made; call ft.wrap(net) or fs.FlowODE again"

@@ -46,6 +46,8 @@ class ODE:
     default_span: Span | None = (0.0, 1.0)
     takes_next_time: ClassVar[bool] = False
     """Whether the model is also told the time at which its step ends, as a `FlowMap`'s is."""
+    converts_every_output: ClassVar[bool] = False
+    """Whether `conversion` changes units, and so applies even to the form that is predicted."""
     has_large_plans = False
     """Whether its plans hold arrays. If so, only its latest plan is cached, while it lives."""
 
@@ -141,6 +143,11 @@ class ODE:
                 f"this network was trained to predict {metadata['prediction']!r} on the schedule "
                 f"{schedule_of(metadata).name!r}, but a bare model counts as a rectified flow's "
                 "velocity; use ft.wrap(net)"
+            )
+        if "convention" in metadata or "clip" in metadata:
+            raise ValueError(
+                "this network was trained with a timestep, a sign or a clipping of its own, which "
+                "a bare model does not get; use ft.wrap(net)"
             )
 
     def check_form(self, form: Parameterisation) -> None:

@@ -449,6 +449,8 @@ def _map_sums(
 
 def _needs_conversion(plan: PlanData, ode: ODE) -> bool:
     """Return whether the plan wants any output in another form than the model's."""
+    if ode.converts_every_output:
+        return True
     coefficients = plan.coefficients
     if isinstance(coefficients, LazyCoefficients):
         coefficients = coefficients[:1]  # a solver converts all of its outputs, or none

@@ -98,10 +98,7 @@ def choose_solver(ode: ODE, solver: str | Solver | None, eta: Eta = 0.0) -> Solv
 
     metadata = metadata_of(ode.model)
     if metadata.get("flow_map"):
-        raise ValueError(
-            "this network was trained as a flow map, and takes two times; use ft.wrap(net) or "
-            "fs.FlowMap(net)"
-        )
+        raise ValueError("this network is a flow map, which takes two times; use ft.wrap(net)")
     ode.check_metadata(metadata)
     if "sample_steps" in metadata:
         return _distilled_plan(ode, solver, metadata)

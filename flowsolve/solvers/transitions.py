@@ -44,6 +44,7 @@ class Transition:
     Attributes:
         mean: The mean, with the state's structure and shape, in float32 or better.
         std: The standard deviation, as an array that broadcasts against `mean`.
+        is_noisy: Whether the step draws noise for every sample, so that it has a density.
 
     Example:
         >>> import numpy as np
@@ -68,6 +69,12 @@ class Transition:
         stds = [leaf.cast(self._host_std, leaf.working_dtype) for leaf in backend.leaves]
         return backend.to_tree(backend.join(stds))
 
+    @property
+    def is_noisy(self) -> bool:
+        """Whether the step draws noise for every sample, so that it has a density."""
+        std = self._host_std
+        return bool(std.any(axis=tuple(range(1, std.ndim))).all())
+
     def log_prob(self, x_next: State) -> Array:
         """Return the log-density of a next state, summed over each sample.
 
@@ -89,8 +96,7 @@ class Transition:
             >>> step.log_prob(np.array([[0.0], [0.5]])).round(3)
             array([-0.226, -0.726])
         """
-        std = self._host_std
-        if not std.any(axis=tuple(range(1, std.ndim))).all():
+        if not self.is_noisy:
             raise ValueError(
                 "this step draws no noise, so it has no density; that is so with eta=0, and for "
                 "the last step, to t = 1. Pass an eta above 0, and leave the last step out"

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from flowsolve.arrays import trees
-from flowsolve.arrays.types import State, Time
+from flowsolve.arrays.types import Array, State, Time
 from flowsolve.equations.flow import FlowODE, Projection
 from flowsolve.equations.flow_map import FlowMap
 from flowsolve.equations.metadata import (
@@ -93,6 +93,7 @@ def wrap(
         rescale: How far to bring the guided prediction back to the standard deviation of the
             conditional one, from 0 to 1. This is diffusers' `guidance_rescale`.
         rule: A function `rule(cond, uncond, w, x, t)` that replaces the formula of guidance.
+            Or "cfg++", for which `guidance` is that paper's lambda, usually from 0 to 1.
         project: A function `project(data, t)` that replaces the predicted data, after guidance.
         grad: Whether autograd records the calls.
 
@@ -281,6 +282,15 @@ class WrappedNetwork:
         """Return the model for a slice of a batch, whose samples may differ in guidance."""
         model = copy.copy(self)
         model.guidance = self.guidance.for_samples(index, samples)
+        return model
+
+    def for_grid(self, nodes: Array, schedule: Schedule) -> "WrappedNetwork":
+        """Return the model for a solve on these nodes, on which its guidance may depend."""
+        guidance = self.guidance.for_grid(nodes, schedule)
+        if guidance is self.guidance:
+            return self
+        model = copy.copy(self)
+        model.guidance = guidance
         return model
 
     def parameters(self) -> Iterator[nn.Parameter]:

@@ -26,14 +26,17 @@ class VE(Schedule):
 
     Sigma falls linearly in t, so Euler's and Heun's steps are those of Karras et al. (2022),
     "Elucidating the Design Space of Diffusion-Based Generative Models" (EDM), arXiv:2206.00364.
+
+    `sigma_min` is the least sigma that the model knows. Grids make no call below it.
     """
 
-    def __init__(self, sigma_max: float) -> None:
+    def __init__(self, sigma_max: float, sigma_min: float = 0.0) -> None:
         self.sigma_max = sigma_max
         self.alpha = self._alpha
         self.sigma = self._sigma
         self.name = f"ve from {sigma_max:g}"
-        self._identity = sigma_max
+        self.last_time = 1 - sigma_min / sigma_max
+        self._identity = (sigma_max, sigma_min)
 
     def _alpha(self, t: Time) -> Time:
         return 1.0

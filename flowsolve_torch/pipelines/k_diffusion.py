@@ -4,21 +4,26 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
+from typing import Any, Unpack
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from tqdm.auto import trange
 
 from flowsolve.arrays.dispatch import backend_for
 from flowsolve.arrays.noise import Noise
-from flowsolve.arrays.types import Array
+from flowsolve.arrays.types import Array, Model
+from flowsolve.calibration.calibrating import CalibrateOptions, calibrate
+from flowsolve.calibration.profile import Profile
 from flowsolve.checks import finite_numbers, positive_number
+from flowsolve.equations.flow import FlowODE
 from flowsolve.equations.schedules import RF
+from flowsolve.equations.settings import Fingerprint, Setting
 from flowsolve.plans.grids import GridSpec, checked_times
 from flowsolve.plans.ivp import IVP
 from flowsolve.plans.solver import SOLVERS, Eta, Solver
 from flowsolve.plans.stepper import Stepper
+from flowsolve_torch.models.fingerprint import fingerprint_of
 from flowsolve_torch.pipelines.denoisers import VE, Denoiser, NoModel
 
 
@@ -29,7 +34,10 @@ def k_sampler(
     eta: Eta = 0.0,
     shift: float | None = None,
     noise_scale: float = 1.0,
-) -> Callable[..., Tensor]:
+    sigma_range: tuple[float, float] | None = None,
+    network: nn.Module | None = None,
+    guidance: float | None = None,
+) -> "KSampler":
     """Make a sampler function for k-diffusion, or for ComfyUI's `KSAMPLER`.
 
     Args:
@@ -38,12 +46,17 @@ def k_sampler(
         eta: The amount of noise in the steps: 0 for the ODE, and 1 for the reverse-time SDE.
         shift: The data's scale, as in `flowsolve.FlowODE`.
         noise_scale: The standard deviation of the model's noise, which `eta` draws too.
+        sigma_range: The least and the greatest sigma of a model that is no flow. The sampler's own
+            grid and its calibration need them.
+        network: The denoiser's network. With it, a profile can tell that it was fitted to another.
+        guidance: The denoiser's guidance scale, likewise.
 
     Returns:
         `sample(denoiser, x, sigmas, extra_args=None, callback=None, disable=None,
         noise_sampler=None)`. There `denoiser(x, sigma, **extra_args)` predicts the data, and
         `sigmas` are the nodes. Noise comes from `noise_sampler`, or else from the seed that ComfyUI
-        puts in `extra_args`, or else from torch's global generator.
+        puts in `extra_args`, or else from torch's global generator. The result also has the
+        methods `sigmas`, for the solver's own grid, and `calibrate`, which fits a profile.
 
     Raises:
         ValueError: If the solver is unknown, or cannot add noise to its steps.
@@ -61,18 +74,83 @@ def k_sampler(
     chosen = SOLVERS.resolve(solver)
     if eta:
         chosen = chosen.with_noise(eta)
-    return _KSampler(chosen, flow, shift, positive_number("noise_scale", noise_scale)).sample
+    if sigma_range is not None and (flow or not 0 <= sigma_range[0] < sigma_range[1]):
+        raise ValueError(
+            f"sigma_range must be (least, greatest), and left out for a flow, not {sigma_range}"
+        )
+    noise_scale = positive_number("noise_scale", noise_scale)
+    return KSampler(chosen, flow, shift, noise_scale, sigma_range, network, guidance)
 
 
 @dataclass(frozen=True)
-class _KSampler:
+class KSampler:
+    """A sampler function, with its grid and its calibration. `k_sampler` describes the fields."""
+
     solver: Solver
     flow: bool
     shift: float | None
     noise_scale: float
+    sigma_range: tuple[float, float] | None
+    network: nn.Module | None
+    guidance: float | None
+
+    __name__ = "sample_flowsolve"  # ComfyUI's extensions log the name of a sampler function
+
+    def sigmas(self, steps: int, shape: Sequence[int] = (), start: float | None = None) -> Tensor:
+        """Return the solver's own grid, as steps + 1 sigmas that fall to 0.
+
+        Args:
+            steps: The number of steps.
+            shape: The shape of the latents. It gives the data's scale if there is no `shift`.
+            start: The first sigma, by default the model's greatest.
+        """
+        sigma_max = self._sigma_max()
+        ode = self._ode(NoModel(), sigma_max).for_shape(tuple(shape))
+        span = None if start is None else (1 - start / sigma_max, 1.0)
+        nodes = self.solver.compile(ode, GridSpec(steps, span=span)).nodes
+        return torch.tensor([sigma_max * (1 - t) for t in nodes], device="cpu")
+
+    def calibrate(
+        self,
+        model: Callable[..., Tensor],
+        x: Tensor,
+        extra_args: Mapping[str, Any] | None = None,
+        **options: Unpack[CalibrateOptions],
+    ) -> Profile:
+        """Fit a profile to a denoiser, as `flowsolve.calibrate` does with these options.
+
+        Args:
+            model: The denoiser. It is called on a few of the samples at a time.
+            x: Four or more initial latents, at the model's greatest sigma.
+            extra_args: The denoiser's keyword arguments.
+            **options: Those of `flowsolve.calibrate`.
+        """
+        sigma_max = self._sigma_max()
+
+        def denoise(x: Tensor, t: float) -> Tensor:
+            sigma = sigma_max * (1 - t)
+            arguments = _with_sigma_in_grid(extra_args or {}, [sigma_max, 0.0], sigma)
+            return model(x, x.new_full(x.shape[:1], sigma), **arguments)
+
+        return calibrate(self._ode(_Recognisable(self, denoise), sigma_max), x, **options)
+
+    def _sigma_max(self, given: Sequence[float] = ()) -> float:
+        """Return the sigma at t = 0."""
+        if self.flow:
+            return 1.0
+        if self.sigma_range is None and not given:
+            raise ValueError(
+                "pass the model's least and greatest sigma to k_sampler as sigma_range="
+            )
+        return max([*given, *(self.sigma_range or ())])
+
+    def _ode(self, model: Model, sigma_max: float) -> FlowODE:
+        sigma_min = self.sigma_range[0] if self.sigma_range else 0.0
+        schedule = RF() if self.flow else VE(sigma_max, sigma_min)
+        return Denoiser(model, schedule, _predicts_data, self.shift)
 
     @torch.no_grad()
-    def sample(
+    def __call__(
         self,
         model: Callable[..., Tensor],
         x: Tensor,
@@ -82,15 +160,15 @@ class _KSampler:
         disable: bool | None = None,
         noise_sampler: Callable[[Tensor, Tensor], Tensor] | None = None,
     ) -> Tensor:
+        """Step x through the sigmas, and return the last latent."""
         # A grid that is picked from a table may repeat a sigma.
         given = [sigma for sigma, _ in groupby(finite_numbers("sigmas", sigmas))]
         if len(given) < 2:
             return x
         self._check_sigmas(given)
 
-        sigma_max = 1.0 if self.flow else max(given)
-        schedule = RF() if self.flow else VE(sigma_max)
-        ode = Denoiser(NoModel(), schedule, _predicts_data, self.shift).for_shape(x.shape)
+        sigma_max = self._sigma_max(given)
+        ode = self._ode(_Recognisable(self, NoModel()), sigma_max).for_shape(x.shape)
         times = [1 - sigma / sigma_max for sigma in given]
         if self.solver.is_fitted and self.solver.fixed_steps:  # its nodes were fitted too
             grid_spec = GridSpec(len(times) - 1, span=(times[0], times[-1]))
@@ -136,6 +214,33 @@ class _KSampler:
                 f"sigmas run from {sigmas[0]:g} to {sigmas[-1]:g}, but none may be negative, and a "
                 "flow's end at 1; for x = data + sigma noise, pass flow=False"
             )
+
+
+@dataclass(frozen=True)
+class _Recognisable:
+    """A denoiser of (x, t) that tells a fitted solver the sampler's network and guidance."""
+
+    sampler: KSampler
+    denoise: Callable[[Tensor, float], Tensor]
+
+    takes_float_time = True
+
+    def __call__(self, x: Tensor, t: float, /, *_: Any, **__: Any) -> Tensor:
+        return self.denoise(x, t)
+
+    @property
+    def __name__(self) -> str:
+        network = self.sampler.network
+        return "a denoiser" if network is None else type(network).__name__
+
+    @property
+    def flowsolve_setting(self) -> Setting:
+        network = self.sampler.network
+        guidance = self.sampler.guidance
+        return Setting(
+            guidance=() if guidance is None else (guidance, guidance),
+            network=Fingerprint() if network is None else fingerprint_of(network),
+        )
 
 
 def _predicts_data(alpha: float, sigma: float) -> tuple[float, float]:

@@ -17,6 +17,7 @@ from flowsolve.arrays.noise import Noise, Rng
 from flowsolve.arrays.torch_backend import TorchBackend
 from flowsolve.equations.coordinates import Parameterisation
 from flowsolve.equations.flow import FlowODE, Projection
+from flowsolve.equations.ode import Projector
 from flowsolve.plans.coefficients import ENTRIES_PER_CALL, STATE_LAG
 from flowsolve.plans.compiled import CompiledPlan
 from flowsolve.plans.grids import GridSpec
@@ -98,9 +99,10 @@ class _InPipelineUnits(_Adapter):
     The two factors go into the plan's weights, so they cost no pass over the latent.
     """
 
+    converts_every_output = True
+
     def __init__(self, ode: FlowODE, model_type: ModelType) -> None:
         super().__init__(ode)
-        self.prediction = f"pipeline's {ode.prediction}"  # so that every output is converted
         self._latent_scale = model_type.latent_scale
         self._sign = model_type.output.sign
 
@@ -140,9 +142,13 @@ class RunPlan:
 
         self.data_weights = [self.ode.data_weights(t) for t in self.query_times]
 
-    def predicted_data(self, call: int, sample: Tensor, output: Tensor) -> Tensor:
-        """Return the data that this call's output predicts."""
-        return weighted_sum(self.data_weights[call], sample, output)
+    def projector_on(self, backend: TorchBackend) -> Projector | None:
+        """Return the function that applies `project` to a raw output, if there is a `project`."""
+        if self.project is None:
+            return None
+        ode = copy.copy(self.ode)  # the stepper's own ODE must not project again
+        ode.project = self.project
+        return ode.projector(backend)
 
     def output_predicting(self, call: int, sample: Tensor, data: Tensor) -> Tensor:
         """Return the output that would predict this data."""
@@ -200,6 +206,7 @@ class Run:
         self.shape = sample.shape
         self.calls = 0
         self._backend = TorchBackend(sample)
+        self._project = plan.projector_on(self._backend)
         self._stepper = Stepper.over(IVP(plan.ode, self._backend, GridSpec()), plan.compiled)
 
     def step(self, output: Tensor, sample: Tensor, rng: Rng, noise: Tensor | None) -> StepOutput:
@@ -222,11 +229,12 @@ class Run:
             else:
                 output = plan.output.without_variance(output, self.shape)
 
-        if plan.project is not None:
-            output = self._project(plan.project, backend.accept(output))
+        if self._project is not None:
+            output = self._project(stepper.state, stepper.query_time, backend.accept(output))
         if noise is None and plan.solver_plan.coefficients[call].noise:
             is_shared = isinstance(rng, list) and len(rng) == 1  # as in diffusers
-            noise = Noise(backend, rng[0] if is_shared else rng).draw()
+            source = Noise(backend, rng[0] if is_shared else rng, scales=plan.ode.schedule.scales)
+            noise = source.draw(*plan.compiled.noisy_step(call))
 
         data = stepper.advance_with_lazy_data(output, plan.data_weights[call], noise)
         self.calls = call + 1
@@ -238,15 +246,6 @@ class Run:
     def _downcast_with_axis(self, x: Tensor) -> Tensor:
         result: Tensor = self._backend.downcast(x)
         return result[None]
-
-    def _project(self, project: Projection, output: Tensor) -> Tensor:
-        """Return the output whose predicted data is the projection of this output's."""
-        if self.plan.data_weights[self.calls][1] == 0:  # the output says nothing about the data
-            return output
-        state = self._stepper.state
-        data = self.plan.predicted_data(self.calls, state, output)
-        data = self._backend.accept(project(data, self._stepper.query_time), "project")
-        return self.plan.output_predicting(self.calls, state, data)
 
     def __deepcopy__(self, memo: object) -> "Run":
         twin = copy.copy(self)

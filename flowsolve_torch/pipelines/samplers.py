@@ -17,8 +17,10 @@ from torch import Tensor
 from flowsolve.arrays.noise import Rng
 from flowsolve.arrays.types import Time
 from flowsolve.equations.flow import FlowODE, Projection
+from flowsolve.plans.coefficients import lookback_of
 from flowsolve.plans.plan import Plan
 from flowsolve.plans.solver import Solver
+from flowsolve.solvers.transitions import Transition
 from flowsolve.solving import make_plan
 from flowsolve_torch.pipelines.model_types import ModelType
 from flowsolve_torch.pipelines.originals import (
@@ -28,6 +30,7 @@ from flowsolve_torch.pipelines.originals import (
     has_special_steps,
     own_argument,
 )
+from flowsolve_torch.pipelines.rollouts import transition_at
 from flowsolve_torch.pipelines.runs import (
     CalledAtNodes,
     PerTokenRun,
@@ -96,6 +99,14 @@ class Sampler(ABC):
     @abstractmethod
     def takes_plain_ode_steps(self, options: StepOptions) -> bool:
         """Tell whether each call is one step along the model's ODE, with nothing else done."""
+
+    def is_first_order(self) -> bool:
+        """Tell whether each step is one call, and reads nothing from the steps before it."""
+        return self.takes_plain_ode_steps(StepOptions())
+
+    def transition(self, output: Tensor, calls: list[int], sample: Tensor) -> Transition:
+        """Return the distribution of the next latent, at one call or at one for each sample."""
+        raise ValueError(NEEDS_DDIM)
 
     def copy_for_run(self) -> Self:
         """Return a copy of a sampler that has taken no step. Its steps leave this one as it is."""
@@ -177,13 +188,7 @@ class Sampler(ABC):
                 'or projection; pass solver="ddim" and leave out eta= and project=, or give each '
                 "timestep a copy.deepcopy of the scheduler"
             )
-        timesteps = torch.as_tensor(timestep).flatten().tolist()
-        if len(timesteps) not in (1, len(sample)):
-            raise ValueError(
-                f"step got {len(timesteps)} timesteps for {len(sample)} samples; pass one "
-                "timestep, or one for each sample"
-            )
-
+        timesteps = timesteps_of_samples(timestep, sample)
         output = self.model_type.output.without_variance(output, sample.shape)
         weights = [self._first_order_weights(self.require_call(t)) for t in timesteps]
         columns = [per_sample(values, sample) for values in zip(*weights, strict=True)]
@@ -205,6 +210,17 @@ class Sampler(ABC):
         of_latent = scale_next * ratio / self.model_type.latent_scale(self.query_time(call))
         of_data = scale_next * (alpha_next - ratio * alpha)
         return *data_weights(self.ode, self.model_type, self.query_time(call)), of_latent, of_data
+
+
+def timesteps_of_samples(timestep: Time, sample: Tensor) -> list[float]:
+    """Return a timestep argument as a list, with one entry or with one for each sample."""
+    timesteps: list[float] = torch.as_tensor(timestep).flatten().tolist()
+    if len(timesteps) not in (1, len(sample)):
+        raise ValueError(
+            f"the scheduler got {len(timesteps)} timesteps for {len(sample)} samples; pass one "
+            "timestep, or one for each sample"
+        )
+    return timesteps
 
 
 def latent_weights_by_clock(model_type: ModelType, timestep: float) -> tuple[float, float]:
@@ -540,6 +556,17 @@ class SolverSampler(Sampler):
         )
         return RunPlan(plan, ode, self.model_type, setup.project)
 
+    def is_first_order(self) -> bool:
+        plan = self._setup.plan
+        return plan.calls == plan.steps and lookback_of(plan.coefficients) == 0
+
+    def transition(self, output: Tensor, calls: list[int], sample: Tensor) -> Transition:
+        if not self.is_first_order() or self._idle_calls:
+            raise ValueError(NEEDS_DDIM)
+        # Such steps are the same wherever the run begins.
+        plan = self._plan_from(0) if self._eta else self._whole_plan
+        return transition_at(plan, calls, output, sample)
+
     def undo_step(self) -> None:
         if not self._setup.can_undo:
             raise ValueError("a step can be undone only on the config of an EDMEulerScheduler")
@@ -550,6 +577,10 @@ class SolverSampler(Sampler):
         return self.schedule.calls_per_step == 1 and self._setup.project is None and not is_noisy
 
 
+NEEDS_DDIM = (
+    'the distribution of a step is known for solver="ddim", on timesteps that do not repeat; make '
+    'the scheduler with solver="ddim" and an eta above 0'
+)
 _WHOLE_RUNS_ONLY = (
     'but a plan, or a solver with start="full", holds for whole runs only; use solver="default" '
     "here, or strength=1"

@@ -11,7 +11,8 @@ either that original or one of our solvers. `step` hands each model output to th
 """
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from numbers import Integral
 from typing import Any, Unpack
 
@@ -26,6 +27,9 @@ from flowsolve.checks import whole_number
 from flowsolve.equations.flow import FlowODE
 from flowsolve.plans.plan import Plan
 from flowsolve.plans.solver import Solver
+from flowsolve.solvers import SOLVERS
+from flowsolve.solvers.classical import DDIM
+from flowsolve.solvers.transitions import Transition
 from flowsolve.solving import make_plan
 from flowsolve_torch.pipelines import overrides
 from flowsolve_torch.pipelines.config import (
@@ -40,12 +44,15 @@ from flowsolve_torch.pipelines.config import (
 from flowsolve_torch.pipelines.model_types import VPModel
 from flowsolve_torch.pipelines.originals import Config, DiffusersScheduler
 from flowsolve_torch.pipelines.planning import Planner, check_special_step_settings
+from flowsolve_torch.pipelines.rollouts import Rollout
 from flowsolve_torch.pipelines.runs import StepOutput, per_sample
 from flowsolve_torch.pipelines.samplers import (
+    NEEDS_DDIM,
     OriginalSampler,
     Sampler,
     StepOptions,
     latent_weights_by_clock,
+    timesteps_of_samples,
 )
 from flowsolve_torch.pipelines.timesteps import Request
 
@@ -119,6 +126,7 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all
     register_to_config: Callable[..., None]  # diffusers gives it no types
     ode: FlowODE
     pipeline_link: overrides.PipelineLink | None = None
+    _rollout: Rollout | None = None
 
     def __init__(
         self, config: DiffusersScheduler | Config | None = None, /, **options: Unpack[Options]
@@ -388,7 +396,116 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all
             self._latest = sampler.step_each_sample(model_output, timestep, sample, options)
         else:
             self._latest = sampler.step(model_output, timestep, sample, options)
+
+        if self._rollout is not None:
+            self._record(self._rollout, model_output, sample, self._latest.prev_sample, options)
         return self._latest
+
+    def _record(
+        self, rollout: Rollout, output: Tensor, sample: Tensor, result: Tensor, options: StepOptions
+    ) -> None:
+        """Add the step that was just taken to the rollout."""
+        sampler = self._require_sampler()
+        is_edited = (
+            options.pred_original_sample is not None or options.per_token_timesteps is not None
+        )
+        if is_edited or self._steps_each_sample:
+            raise ValueError(
+                "a rollout needs one timestep for the batch, and no pred_original_sample=; score "
+                "such steps with fs.transition"
+            )
+        assert sampler.step_index is not None
+        call = sampler.step_index - 1
+        step = sampler.transition(output, [call], sample)
+        rollout.append(sampler.timesteps[call], sample, result, step)
+
+    @contextmanager
+    def record(self) -> Iterator[Rollout]:
+        """Record the noisy steps that are taken inside a `with` block, with their log-densities.
+
+        Returns:
+            A context manager. Its value has the lists `timesteps`, `latents`, `next_latents` and
+            `log_probs`, with an entry for each step that drew noise.
+
+        Raises:
+            ValueError: If the solver is not "ddim" or "euler".
+
+        Example:
+            >>> import diffusers, torch
+            >>> import flowsolve_torch as ft
+            >>> original = diffusers.FlowMatchEulerDiscreteScheduler()
+            >>> scheduler = ft.Scheduler.from_config(original.config, solver="ddim", eta=0.5)
+            >>> scheduler.set_timesteps(4)
+            >>> latents = torch.randn(2, 8)
+            >>> with scheduler.record() as rollout:
+            ...     for t in scheduler.timesteps:
+            ...         latents = scheduler.step(torch.sin(latents), t, latents).prev_sample
+            >>> torch.stack(rollout.log_probs).shape
+            torch.Size([3, 2])
+        """
+        if self.solver not in (DDIM, SOLVERS.resolve("euler")):
+            raise ValueError(NEEDS_DDIM)
+        self._rollout = Rollout()
+        try:
+            yield self._rollout
+        finally:
+            self._rollout = None
+
+    def transition(self, model_output: Tensor, timestep: Time, sample: Tensor) -> Transition:
+        """Return the distribution of what `step` returns for these arguments. No step is taken.
+
+        Args:
+            model_output: The network's output, as `step` takes it.
+            timestep: One of `timesteps`, or one for each sample.
+            sample: The latent, as `step` takes it.
+
+        Returns:
+            A `flowsolve.Transition`, with `mean`, `std` and `log_prob(prev_sample)`.
+
+        Raises:
+            ValueError: If the steps are not DDIM's, or a timestep is not one of `timesteps`.
+
+        Example:
+            >>> import diffusers, torch
+            >>> import flowsolve_torch as ft
+            >>> original = diffusers.FlowMatchEulerDiscreteScheduler()
+            >>> scheduler = ft.Scheduler.from_config(original.config, solver="ddim", eta=0.5)
+            >>> scheduler.set_timesteps(4)
+            >>> latents = torch.zeros(2, 8)
+            >>> scheduler.transition(latents, scheduler.timesteps[:2], latents).std.shape
+            torch.Size([2, 1])
+        """
+        sampler = self._require_sampler()
+        values = timesteps_of_samples(timestep, sample)
+        calls = {value: sampler.require_call(value) for value in set(values)}
+        return sampler.transition(model_output, [calls[value] for value in values], sample)
+
+    def index_for_timestep(self, timestep: Time, schedule_timesteps: Tensor | None = None) -> int:
+        """Return the index of a timestep in `timesteps`, and so of its noise level in `sigmas`.
+
+        Args:
+            timestep: The timestep, which may have been rounded to an integer or to bfloat16.
+            schedule_timesteps: As in diffusers, where it is `timesteps` on another device.
+
+        Returns:
+            The index. If several calls have the timestep, it is the run's current call, or else
+            the first of them that opens a step.
+
+        Raises:
+            ValueError: If the timestep is not one of `timesteps`.
+
+        Example:
+            >>> import diffusers
+            >>> import flowsolve_torch as ft
+            >>> scheduler = ft.Scheduler.from_config(diffusers.DDIMScheduler().config)
+            >>> scheduler.set_timesteps(10)
+            >>> scheduler.index_for_timestep(700)
+            2
+        """
+        sampler = self._require_sampler()
+        if schedule_timesteps is not None:
+            _check_only_cast("timesteps", schedule_timesteps, sampler.schedule.timesteps)
+        return sampler.require_call(float(timestep))
 
     def _check_first_step(self, return_dict: object, generator: Rng) -> None:
         # DDIM has eta in the place of return_dict, and DDPM has generator.
@@ -452,6 +569,23 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all
         sampler = self._require_sampler()
         _check_only_cast("timesteps", timesteps, sampler.schedule.timesteps)
         sampler.timesteps = timesteps
+
+    @property
+    def next_timesteps(self) -> Tensor:
+        """The timestep at which each step ends, for a flow map such as a MeanFlow network.
+
+        Raises:
+            ValueError: If the steps are not of first order, and so are not such a network's jumps.
+        """
+        sampler = self._require_sampler()
+        if not (sampler.is_first_order() and sampler.takes_plain_ode_steps(StepOptions())):
+            raise ValueError(
+                "a flow map takes each step in one jump, and these steps are for models of one "
+                'time; make the scheduler with solver="euler", and without eta= or project='
+            )
+        timesteps = sampler.timesteps
+        end = sampler.model_type.clock(torch.tensor([sampler.schedule.times[-1]], device="cpu"))
+        return torch.cat([timesteps[1:], end.to(timesteps)])
 
     @property
     def sigmas(self) -> Tensor:

@@ -1,10 +1,13 @@
 """Guidance weights, rescaling and rules, against diffusers' guiders."""
 
+from itertools import pairwise
+
 import pytest
 import torch
 from diffusers.guiders import AdaptiveProjectedGuidance, ClassifierFreeGuidance
 from diffusers.guiders.adaptive_projected_guidance import normalized_guidance
 
+import flowsolve as fs
 import flowsolve_torch as ft
 
 X, COND, UNCOND = torch.randn(3, 2, 3, 4, generator=torch.Generator().manual_seed(0))
@@ -69,3 +72,58 @@ def test_project_comes_after_guidance():
 def test_misuse_is_named(options, message):
     with pytest.raises(ValueError, match=message):
         guided(**options)
+
+
+class Wave(torch.nn.Module):
+    def forward(self, x, t, phase):
+        t = t.reshape(t.shape + (1,) * (x.ndim - t.ndim))
+        return torch.sin(x + t + phase[:, None, None])
+
+
+PHASE = {"phase": torch.ones(2)}
+
+
+@pytest.mark.parametrize(("schedule", "prediction"), [("rf", "velocity"), ("vp", "noise")])
+@pytest.mark.parametrize("scale", [0.6, 1.0])
+def test_cfg_plus_plus_renoises_with_the_unconditional_noise(schedule, prediction, scale):
+    options = {"schedule": schedule, "prediction": prediction, "uncond": {"phase": 0.0}}
+    ode = ft.wrap(Wave(), guidance=scale, rule="cfg++", **options)
+    times = [0, 0.2, 0.7, 1]
+
+    x = X.double()
+    for s, t in pairwise(times):
+        alpha, sigma = ode.schedule.scales(s)
+        outputs = torch.stack([torch.sin(x + s), torch.sin(x + s + 1)])
+        data = x + sigma * outputs if schedule == "rf" else (x - sigma * outputs) / alpha
+        noise = (x - alpha * data[0]) / sigma
+        alpha, sigma = ode.schedule.scales(t)
+        x = alpha * data[0].lerp(data[1], scale) + sigma * noise
+
+    ours = fs.solve(ode, X.double(), solver="ddim", times=times, kwargs=PHASE).x
+    torch.testing.assert_close(ours, x)
+
+
+def test_cfg_plus_plus_needs_a_grid():
+    with pytest.raises(ValueError, match="length of each step"):
+        guided(guidance=0.6, rule="cfg++")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"guidance": [2, 3]},
+        {"guidance": lambda t: [1 + t, 2 + t], "interval": (0.25, 0.65)},
+        {"guidance": 0.6, "rule": "cfg++"},
+        {"guidance": 3, "rule": lambda cond, uncond, w, x, t: cond + w * t * uncond},
+    ],
+)
+@pytest.mark.parametrize("per_token", [False, True])
+def test_each_sample_or_token_is_guided_at_its_own_time(options, per_token):
+    ode = ft.wrap(Wave(), uncond={"phase": 0.0}, **options)
+    grids = [[0, 0.3, 0.7, 1], [0.1, 0.6, 1]]
+    alone = [fs.solve(ode, X, times=grid, kwargs=PHASE).x for grid in grids]
+
+    choice = torch.tensor([[0, 1, 1], [1, 0, 1]] if per_token else [0, 1])
+    times = torch.tensor([grids[0], [*grids[1], 1]], dtype=torch.float64).T[:, choice]
+    expected = torch.where(choice.reshape(2, -1, 1) == 0, *alone)
+    torch.testing.assert_close(fs.solve(ode, X, times=times, kwargs=PHASE).x, expected)

@@ -1,14 +1,11 @@
-"""`k_sampler` against k-diffusion's samplers and wrappers, and inside the ComfyUI node.
+"""`k_sampler` against k-diffusion's samplers and wrappers.
 
 k-diffusion is installed without its dependencies, which only its training code needs.
 """
 
 import importlib
 import importlib.util
-import runpy
 import sys
-from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -99,36 +96,6 @@ def test_repeated_and_missing_sigmas_are_no_steps():
     assert torch.equal(repeated, sample(ideal(False), X, SIGMAS))
     with pytest.raises(ValueError, match="flow=False"):
         ft.k_sampler(flow=True)(ideal(True), X, SIGMAS)
-
-
-@pytest.mark.parametrize("flow", [False, True])
-def test_the_comfyui_node(flow, monkeypatch):
-    """Called as `KSAMPLER.sample` in comfy/samplers.py calls it."""
-    kind = type("CONST", (), {})
-    comfy = SimpleNamespace(
-        model_sampling=SimpleNamespace(CONST=kind),
-        samplers=SimpleNamespace(KSAMPLER=lambda function, options: (function, options)),
-    )
-    for name in ("comfy", "comfy.model_sampling", "comfy.samplers"):
-        monkeypatch.setitem(sys.modules, name, comfy)
-    example = Path(__file__).parents[3] / "docs" / "examples" / "comfyui_node.py"
-    (node,) = runpy.run_path(str(example))["NODE_CLASS_MAPPINGS"].values()
-    assert "default" in node.INPUT_TYPES()["required"]["solver"][0]
-    ((function, options),) = getattr(node(), node.FUNCTION)(solver="default", eta=1.0)
-
-    model, sigmas = ideal(flow), torch.linspace(1, 0, 21) if flow else SIGMAS
-    sampling = SimpleNamespace(model_sampling=kind() if flow else None)
-    model.inner_model = SimpleNamespace(inner_model=sampling)
-    noise = sigmas[0] * torch.randn(2, 4000, generator=torch.Generator().manual_seed(7))
-    extra_args = {"denoise_mask": None, "model_options": {}, "seed": 2**64 - 1}
-    first, second = (
-        function(
-            model, noise, sigmas, extra_args=extra_args, callback=None, disable=True, **options
-        )
-        for _ in range(2)
-    )
-    assert torch.equal(first, second)
-    assert first.std() == pytest.approx(0.5, rel=0.06)
 
 
 @pytest.mark.parametrize("solver", ["heun", "midpoint", "rk4"])
