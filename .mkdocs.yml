@@ -58,6 +58,7 @@ nav:
   - choosing-a-solver.md
   - Recipes:
       - recipes/flux.md
+      - recipes/comfyui.md
       - recipes/robot-policy.md
       - recipes/feature-caches.md
       - recipes/export.md
