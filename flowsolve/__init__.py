@@ -21,7 +21,9 @@ from flowsolve.registration import (
     register_solver,
     solver_names,
 )
-from flowsolve.solution import Solution, Step
+from flowsolve.solution import Occurrence, Solution, Step
+from flowsolve.solvers.adaptive.events import Event
+from flowsolve.solvers.adaptive.solver import EmbeddedRungeKutta
 from flowsolve.solvers.multistep import Multistep
 from flowsolve.solvers.runge_kutta import RungeKutta
 from flowsolve.solvers.step_solver import StepSolver
@@ -44,12 +46,15 @@ __all__ = [
     "VP",
     "Brownian",
     "Diagonal",
+    "EmbeddedRungeKutta",
+    "Event",
     "FlowMap",
     "FlowODE",
     "Karras",
     "LinearODE",
     "LogSNR",
     "Multistep",
+    "Occurrence",
     "Plan",
     "Profile",
     "RungeKutta",

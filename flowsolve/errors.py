@@ -2,6 +2,8 @@
 
 import math
 
+from flowsolve.solution import Solution
+
 
 class SolveError(RuntimeError):
     """A solve failed: its state stopped being finite, or it ran out of steps or model calls.
@@ -16,6 +18,8 @@ class SolveError(RuntimeError):
         t: As given.
         step: As given.
         calls: As given.
+        solution: What was solved before the failure, as a `Solution` that ends on the last good
+            node. It is None if the initial state was at fault, and after a backward pass.
 
     Example:
         >>> import math
@@ -34,6 +38,7 @@ class SolveError(RuntimeError):
         self.t = t
         self.step = step
         self.calls = calls
+        self.solution: Solution | None = None
 
     def __str__(self) -> str:
         cause = str(self.args[0])

@@ -7,6 +7,30 @@ from flowsolve.arrays.types import Array, State, Time
 
 
 @dataclass(frozen=True, eq=False)
+class Occurrence:
+    """One occurrence of an event, in `Solution.events`.
+
+    Attributes:
+        t: Its time. It is a float, unless it has a gradient.
+        x: The state at that time. With `per_sample` it is a batch of one.
+        index: The event's place in the list that was passed as `event=`.
+        sample: With `per_sample`, the index of the sample. Otherwise None.
+
+    Example:
+        >>> import flowsolve as fs
+        >>> events = [lambda x, t: x - 5, fs.Event(lambda x, t: x - 2, terminal=False)]
+        >>> solution = fs.solve(lambda x, t: 1.0, 0.0, span=(0, 10), event=events)
+        >>> [(event.index, round(event.t, 6)) for event in solution.events]
+        [(1, 2.0), (0, 5.0)]
+    """
+
+    t: Time
+    x: State
+    index: int
+    sample: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
 class Solution:
     """The result of `solve`.
 
@@ -19,6 +43,7 @@ class Solution:
         trajectory: The states that `save_at` asked for, stacked along a new first axis. It is
             None without `save_at`.
         sample_calls: With `per_sample`, the number of model calls that each sample took part in.
+        events: Each `Occurrence` of an event, in order. With `per_sample`, sample by sample.
         log_probs: With `log_probs=True`, the log-density of each step's result, in the shape
             (steps, samples). It is 0 for a step that draws no noise, such as the last.
         query_times: With `log_probs=True`, the time of each model call. It is the step's start,
@@ -40,6 +65,7 @@ class Solution:
     times: Array
     trajectory: State = None
     sample_calls: Array = None
+    events: tuple[Occurrence, ...] = ()
     end: Time = field(default=None, repr=False)
     interpolant: Callable[[Time], State] | None = field(default=None, repr=False)
     log_probs: Array = field(default=None, repr=False)

@@ -17,6 +17,8 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypedDict, Unpack
 
+import numpy as np
+
 from flowsolve.arrays.backend import Backend
 from flowsolve.arrays.dispatch import backend_for
 from flowsolve.arrays.host import to_host
@@ -31,7 +33,7 @@ from flowsolve.plans.plan import Plan, plan_from
 from flowsolve.plans.recording import Callback, Recorder, SaveAt, recorder_for
 from flowsolve.plans.solver import Eta, Solver, choose_solver
 from flowsolve.solution import Solution, Step
-from flowsolve.solvers.adaptive.adams import Adams
+from flowsolve.solvers.adaptive.events import Event
 from flowsolve.solvers.transitions import with_log_probs
 
 _BLOW_UP = "the solution blows up, or the steps are too long for this ODE and more are needed"
@@ -45,10 +47,12 @@ class AdaptiveOptions(TypedDict, total=False):
     max_calls: int | None
     max_step: float | None
     first_step: float | None
-    event: Model | None
+    event: Model | Event | Sequence[Model | Event] | None
     dense: bool | None
     adjoint: Iterable[Array] | bool | None
     per_sample: Iterable[str] | bool | None
+    jac: Model | Array
+    jac_sparsity: Array
 
 
 def solve(
@@ -79,7 +83,8 @@ def solve(
         x: The initial state: a number, a NumPy, torch or JAX array, or tuples and dicts of them.
             It is not changed.
         solver: A registered name, a solver or a `Plan`. The default makes one model call a step.
-            Without `steps` and `times`, any adaptive option or `breaks` selects "adams".
+            Without `steps` and `times` it is "adams", for a `FlowODE` only if there is an adaptive
+            option or `breaks`.
         steps: The number of steps.
         times: The nodes of the grid, in place of `steps`, `grid` and `span`. In the shape
             (steps + 1, samples) or (steps + 1, samples, tokens), each has a grid of its own, and
@@ -93,7 +98,8 @@ def solve(
             key, or a list with one of these for each sample. A seed or a key gives other noise for
             each start time, so one serves a chain of solves over consecutive spans.
         kwargs: Keyword arguments for each model call.
-        save_at: The times, or "nodes", at which to keep the state in `Solution.trajectory`.
+        save_at: The times, or "nodes", at which to keep the state in `Solution.trajectory`. With
+            `per_sample`, the times may have the shape (count, samples).
         callback: A function that receives a `Step` after each step.
         progress: Whether to show a progress bar.
         log_probs: Whether to record a rollout: the state at each node in `Solution.trajectory`,
@@ -105,11 +111,15 @@ def solve(
             - max_calls: The most model calls to spend, by default 100,000.
             - max_step: The longest step to take.
             - first_step: The length of the first step to try.
-            - event: A function of (x, t). The solve stops where it changes its sign.
+            - event: A function of (x, t), at whose first sign change the solve stops. Or an
+              `Event`, or a list of either.
             - dense: Whether to keep every step, for `Solution.at`.
-            - adjoint: Find gradients by the adjoint method. True stands for the parameters of a
-              torch module; a list names the tensors.
+            - adjoint: How to find gradients. The default is the adjoint method. In torch, True or
+              a list of the tensors asks for its form with the least memory. False differentiates
+              through the steps, and in JAX allows forward mode.
             - per_sample: Whether each sample chooses its own steps. Only "adams" can.
+            - jac: For a stiff problem, the velocity's Jacobian: a matrix or a function of (x, t).
+            - jac_sparsity: For a stiff problem, a matrix that is zero where the Jacobian is.
 
     Returns:
         A `Solution`, with the final state in `x` and the number of model calls (NFE) in `calls`.
@@ -136,8 +146,10 @@ def solve(
     grid_spec = GridSpec(steps, times, grid, span, Breaks.read(breaks, backend.is_double))
     ode = ode_for_state(ode, backend)
 
-    has_grid = steps is not None or times is not None
-    if solver is None and not has_grid and (options or breaks is not None):
+    # A flow is usually sampled in a few steps, so it is not given a tolerance unasked.
+    wants_tolerance = options or breaks is not None or (ode.kind != "flow" and not (grid or eta))
+    is_open = solver is None and steps is None and times is None
+    if is_open and wants_tolerance and (options or choose_solver(ode, None).needs_steps):
         solver = "adams"
     solver = choose_solver(ode, solver, eta)
     for name in options:
@@ -146,11 +158,15 @@ def solve(
         solver = with_log_probs(solver)
         save_at = "nodes" if save_at is None else save_at
 
+    solver_options: dict[str, Any] = dict(options)
+    if "save_at" in solver.options:  # it saves the states itself
+        solver_options["save_at"] = save_at
+        save_at = None
+
     def run(backend: Backend, recorder: Recorder | None, rng: Rng) -> Solution:
-        ivp = IVP(ode, backend, grid_spec, kwargs or {}, recorder, options, rng)
+        ivp = IVP(ode, backend, grid_spec, kwargs or {}, recorder, solver_options, rng)
         try:
-            final_state, nodes = solver.run(ivp)
-            return ivp.solution(final_state, nodes)
+            return solver.solve(ivp)
         finally:
             if recorder:
                 recorder.close()
@@ -209,12 +225,12 @@ def _check_option(solver: Solver, name: str) -> None:
     """Raise unless the solver takes this keyword argument of `solve`."""
     if name in solver.options:
         return
-    if name in Adams.options:
+    if name in AdaptiveOptions.__annotations__:
         owner = 'the solver "adams"' if solver.is_adaptive else "adaptive solvers"
         raise ValueError(f"{name}= is for {owner}: leave it out, or leave out solver= and steps=")
     parameters = inspect.signature(solve).parameters.values()
     common = [each.name for each in parameters if each.kind == each.KEYWORD_ONLY]
-    choices = ", ".join([*common, *(solver.options or Adams.options)])
+    choices = ", ".join([*common, *AdaptiveOptions.__annotations__])
     raise TypeError(f"solve has no option {name!r}; choose from {choices}")
 
 
@@ -236,6 +252,7 @@ def _locate_failure(
     try:
         run(backend, recorder, repeatable(rng, backend))
     except SolveError as error:
+        error.solution = checker.solution(failed.times[0])
         return error
 
     return SolveError(
@@ -262,6 +279,8 @@ class _FiniteChecker:
         self._backend = backend
         self._step = 1
         self._calls = 0
+        self._x = backend.copy(backend.start)
+        self._times: list[Array] = []
         self._unchecked_call = backend.call
         backend.call = self.call  # type: ignore[method-assign]
 
@@ -284,6 +303,12 @@ class _FiniteChecker:
         """Check the state that a step reached."""
         self._check_state(step.x, _earliest(step.t))
         self._step = step.index + 1
+        self._x = step.x
+        self._times.append(to_host(step.t))
+
+    def solution(self, start: Array) -> Solution:
+        """Return what was solved up to the last finite state."""
+        return Solution(self._x, self._calls, np.array([start, *self._times]))
 
     def _check_state(self, x: State, t: float) -> None:
         if not self._backend.is_finite(x):

@@ -1,301 +1,439 @@
-"""Backpropagate through an adaptive solve in constant memory, by the adjoint method.
+"""Give an adaptive solve in torch gradients that meet its tolerance.
 
-Let a = dL/dx be the adjoint state, and g the gradient of the parameters p. The backward pass
-solves these from the end to the start [1]:
+The steps that suit the state may be far too long for its gradient, as where the state is at rest.
+So the forward solve keeps no graph, and the backward pass solves the adjoint equation with its own
+steps (see `flowsolve/solvers/adaptive/adjoint.py`).
 
-    x' = f(x, t),    a' = -a df/dx,    g' = -a df/dp
-
-At each saved time, x is reset to its saved value, and that state's own gradient is added to a.
-
-A damped ODE forgets its past, so its x cannot be solved backwards. If x does not arrive at the
-state that it came from, x is solved forwards again, and read from that solve's dense output.
-
-References:
-    [1] Chen, Rubanova, Bettencourt and Duvenaud, "Neural Ordinary Differential Equations",
-        arXiv:1806.07366.
+That serves reverse mode, once. Forward mode, `torch.func` and second derivatives need autograd to
+go through the steps themselves. Those steps are then halved until the derivative stops changing.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+import math
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd import forward_ad
 
 from flowsolve.arrays import trees
-from flowsolve.arrays.aliases import Model, Span, State
+from flowsolve.arrays.host import to_host
+from flowsolve.arrays.types import Array, State
 from flowsolve.errors import SolveError
 from flowsolve.solution import Solution
-from flowsolve.solvers.adaptive.course import Course
-from flowsolve.solving import solve
+from flowsolve.solvers.adaptive.adams import Adams
+from flowsolve.solvers.adaptive.adjoint import ONE_STEP_METHOD, adjoint_system
+from flowsolve.solvers.adaptive.blocks import Blocks, blocks_for
+from flowsolve.solvers.adaptive.calls import Caller, OutOfCalls, scale_samples
+from flowsolve.solvers.adaptive.control import NUMBERS, SampleControl, Value
+from flowsolve.solvers.adaptive.dense import STEPS_IN_A_WINDOW
+from flowsolve.solvers.adaptive.field import Field, Segment, coordinates_for
+from flowsolve.solvers.adaptive.loop import Loop, describe_failure, field_for, integrate
+from flowsolve.solvers.adaptive.method import ExplicitMethod, StepTooSmall
+from flowsolve.solvers.adaptive.problem import Problem
+from flowsolve.solvers.adaptive.results import Results, moved_start
+from flowsolve_torch.parameters import (
+    HasTangent,
+    ParameterFinder,
+    graph_leaves,
+    listed_parameters,
+    stop_gradients_at,
+)
 
-Tensors = tuple[Tensor, ...]
-"""The tensors of one state."""
+_MAX_DENSE_VALUES = 2**23
+"""By default, this many values of dense output are kept: 32 MB in float32."""
+_STATES_IN_A_STEP = 10
+_MAX_STEPS_FOR_ONE_STEP_METHOD = 3
+"""With fewer forward steps than this between save times, restarting Adams costs more."""
+_MAX_HOST_VALUES = 2**16
 
-# Solving x backwards is given up as unstable after 4 times the forward calls plus 500.
-_REVERSE_CALLS_FACTOR = 4
-_REVERSE_CALLS_EXTRA = 500
-_MAX_DRIFT = 100
-"""By how many tolerances x may miss the state that it came from."""
+_AGREEMENT = 30
+"""Two derivatives agree if they differ by at most this many tolerances."""
 
 
-class Adjoint:
-    """Gives gradients to the results of one adaptive solve, which recorded no graph."""
-
-    def __init__(self, loop: Course) -> None:
-        self._loop = loop
-        self._backend = loop.backend
-        sources = list(loop.ivp.ode.parts()) + list(loop.ivp.kwargs.values())
-        self._parameters = _find_parameters(loop.settings.adjoint, sources)
-
-    def attach(self, start: float, x: State, states: Mapping[float, State]) -> dict[float, State]:
-        """Return the states that were solved from x, as functions of x and of the parameters."""
-        backend = self._backend
-        times = sorted(states, key=lambda t: abs(t - start))
-
-        if self._loop.settings.adjoint is True and torch.is_grad_enabled():
-            # One call with a graph shows the tensors that the model uses but does not list.
-            velocity = self._loop.caller.velocity(states[times[-1]], times[-1])
-            self._parameters += _other_leaves(backend.split(velocity), known=self._parameters)
-
-        solved = [tensor for t in times for tensor in backend.split(states[t])]
-        inputs = list(backend.split(x)) + self._parameters
-        outputs = _AdjointFunction.apply(self, [start, *times], solved, *inputs)  # type: ignore[no-untyped-call]
-        grouped = self._group_by_state(outputs)
-        return {t: backend.join(tensors) for t, tensors in zip(times, grouped, strict=True)}
-
-    def backward(self, times: Sequence[float], saved: Tensors, gradients: Tensors) -> list[Tensor]:
-        """Return the gradients of the first state's tensors, followed by the parameters'.
-
-        Args:
-            times: The start, and the times of the results.
-            saved: The tensors of the state at each time.
-            gradients: The gradients of those tensors, at each time after the start.
-        """
-        ivp = self._loop.ivp
-        with torch.enable_grad():  # a LinearODE's constant A and b are converted here
-            self._field = ivp.ode.vector_field(self._backend, ivp.kwargs, 0.0)
-
-        states = self._group_by_state(saved)
-        state_gradients = self._group_by_state(gradients)
-        a = tuple(torch.zeros_like(tensor) for tensor in states[0])
-        g = _as_row([torch.zeros_like(parameter) for parameter in self._parameters], like=saved[0])
-
-        is_reversible = True
-        with _stop_gradients_at(self._parameters):
-            for i in reversed(range(len(times) - 1)):
-                span = (times[i], times[i + 1])
-                a = tuple(map(torch.add, a, state_gradients[i]))
-                result = None
-                if is_reversible:
-                    result = self._solve_with_reversed_state(span, states[i], states[i + 1], a, g)
-                if result is None:
-                    is_reversible = False
-                    result = self._solve_with_dense_state(span, states[i], a, g)
-                a, g = result
-
-        return list(a) + _from_row(g, self._parameters)
-
-    def _group_by_state(self, tensors: Tensors) -> list[Tensors]:
-        """Split the tensors of several states, which stand in one sequence."""
-        size = len(self._backend.leaves)
-        return [tensors[i : i + size] for i in range(0, len(tensors), size)]
-
-    def _solve_with_reversed_state(
-        self, span: Span, x_start: Tensors, x_end: Tensors, a: Tensors, g: Tensor
-    ) -> tuple[Tensors, Tensor] | None:
-        """Return a and g at the span's start, or None if x cannot be solved back to there."""
-        tolerance = self._loop.tolerance
-        max_calls = _REVERSE_CALLS_FACTOR * self._loop.ivp.calls + _REVERSE_CALLS_EXTRA
-        atol = (tuple(tolerance.atols), (None,) * len(a), None)  # a and g take the default
-        try:
-            x, a, g = self._solve(self._rates, (x_end, a, g), span[::-1], max_calls, atol=atol).x
-        except SolveError:
-            return None
-
-        join = self._backend.join
-        size = join([start.abs() + end.abs() for start, end in zip(x_start, x_end, strict=True)])
-        miss = join(list(map(torch.sub, x, x_start)))
-        drift = tolerance.norms([miss], size)[0]
-        # At a loose rtol, the relative miss is held to sqrt(rtol) instead.
-        if drift <= min(_MAX_DRIFT, tolerance.rtol**-0.5):
-            return a, g
-        return None
-
-    def _solve_with_dense_state(
-        self, span: Span, x_start: Tensors, a: Tensors, g: Tensor
-    ) -> tuple[Tensors, Tensor]:
-        """Return a and g at the span's start, with x from a new forward solve."""
-        max_calls = self._loop.settings.max_calls
-        atol = tuple(self._loop.tolerance.atols)
-        forward = self._solve(self._velocity, x_start, span, max_calls, atol=atol, dense=True)
-
-        def rates(state: tuple[Tensors, Tensor], t: float) -> tuple[Tensors, Tensor]:
-            a, g = state
-            _, a_rate, g_rate = self._rates((forward.at(t), a, g), t)
-            return a_rate, g_rate
-
-        try:
-            a, g = self._solve(rates, (a, g), span[::-1], max_calls).x
-        except SolveError as error:
-            error.add_note("This happened in the backward pass of adjoint=.")
-            raise
-        return a, g
-
-    def _solve(self, f: Model, x: State, span: Span, max_calls: int, **options: Any) -> Solution:
-        """Solve another ODE with the solver and the settings of the forward solve."""
-        loop = self._loop
-        f = partial(f)  # a bound method cannot take an attribute
-        f.takes_float_time = True  # type: ignore[attr-defined]
-        return solve(
-            f,
-            x,
-            solver=loop.solver,
-            span=span,
-            rtol=loop.tolerance.rtol,
-            max_calls=min(max_calls, loop.settings.max_calls),
-            max_step=loop.settings.max_step,
-            breaks=loop.ivp.grid_spec.breaks.times,
-            **options,
+def solve(problem: Problem, caller: Caller) -> Solution:
+    """Solve a problem whose state is made of torch tensors."""
+    backend, settings = problem.backend, problem.settings
+    if not backend.has_values(backend.start):
+        raise _vmap_error()
+    if settings.asks_for_adjoint and (settings.dense or problem.saves_nodes):
+        raise ValueError(
+            'adjoint= keeps no steps for dense=True or save_at="nodes"; list the times in save_at'
         )
 
-    def _velocity(self, x: Sequence[Tensor], t: float) -> Tensors:
-        """Return a copy of f(x, t), since a model may return its own buffer or its input."""
-        velocity = self._field(self._backend.join(x), t)
-        return tuple(1.0 * tensor for tensor in self._backend.split(velocity))
+    x = moved_start(problem, caller)
+    # The adjoint of a stiff A would need a method of its own, but its steps are as cheap as any.
+    is_exponential = coordinates_for(problem).form == "forcing" and not settings.asks_for_adjoint
+    is_transformed = _is_wrapped(torch.empty(0)) or any(map(_has_tangent, backend.split(x)))
+    if not (settings.adjoint is False or is_exponential or is_transformed):
+        try:
+            return _solve_with_adjoint(problem, caller, x)
+        except HasTangent:
+            pass
+    return Results(_solve_through_steps(problem, caller, x)).solution()
 
-    def _rates(self, state: Any, t: float) -> tuple[Tensors, Tensors, Tensor]:
-        """Return (x', a', g') for the state (x, a, g)."""
-        x, a, _ = state
-        with torch.enable_grad():
-            x = [tensor.detach().requires_grad_() for tensor in x]
-            velocity = self._velocity(x, t)
 
-            inputs = x + self._parameters
-            recorded = [i for i, tensor in enumerate(velocity) if tensor.requires_grad]
-            if recorded:
-                gradients = torch.autograd.grad(
-                    [velocity[i] for i in recorded],
-                    inputs,
-                    grad_outputs=[-a[i] for i in recorded],
-                    retain_graph=True,
-                    materialize_grads=True,
+def _solve_with_adjoint(problem: Problem, caller: Caller, x: State) -> Solution:
+    backend, settings = problem.backend, problem.settings
+    is_recording = torch.is_grad_enabled()
+    needs_adjoint_option = not (
+        settings.asks_for_adjoint or isinstance(problem.method, ExplicitMethod)
+    )
+
+    known = []
+    max_windows = 0
+    if settings.asks_for_adjoint:
+        known = listed_parameters(settings.adjoint, [problem.ode.parts(), problem.ivp.kwargs])
+        max_windows = 2  # a rejected step may reach back into the window that it has just left
+    elif not needs_adjoint_option:
+        window_size = STEPS_IN_A_WINDOW * _STATES_IN_A_STEP * max(math.prod(backend.shape), 1)
+        max_windows = max(_MAX_DENSE_VALUES // window_size, 2)
+
+    searches = is_recording and (settings.adjoint is True or not settings.asks_for_adjoint)
+    finder = ParameterFinder(caller, backend, known, searches)
+    field = field_for(problem, caller)
+    if not field.is_exponential:
+        caller.linear_term  # noqa: B018 (converts A now, while autograd records)
+
+    caller.evaluate = finder.evaluate
+    try:
+        with torch.no_grad():
+            loop = integrate(field, x, max_windows=max_windows if is_recording else 0)
+    finally:
+        caller.evaluate = caller.output
+
+    has_inputs = finder.parameters or any(tensor.requires_grad for tensor in backend.split(x))
+    if not (is_recording and has_inputs):
+        return Results(loop).solution()
+    if needs_adjoint_option:
+        raise _scipy_error()
+    return Results(loop, _Adjoint(loop, x, finder).attach).solution()
+
+
+class _Adjoint:
+    """Gives gradients to the states of one forward solve, which recorded no graph."""
+
+    def __init__(self, loop: Loop, x: State, finder: ParameterFinder) -> None:
+        self._loop = loop
+        self._problem = loop.problem
+        self._backend = loop.problem.backend
+        self._caller = loop.field.caller
+        self._finder = finder
+        self._inputs = list(self._backend.split(x)) + finder.parameters
+
+        device_type = self._backend.device.type
+        self._autocast = partial(
+            torch.autocast,
+            device_type,
+            dtype=torch.get_autocast_dtype(device_type),
+            enabled=torch.is_autocast_enabled(device_type),
+            cache_enabled=False,
+        )
+
+    def attach(self, times: Sequence[Value], states: Sequence[State]) -> list[State]:
+        """Return the states at these times, as functions of the first state and the parameters."""
+        solved = [tensor for x in states for tensor in self._backend.split(x)]
+        outputs = _AdjointFunction.apply(self, times, solved, *self._inputs)  # type: ignore[no-untyped-call]
+        return self._as_states(outputs)
+
+    def _as_states(self, tensors: Sequence[Tensor]) -> list[State]:
+        size = len(self._backend.leaves)
+        return [self._backend.join(tensors[i : i + size]) for i in range(0, len(tensors), size)]
+
+    def backward(self, times: Sequence[Value], cotangents: Sequence[Tensor]) -> list[Tensor]:
+        """Return the gradients of the first state's tensors, followed by the parameters'."""
+        wants_graph = torch.is_grad_enabled()
+        self._caller.max_calls = self._caller.calls + self._problem.settings.max_calls
+        parameters = self._finder.parameters
+
+        with self._in_forward_context(), stop_gradients_at(parameters), torch.no_grad():
+            self._finder.check_unchanged()
+            try:
+                gradients = _BackwardSolve(self._loop, parameters).run(
+                    times, self._as_states(cotangents)
                 )
-            else:
-                gradients = tuple(torch.zeros_like(tensor) for tensor in inputs)
+            except (OutOfCalls, StepTooSmall) as cause:
+                t = float(np.ravel(self._caller.time)[0])
+                message = describe_failure(cause, self._problem, t)
+                raise SolveError(f"in the backward pass, {message}", t) from None
+        if not wants_graph:
+            return gradients
 
-        x_rate = tuple(tensor.detach() for tensor in velocity)
-        a_rate = gradients[: len(x)]
-        g_rate = _as_row(gradients[len(x) :], like=x[0])
-        return x_rate, a_rate, g_rate
+        with self._in_forward_context():
+            recorded = self._backward_with_graph(times, cotangents)
+        return [
+            value + (other - other.detach())
+            for value, other in zip(gradients, recorded, strict=True)
+        ]
 
+    def _in_forward_context(self) -> AbstractContextManager[object]:
+        """Autograd runs a backward pass outside the autocast of its forward pass."""
+        return self._autocast()
 
-def _as_row(tensors: Sequence[Tensor], like: Tensor) -> Tensor:
-    """Join tensors into one row on the device of `like`. Its error counts as one sample's."""
-    # The empty tensor covers an empty list, and raises half precision to the state's.
-    parts = [like.real.new_empty(0)] + [tensor.to(like.device) for tensor in tensors]
-    row: Tensor = trees.flatten_arrays(parts, torch)[None]
-    return row
+    def _backward_with_graph(
+        self, times: Sequence[Value], cotangents: Sequence[Tensor]
+    ) -> Sequence[Tensor]:
+        """Return the same gradients from autograd through the steps, for a second derivative."""
+        size = len(self._backend.leaves)
+        # The copies keep a first state that came from a parameter apart from that parameter.
+        first = [tensor.clone().requires_grad_() for tensor in self._inputs[:size]]
+        loop = _solve_through_steps(self._problem, self._caller, self._backend.join(first), True)
+        outputs = [tensor for t in times for tensor in self._backend.split(loop.state_at(t))]
 
-
-def _from_row(row: Tensor, parameters: Sequence[Tensor]) -> list[Tensor]:
-    """Split a result of `_as_row` into tensors with each parameter's shape, dtype and device."""
-    parts = trees.unflatten_array(row[0], [parameter.shape for parameter in parameters])
-    return [
-        (part if parameter.is_complex() else part.real).to(parameter)
-        for part, parameter in zip(parts, parameters, strict=True)
-    ]
+        parameters = self._finder.parameters
+        with stop_gradients_at(parameters, also=first):
+            return torch.autograd.grad(
+                outputs, first + parameters, cotangents, create_graph=True, materialize_grads=True
+            )
 
 
 class _AdjointFunction(torch.autograd.Function):
-    """Returns states that are already solved, and runs `Adjoint.backward` for their gradient."""
+    """Returns states that are already solved, and runs `_Adjoint.backward` for their gradient."""
 
     @staticmethod
     def forward(
-        ctx: Any, adjoint: Adjoint, times: list[float], solved: list[Tensor], *inputs: Tensor
-    ) -> Tensors:
+        ctx: Any, adjoint: _Adjoint, times: Sequence[Value], solved: list[Tensor], *inputs: Tensor
+    ) -> tuple[Tensor, ...]:
         """Return copies of `solved`. `inputs` are the first state's tensors and the parameters."""
-        state_size = len(solved) // (len(times) - 1)
-        states = list(inputs[:state_size]) + solved
-        parameters = inputs[state_size:]
-
         ctx.adjoint = adjoint
         ctx.times = times
-        ctx.state_tensor_count = len(states)
-        # The parameters are saved so that autograd raises if one changes before the backward pass.
-        ctx.save_for_backward(*states, *parameters)
+        ctx.save_for_backward(*inputs)
         return tuple(tensor.clone() for tensor in solved)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        states = ctx.saved_tensors[: ctx.state_tensor_count]
-        input_gradients = ctx.adjoint.backward(ctx.times, states, gradients)
-        return None, None, None, *input_gradients
+    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
+        ctx.saved_tensors  # noqa: B018 (raises if an input was changed in place)
+        if _is_wrapped(cotangents[0]):
+            raise TypeError("the adjoint cannot run under vmap; solve with adjoint=False")
+        return None, None, None, *ctx.adjoint.backward(ctx.times, cotangents)
 
 
-def _find_parameters(
-    adjoint: bool | Iterable[Tensor] | None, sources: Sequence[object]
-) -> list[Tensor]:
-    """Return the tensors that need a gradient, among those in `adjoint=` and in `sources`."""
-    found: list[Tensor] = []
+class _BackwardSolve:
+    """One solve of the adjoint equation, for the vectors a and g.
 
-    def search(source: object) -> None:
-        if isinstance(source, Tensor):
-            found.append(source)
-        elif hasattr(source, "parameters"):
-            found.extend(source.parameters())
-        elif isinstance(source, Mapping):
-            search(list(source.values()))
-        elif isinstance(source, list | tuple | Iterator):
-            for part in source:
-                search(part)
-        elif callable(source) and adjoint is True:
-            raise TypeError(
-                "adjoint=True cannot see the parameters inside a plain function; list them, as in "
-                "adjoint=net.parameters(), or pass adjoint=[] for the state's gradient alone"
+    The samples share its steps, even under `per_sample`, because the parameters' gradient is a sum
+    over them. Each interval between two save times or breaks is crossed by all samples together.
+    """
+
+    def __init__(self, loop: Loop, parameters: Sequence[Tensor]) -> None:
+        self._loop = loop
+        self._parameters = list(parameters)
+        problem = loop.problem
+        self._backend = backend = problem.backend
+
+        # The same field on tensors, so that autograd can follow it, and with any A inside it.
+        forward = loop.field
+        blocks = blocks_for(backend, per_sample=problem.samples is not None, keep_library=True)
+        xp = SampleControl(problem.samples, backend) if problem.samples else NUMBERS
+        coordinates = (
+            problem.ode.straight_coordinates() if forward.is_exponential else forward.coordinates
+        )
+        self._field: Field = type(forward)(problem, forward.caller, blocks, xp, coordinates)
+
+        size = math.prod(backend.shape) + sum(parameter.numel() for parameter in parameters)
+        self._on_host = forward.blocks.on_host and size <= _MAX_HOST_VALUES
+
+    def run(self, times: Sequence[Value], cotangents: Sequence[State]) -> list[Tensor]:
+        """Return the gradients of the first state's tensors, followed by the parameters'."""
+        loop, backend, field = self._loop, self._backend, self._field
+        start = loop.problem.start.values
+
+        # Scaled to a largest entry of 1, the squares in a norm stay within float32's range.
+        jumps = [
+            scale_samples(backend, field.scale(t), c)
+            for t, c in zip(times, cotangents, strict=True)
+        ]
+        rows = torch.stack([backend.flatten(jump) for jump in jumps])
+        unit = rows.abs().max().item() if rows.numel() else 0.0
+        if not 0 < unit < math.inf:  # a loss scaler expects an overflow to reach the parameters
+            inputs = list(backend.split(cotangents[0])) + self._parameters
+            return [torch.full_like(tensor, 0 * unit) for tensor in inputs]
+
+        # Each sample meets the save times and the breaks in its own order, the farthest first.
+        edges = [start] + [end for _, end in loop.segments()[:-1]]
+        edges = [np.where(abs(t - start) < abs(loop.t - start), t, start) for t in edges]
+        knots = np.array([*times, *edges], float)
+        order = np.argsort(-abs(knots - start), axis=0, kind="stable")
+        knots = np.take_along_axis(knots, order, axis=0)
+
+        a = torch.zeros_like(rows[0])
+        g = self._join([torch.zeros_like(parameter) for parameter in self._parameters], a)
+        intervals = max(len(np.unique(knots, axis=0)) - 1, 1)
+        for indices, (late, early) in zip(order, pairwise(knots), strict=False):
+            for index in np.unique(indices[indices < len(jumps)]):
+                is_due = (indices == index).astype(float)
+                a = a + backend.flatten(scale_samples(backend, is_due / unit, jumps[index]))
+            if np.any(late != early) and (a.any() or g.any()):
+                ends = (early, late) if loop.problem.samples else (float(early), float(late))
+                a, g = self._cross(field.segment(*ends), a, g, loop.steps / intervals)
+
+        first = scale_samples(backend, unit / field.scale(start), backend.unflatten(a))
+        parts = trees.unflatten_array(unit * g, [parameter.shape for parameter in self._parameters])
+        gradients = [
+            (part if parameter.is_complex() else part.real).to(parameter)
+            for part, parameter in zip(parts, self._parameters, strict=True)
+        ]
+        return list(backend.split(first)) + gradients
+
+    def _cross(
+        self, segment: Segment, a: Tensor, g: Tensor, forward_steps: float
+    ) -> tuple[Tensor, Tensor]:
+        """Return a and g at a segment's start, given them at its end."""
+        problem = self._loop.problem
+        state = [self._to_block(vector) for vector in (a, g) if vector.numel()]
+        rates = partial(self._rates, segment, self._field.derivative(segment))
+        system, slope = adjoint_system(rates, state, NUMBERS, _length, self._loop.tolerance.rtol)
+        system.is_double = self._backend.is_double
+        system.may_switch = True
+        if problem.settings.max_step < math.inf:
+            limit = problem.settings.max_step / float(np.max(abs(segment.end - segment.start)))
+            system.max_step = lambda s: limit
+
+        method = problem.method
+        if forward_steps < _MAX_STEPS_FOR_ONE_STEP_METHOD and isinstance(method, Adams):
+            method = ONE_STEP_METHOD
+        if forward_steps < _MAX_STEPS_FOR_ONE_STEP_METHOD and isinstance(method, ExplicitMethod):
+            system.first_step = 1.0
+
+        with np.errstate(all="ignore"):
+            for step in method.steps(system, state, slope):
+                state = step.x
+        return self._to_tensor(state[0], a), self._to_tensor(state[-1], g) if g.numel() else g
+
+    def _rates(self, segment: Segment, f: Any, state: Blocks, fraction: float) -> Blocks:
+        """Return the derivatives of a and g by the fraction of the way back."""
+        loop, backend, blocks = self._loop, self._backend, self._field.blocks
+        assert loop.dense is not None
+        s = (1 - fraction) * segment.length
+        y_state = loop.field.blocks.unpack(loop.dense.at(segment.origin + segment.direction * s))
+        a = torch.from_numpy(state[0]) if self._on_host else state[0]
+        a_state = scale_samples(backend, segment.direction * segment.length, backend.unflatten(a))
+
+        with torch.enable_grad():
+            y = [tensor.detach().requires_grad_() for tensor in backend.split(y_state)]
+            outputs = blocks.to_arrays(f(blocks.from_arrays(y), s))
+        inputs = y + self._parameters
+        pairs = [
+            pair
+            for pair in zip(outputs, backend.split(a_state), strict=True)
+            if pair[0].requires_grad
+        ]
+        if pairs:
+            recorded, weights = zip(*pairs, strict=True)
+            products = torch.autograd.grad(
+                recorded, inputs, weights, retain_graph=True, materialize_grads=True
             )
+        else:
+            products = tuple(torch.zeros_like(tensor) for tensor in inputs)
 
-    search(adjoint)
-    search(sources)
-    return [tensor for tensor in dict.fromkeys(found) if tensor.requires_grad]
+        parts = (products[: len(y)], products[len(y) :])
+        return [self._to_block(self._join(part, a)) for part in parts[: len(state)]]
 
+    def _join(self, tensors: Sequence[Tensor], like: Tensor) -> Tensor:
+        """Return tensors as one vector, on the device of `like` and at least as precise."""
+        rows = [tensor.reshape(-1).to(like.device) for tensor in tensors]
+        return torch.cat([like.real.new_empty(0), *rows])
 
-def _other_leaves(outputs: Sequence[Tensor], known: Sequence[Tensor]) -> list[Tensor]:
-    """Return the leaf tensors that the outputs depend on, other than through those known.
+    def _to_block(self, vector: Tensor) -> Array:
+        return vector.numpy(force=True) if self._on_host else vector
 
-    An example is the encoder behind a tensor that a module keeps as a plain attribute.
-    """
-    visited: set[Any] = {get_gradient_edge(tensor).node for tensor in known}
-    pending: list[Any] = [
-        get_gradient_edge(output).node for output in outputs if output.requires_grad
-    ]
-    leaves = []
-    while pending:
-        node = pending.pop()
-        if node is None or node in visited:
-            continue
-        visited.add(node)
-        pending.extend(parent for parent, _ in node.next_functions)
-        if hasattr(node, "variable"):
-            leaves.append(node.variable)
-    return leaves
+    def _to_tensor(self, block: Array, like: Tensor) -> Tensor:
+        return (torch.from_numpy(block) if self._on_host else block).to(like.dtype)
 
 
-def _stop_gradients_at(parameters: Sequence[Tensor]) -> ExitStack:
-    """Return a context in which no gradient passes from a parameter to those it was computed from.
+def _length(vector: Array) -> float:
+    if isinstance(vector, np.ndarray):
+        return math.sqrt(np.vdot(vector, vector).real)
+    return float(torch.linalg.vector_norm(vector))
 
-    Autograd passes it on after the adjoint solve, so it would otherwise count twice.
-    """
 
-    def drop_gradient(index: int, gradients: Tensors) -> tuple[Tensor | None, ...]:
-        return tuple(None if i == index else gradient for i, gradient in enumerate(gradients))
+def _solve_through_steps(
+    problem: Problem, caller: Caller, x: State, keeps_steps: bool = False
+) -> Loop:
+    """Solve with a graph, on steps that are halved until the result's derivative stops changing."""
 
-    hooks = ExitStack()
-    for parameter in parameters:
-        if parameter.grad_fn is not None:
-            hook = partial(drop_gradient, parameter.output_nr)
-            hooks.enter_context(parameter.grad_fn.register_prehook(hook))
-    return hooks
+    def evaluate(x: State, t: Value, with_linear_term: bool) -> State:
+        output = caller.output(x, t, with_linear_term)
+        if not problem.backend.has_values(output):
+            raise _vmap_error()
+        return output
+
+    if not isinstance(problem.method, ExplicitMethod):
+        raise _scipy_error()
+    field = field_for(problem, caller, keep_library=True)
+    options = {"max_windows": math.inf if keeps_steps else 0, "may_switch": False}
+
+    caller.evaluate = evaluate
+    try:
+        loop = integrate(field, x, **options)
+        derivative = _some_derivative(loop)
+        while derivative is not None:
+            previous = derivative
+            loop = integrate(field, x, max_step=loop.longest_step() / 2, **options)
+            derivative = _some_derivative(loop)
+            if derivative is None or _agree(derivative, previous, loop):
+                break
+    finally:
+        caller.evaluate = caller.output
+    return loop
+
+
+def _some_derivative(loop: Loop) -> Array | None:
+    """Return the derivatives of a fixed random mix of the results, or None if they have none."""
+    backend = loop.problem.backend
+    if loop.steps == 0:
+        return None
+    rng = np.random.default_rng(0)
+    mix = 0.0
+    for state in loop.reached_states():
+        for leaf, tensor in zip(backend.leaves, backend.split(state), strict=True):
+            if tensor.requires_grad or _has_tangent(tensor):
+                weights = leaf.cast(rng.normal(size=leaf.shape), tensor.dtype)
+                mix = mix + (weights * tensor).sum().real
+    if not isinstance(mix, Tensor):
+        return None
+
+    derivatives = [forward_ad.unpack_dual(mix).tangent] if _has_tangent(mix) else []
+    if mix.requires_grad:
+        leaves = graph_leaves([mix], known=[])
+        derivatives += torch.autograd.grad(mix, leaves, retain_graph=True, materialize_grads=True)
+    # Under `torch.func.jacfwd` the tangents of all directions lie inside a wrapper.
+    unwrapped = [torch.func.debug_unwrap(tensor).reshape(-1).tolist() for tensor in derivatives]
+    return np.concatenate([to_host(values) for values in unwrapped])
+
+
+def _agree(derivative: Array, previous: Array, loop: Loop) -> bool:
+    if derivative.shape != previous.shape:
+        return False
+    roundoff = 2.0**-43 if loop.problem.backend.is_double else 2.0**-14
+    tolerance = max(_AGREEMENT * loop.tolerance.rtol, roundoff)
+    # The mix has weights of about 1, so a derivative far under the tolerance counts as zero.
+    size = np.linalg.norm(derivative) + loop.tolerance.rtol
+    return bool(np.linalg.norm(derivative - previous) <= tolerance * size)
+
+
+def _has_tangent(tensor: Tensor) -> bool:
+    return forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def _is_wrapped(tensor: Tensor) -> bool:
+    """Return whether a tensor belongs to a `torch.func` transform."""
+    return torch.func.debug_unwrap(tensor) is not tensor
+
+
+def _vmap_error() -> TypeError:
+    return TypeError(
+        "in torch, an adaptive solver reads its errors on the host, so it cannot run under vmap; "
+        "use per_sample=True for a batch, or set steps="
+    )
+
+
+def _scipy_error() -> ValueError:
+    return ValueError(
+        "SciPy's solvers record no gradient; use adjoint= or another solver, or solve under "
+        "torch.no_grad()"
+    )

@@ -38,7 +38,7 @@ from flowsolve.equations.settings import HALF_ROUNDOFFS
 from flowsolve.errors import SolveError
 from flowsolve.plans.solver import Solver, choose_solver
 from flowsolve.solvers.adaptive.adams import Adams
-from flowsolve.solvers.adaptive.course import sliver_for
+from flowsolve.solvers.adaptive.field import endpoint_epsilon
 from flowsolve.solvers.adaptive.roundoff import model_roundoff
 from flowsolve.solving import solve
 from flowsolve_torch.models.wrap import WrappedNetwork
@@ -188,7 +188,7 @@ class _StraightFlow:
         self.span = (self.coordinates.coordinate(1.0), self.coordinates.coordinate(0.0))
 
         # `query` moves a tenth of a step away from a singular end.
-        step = 10 * sliver_for(self._backend)
+        step = 10 * endpoint_epsilon(self._backend)
         self._earliest = ode.query(self.coordinates.form, 0.0, step)[0]
         self._latest = ode.query(self.coordinates.form, 1.0, step)[0]
 

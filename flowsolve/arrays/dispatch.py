@@ -3,11 +3,14 @@
 import sys
 from collections.abc import Mapping
 from numbers import Number
+from typing import Any
+
+import numpy as np
 
 from flowsolve.arrays import trees
 from flowsolve.arrays.backend import Backend
 from flowsolve.arrays.jax_backend import JaxBackend
-from flowsolve.arrays.nested import NestedBackend
+from flowsolve.arrays.nested import NestedBackend, PytreeBackend
 from flowsolve.arrays.numpy_backend import NumberBackend, NumpyBackend
 from flowsolve.arrays.torch_backend import TorchBackend
 from flowsolve.arrays.types import Array, State
@@ -22,6 +25,9 @@ def backend_for(x: State) -> Backend:
     jax = sys.modules.get("jax")
     if jax and isinstance(x, jax.Array):
         return JaxBackend(x)
+    if jax and not isinstance(x, (np.ndarray, Number)) and _is_general_pytree(x, jax):
+        arrays, treedef = jax.tree.flatten(x)
+        return PytreeBackend(treedef, [JaxBackend(jax.numpy.asarray(array)) for array in arrays])
 
     if isinstance(x, (Mapping, tuple)) and not is_one_array(x):
         return _nested_backend_for(x)
@@ -35,6 +41,18 @@ def is_one_array(node: object) -> bool:
     if isinstance(node, tuple):
         return all(isinstance(entry, Number) for entry in node)
     return isinstance(node, list)
+
+
+def _is_general_pytree(x: State, jax: Any) -> bool:
+    """Return whether a state holds JAX arrays in other containers than tuples and dicts."""
+    if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x)):
+        return False
+    nodes = trees.leaves(x, is_one_array)
+    others = [node for node in nodes if not isinstance(node, jax.Array)]
+    return any(
+        node is None or any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(node))
+        for node in others
+    )
 
 
 def _nested_backend_for(x: State) -> NestedBackend:

@@ -24,6 +24,8 @@ def to_host(x: Array) -> Array:
     """Return a NumPy copy in float64 or complex128, cut off from any gradient."""
     if hasattr(x, "detach"):  # a torch tensor
         x = x.detach().cpu().resolve_conj()
+        if sys.modules["torch"].func.debug_unwrap(x) is not x:  # it has no memory of its own
+            return to_host(x.tolist())
         x = x.numpy() if x.is_complex() else x.double().numpy()  # NumPy has no bfloat16
     x = np.asarray(x)
     return x.astype(complex if x.dtype.kind == "c" else float)

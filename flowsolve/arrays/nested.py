@@ -246,6 +246,28 @@ class NestedBackend(Backend):
         return all(leaf.is_finite(array) for leaf, array in self._pairs(x))
 
 
+class PytreeBackend(NestedBackend):
+    """The backend for a JAX pytree that is more than tuples and dicts, such as a dataclass.
+
+    Args:
+        treedef: JAX's description of the tree.
+        leaves: the backend of each array.
+    """
+
+    def __init__(self, treedef: Any, leaves: Sequence[Backend]) -> None:
+        self._treedef = treedef
+        super().__init__(tuple(range(len(leaves))), leaves)
+
+    def _tree_of(self, arrays: Sequence[Array]) -> State:
+        return self._treedef.unflatten(arrays)
+
+    def split(self, x: State) -> Sequence[Array]:
+        return x.arrays if isinstance(x, NestedState) else self._treedef.flatten_up_to(x)  # type: ignore[no-any-return]
+
+    def accept(self, output: State, source: str = "model") -> State:
+        return super().accept(self.join(self.split(output)), source)
+
+
 def _arrays_of(x: State, structure: State, name: str = "the state") -> Sequence[Array]:
     """Return the arrays of a `NestedState`, or of a user's tree that must match `structure`."""
     if isinstance(x, NestedState):

@@ -30,7 +30,6 @@ class IVP:
         rng: The source of noise, for a stochastic solver.
         calls: The number of model calls so far.
         data: The data that the latest model call predicted, if a callback wants it.
-        details: Further fields for the `Solution`, which an adaptive solver sets.
     """
 
     ode: ODE
@@ -42,7 +41,6 @@ class IVP:
     rng: Rng = None
     calls: int = 0
     data: State = None
-    details: Mapping[str, Any] | None = None
 
     layout = property(lambda self: self.grid_spec)  # RENAMED
 
@@ -79,10 +77,7 @@ class IVP:
     def solution(self, x: State, nodes: Sequence[float]) -> Solution:
         """Return the `Solution` for this final state, which is cast to the user's dtype."""
         trajectory = self.recorder.trajectory() if self.recorder else None
-        details = self.details or {}
-        return Solution(
-            self.backend.downcast(x), self.calls, np.array(nodes), trajectory, **details
-        )
+        return Solution(self.backend.downcast(x), self.calls, np.array(nodes), trajectory)
 
 
 def ode_for_state(ode: ODE | Model, backend: Backend) -> ODE:

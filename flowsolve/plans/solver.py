@@ -13,6 +13,7 @@ from flowsolve.plans.compiled import CompiledPlan
 from flowsolve.plans.grids import Grid, GridSpec, uniform
 from flowsolve.plans.ivp import IVP
 from flowsolve.registry import Registry
+from flowsolve.solution import Solution
 
 Eta = float | Callable[[float], float]
 """How much noise the steps draw: 0 for the ODE, 1 for the reverse-time SDE. It may depend on t."""
@@ -40,6 +41,10 @@ class Solver(ABC):
     @abstractmethod
     def run(self, ivp: IVP) -> tuple[State, Sequence[float]]:
         """Solve the problem, and return the final state in the working dtype and the nodes."""
+
+    def solve(self, ivp: IVP) -> Solution:
+        """Solve the problem, and return the `Solution`. Override it to fill in further fields."""
+        return ivp.solution(*self.run(ivp))
 
     @property
     def fixed_steps(self) -> int | None:

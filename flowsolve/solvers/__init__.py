@@ -1,9 +1,10 @@
 """The built-in solvers. Importing this package registers their names."""
 
 from flowsolve.plans.solver import SOLVERS
-from flowsolve.solvers.adaptive.adams import Adams
-from flowsolve.solvers.adaptive.embedded import Embedded
-from flowsolve.solvers.adaptive.stiff import Stiff
+from flowsolve.solvers.adaptive.embedded import Pair
+from flowsolve.solvers.adaptive.solver import AdamsSolver, Adaptive
+from flowsolve.solvers.adaptive.stiff import LSODA, Implicit
+from flowsolve.solvers.adaptive.tableaus import TABLEAUS
 from flowsolve.solvers.classical import DDIM, DPMPP, IPNDM, RES2M
 from flowsolve.solvers.default import Default
 from flowsolve.solvers.runge_kutta import ETDRK4, RES2S, RungeKutta
@@ -30,13 +31,13 @@ SOLVERS.entries.update(
     res_2m=RES2M,
     res_2s=RES2S(),
     unipc=UniPC(),
-    adams=Adams(),
-    adaptive_heun=Embedded("adaptive_heun", 2),
-    fehlberg2=Embedded("fehlberg2", 2, caution=100.0),
-    bosh3=Embedded("bosh3", 3),
-    dopri5=Embedded("dopri5", 5),
-    dopri8=Embedded("dopri8", 8),
-    bdf=Stiff("BDF", 1),
-    radau=Stiff("Radau", 5),
-    lsoda=Stiff("LSODA", 1),
+    adams=AdamsSolver(),
+    adaptive_heun=Adaptive(Pair(TABLEAUS["adaptive_heun"], 2)),
+    fehlberg2=Adaptive(Pair(TABLEAUS["fehlberg2"], 2, underestimation=100.0)),
+    bosh3=Adaptive(Pair(TABLEAUS["bosh3"], 3)),
+    dopri5=Adaptive(Pair(TABLEAUS["dopri5"], 5)),
+    dopri8=Adaptive(Pair(TABLEAUS["dopri8"], 8)),
+    bdf=Adaptive(Implicit("BDF", 1)),
+    radau=Adaptive(Implicit("Radau", 5)),
+    lsoda=Adaptive(LSODA),
 )

@@ -7,7 +7,7 @@ from scipy.stats import multivariate_normal, norm
 import flowsolve as fs
 import flowsolve_torch as ft
 from flowsolve.testing.problems import GaussianMixture
-from tests.gaussian import PREDICTIONS, SCHEDULES, STD, flow
+from tests.support.gaussian import PREDICTIONS, SCHEDULES, STD, flow
 
 MIXTURE = GaussianMixture([[-1, 0.5], [0.5, -0.25]], [0.3, 0.6], [1, 2])
 DATA = MIXTURE.sample(5, np.random.default_rng(0))

@@ -1,198 +1,338 @@
 """Adams' predictor-corrector with variable steps and order, at one model call a step.
 
-In a frame with coordinate u, a step from u_n is x <- G x + integral of K N. With the modified
-divided differences D_j of the past outputs N, and the Newton weights g_j of the frame's moments,
+A step from s_n to s_(n+1) integrates the polynomial through the last p derivatives. It is written
+in the modified divided differences D_j of those derivatives [1, 2]:
 
-    predicted = G x + sum over j < p of g_j D_j,      corrected = predicted + g_p D'_p
+    beta_j    = product over i < j of (s_(n+1) - s_(n-i)) / (s_n - s_(n-i-1))
+    g_j       = integral over the step of the product over i < j of
+                (s - s_(n-i)) / (s_(n+1) - s_(n-i))
+    predicted = x + sum over j < p of g_j beta_j D_j
+    D'_0      = f(predicted, s_(n+1))
+    D'_(j+1)  = D'_j - beta_j D_j
+    corrected = predicted + g_p D'_p
 
-where D' takes in the output at the predicted state. That output also opens the next step, as in
-UniPC. The corrector's change is the predictor's error. It reaches the solution only through the
-model, so that over a span it adds up to a multiple of the tolerance, however many the steps.
+The model is not called again at the corrected state: D' opens the next step, as in UniPC [3]. The
+corrector's change is the predictor's error. It reaches the solution only through the model, so over
+a span it adds up to a multiple of the tolerance, however many steps there are.
+
+For a `LinearODE`, the Green's function of A multiplies x and weighs the integrals.
+
+References:
+    [1] Shampine and Gordon, "Computer Solution of Ordinary Differential Equations: The Initial
+        Value Problem", 1975.
+    [2] Hairer, Norsett and Wanner, "Solving Ordinary Differential Equations I: Nonstiff
+        Problems", section III.5.
+    [3] Zhao, Bai, Rao, Zhou and Lu, "UniPC: A Unified Predictor-Corrector Framework for Fast
+        Sampling of Diffusion Models", arXiv:2302.04867.
 """
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from itertools import accumulate
+from operator import add, mul, sub
+from typing import Any, NamedTuple
 
-from flowsolve.arrays.aliases import Span, State
 from flowsolve.arrays.operators import Weight
-from flowsolve.equations.base import ODE
-from flowsolve.equations.frames import Frame
-from flowsolve.plans.ivp import IVP
-from flowsolve.solvers.adaptive.base import Adaptive
-from flowsolve.solvers.adaptive.calls import Call
-from flowsolve.solvers.adaptive.course import Course
-from flowsolve.solvers.adaptive.dense import Piece
-from flowsolve.solvers.adaptive.differences import Differences, GradientFound
-from flowsolve.solvers.adaptive.per_sample import solve_each
-from flowsolve.solvers.adaptive.small_states import differences_for
-from flowsolve.solvers.multistep import newton_weights
+from flowsolve.solvers.adaptive import stiff
+from flowsolve.solvers.adaptive.blocks import Blocks
+from flowsolve.solvers.adaptive.control import Value
+from flowsolve.solvers.adaptive.method import ExplicitMethod, Step, System
 
 MAX_ORDER = 9
-"""Beyond it the method is stable only for uselessly short steps."""
-_AIM, _LIMIT = 0.3, 3.0
-"""In tolerances, the predictor's error that a step aims at, and that which rejects it. The gap
-keeps rejections rare, and the corrected state is several times better than the predicted one."""
-_MAX_GROWTH = 4.0
-_ERROR_CONSTANTS = newton_weights(
-    range(0, -MAX_ORDER - 2, -1), [1 / (k + 1) for k in range(MAX_ORDER + 2)]
-)
-_ERROR_CONSTANTS = [g / math.factorial(p) for p, g in enumerate(_ERROR_CONSTANTS)]
-"""Of the predictor of each order, on equal steps."""
+"""Beyond it, the method is stable only for uselessly short steps."""
+
+# The predictor's error, in tolerances. The gap between the first two keeps rejections rare, and the
+# corrected state is several times better than the predicted one.
+_TARGET_ERROR = 0.3
+_MAX_ERROR = 3.0
+_SURPRISING_ERROR = 100.0
+
+_MAX_GROWTH = 2.0
+_MAX_STARTING_GROWTH = 4.0
+_MIN_SHRINK = 0.1
+_TINY = 1e-30  # keeps a divisor from zero, even in float32
+
+_STEPS_BETWEEN_STIFFNESS_TESTS = 40
+_MAX_STIFF_ORDER = 4
+"""Where stability limits the steps, the order falls to this or less."""
+
+
+class AdamsRecord(NamedTuple):
+    """What the method carries from one attempt to the next.
+
+    Attributes:
+        s: The position.
+        h: The size of the next attempt.
+        x: The state.
+        differences: For each block of the state, its D_0, D_1, ...
+        nodes: The positions s_n, s_(n-1), ...
+        count: How many of the differences and nodes are in use.
+        order: The p of the next attempt.
+        rejections: The number of rejections since the last accepted step.
+        is_starting: Whether the order still rises at every step.
+        revisit: A position at which an attempt met something unforeseen. No step passes over it, as
+            it may be a pulse that the shorter steps would miss.
+    """
+
+    s: Value
+    h: Value
+    x: Blocks
+    differences: list[list[Any]]
+    nodes: list[Value]
+    count: Value
+    order: Value
+    rejections: Value
+    is_starting: Value
+    revisit: Value
+
+
+class _Attempt(NamedTuple):
+    """The outcome of one attempt. The last three fields are the sizes of D'_(p-1) to D'_(p+1)."""
+
+    s: Value
+    x: Blocks
+    differences: list[list[Any]]
+    error: Value
+    lower: Value
+    own: Value
+    higher: Value
+
+
+class _Polynomial(NamedTuple):
+    """The corrector's polynomial over one step, with the state at the step's start."""
+
+    x: Blocks
+    differences: list[list[Any]]
+    nodes: list[Value]
+    end: Value
+    order: Value
 
 
 @dataclass(frozen=True)
-class Adams(Adaptive):
-    convergence_order = 2
-    options = (*Adaptive.options, "per_sample")
+class Adams(ExplicitMethod):
+    """The method of this module's docstring. On a stiff problem it hands over to LSODA."""
 
-    def frame(self, ode: ODE, t: float) -> Frame:
-        return ode.adaptive_frame(t)
+    order = 2
+    is_exponential = True
 
-    def default_atol(self, rtol: float, values: int) -> float:
-        """Of many values some always pass near zero, where their own size is no measure."""
+    def atol_factor(self, rtol: float, values: int) -> float:
+        """Of many values, some always pass near zero, where their own size is no measure."""
         return rtol * min(1.0, values / 10) ** 2
 
-    def run(self, ivp: IVP) -> tuple[State, Sequence[float]]:
-        if ivp.options.get("per_sample") in (None, False):
-            return super().run(ivp)
-        return solve_each(self, ivp)
+    def start(self, system: System, x: Blocks, slope: Blocks) -> AdamsRecord:
+        xp = system.xp
+        zero = 0.0 * system.length
+        one = xp.where(zero == 0, 1, 1)  # an integer in the shape of a control value
+        room = xp.length(1, MAX_ORDER)
 
-    def march(self, course: Course, x: State, slope: State, span: Span) -> Iterator[Call | Piece]:
-        frame, caller, (t, end) = course.frame, course.caller, span
-        table = differences_for(frame, course.tolerance, x, slope)
-        control, u = _Control(course, x, slope, span), frame.coordinate(t)
-        past = [u]  # the nodes in u, newest first
-        while t != end:
-            order, following = control.order, control.next_time(t, u)
-            reached = frame.coordinate(following)
-            if not (h := reached - u):
-                raise caller.stalled(t, slope)
-            G, moments = frame.integrals(t, following, order + 1)
-            nodes, predictor, corrector, rescaling = _weights(past, h, moments)
-            yield (call := caller.ask(table.predict(G, predictor), following))
-            slope = caller.read(call, frame.form)
-            try:
-                error, sizes = table.correct(slope, rescaling, corrector, order)
-            except GradientFound:
-                table = table.with_gradients()
-                continue
-            if error <= _LIMIT:
-                control.accept(h, error, sizes)
-                past = [reached, *past[: control.order]]
-                x, step = table.accept(len(past))
-                at = partial(_state_at, frame, table, step, t, h, nodes, order)
-                yield Piece(following, x, at)
-                t, u = following, reached
-            else:
-                control.reject(h, error, sizes)
+        # The entries beyond `count` only need to be finite, and the nodes distinct.
+        return AdamsRecord(
+            s=zero,
+            h=_first_step(system, x, slope) if system.first_step is None else system.first_step,
+            x=x,
+            differences=[[block] * (room + 1) for block in slope],
+            nodes=[zero - j * system.length for j in range(room)],
+            count=one,
+            order=one,
+            rejections=0 * one,
+            is_starting=one == 1,
+            revisit=zero,
+        )
+
+    def attempt(self, system: System, record: AdamsRecord) -> tuple[AdamsRecord, Value]:
+        xp = system.xp
+        s, order, nodes = record.s, record.order, record.nodes
+        s_next = _next_position(system, record)
+        h = s_next - s
+
+        beta = [1.0]
+        for j in range(1, len(nodes)):
+            beta.append(beta[-1] * (s_next - nodes[j - 1]) / (s - nodes[j]))
+        beta = xp.multipliers(xp.first(beta, record.count))
+        scaled = [list(map(mul, beta, column)) for column in record.differences]
+
+        G, moments = system.moments(s, s_next, xp.length(order, MAX_ORDER) + 1)
+        slopes = [h / (s_next - node) for node in nodes]
+        g = _integrate_products(moments, slopes, [1.0 - slope for slope in slopes])
+        predicted = system.advance(G, record.x, xp.first(g[:-1], order), scaled)
+
+        differences, lower, own, higher = [], [], [], []
+        highest = xp.minimum(order + 1, record.count)
+        for i, output in enumerate(system.f(predicted, s_next)):
+            column = list(accumulate(scaled[i], sub, initial=output))
+            differences.append(column)
+            lower.append(xp.pick(column, order - 1))
+            own.append(xp.pick(column, order))
+            higher.append(xp.pick(column, highest))
+
+        change = system.scale(xp.pick(g, order), own)
+        corrected = list(map(add, predicted, change))
+        size, *sizes = system.norms((change, lower, own, higher), predicted, system.floors)
+        error = size / system.rtol
+
+        is_accepted = (error <= _MAX_ERROR) | ((h <= 2 * system.min_step) & (error < math.inf))
+        attempt = _Attempt(s_next, corrected, differences, error, *sizes)
+        return xp.branch(is_accepted, _accept, _reject, system, record, attempt), error
+
+    def interpolant(self, system: System, before: AdamsRecord, after: AdamsRecord) -> _Polynomial:
+        return _Polynomial(before.x, after.differences, before.nodes, after.s, before.order)
+
+    def interpolate(self, system: System, interpolant: _Polynomial, s: Value) -> Blocks:
+        """Integrate the corrector's polynomial from the step's start to s.
+
+        The polynomial is the sum over j <= p of D'_j times the product over i < j of
+        (s - s_(n+1-i)) / (s_(n+1) - s_(n-i)).
+        """
+        xp = system.xp
+        x, differences, nodes, end, order = interpolant
+        start = nodes[0]
+
+        gaps = [end - node for node in nodes]
+        slopes = [(s - start) / gap for gap in gaps]
+        offsets = [(start - root) / gap for root, gap in zip([end, *nodes], gaps, strict=False)]
+        G, moments = system.moments(start, s, xp.length(order, MAX_ORDER) + 1)
+        weights = _integrate_products(moments, slopes, offsets)
+        return system.advance(G, x, xp.first(weights, order + 1), differences)
+
+    def steps(self, system: System, x: Blocks, slope: Blocks) -> Iterator[Step]:
+        next_test = _STEPS_BETWEEN_STIFFNESS_TESTS if system.may_switch else math.inf
+        for index, (before, after) in enumerate(self.accepted_records(system, x, slope)):
+            yield Step(self, before.s, after.s, after.x, self.interpolant, (system, before, after))
+
+            if index >= next_test and after.order <= _MAX_STIFF_ORDER:
+                next_test = index + _STEPS_BETWEEN_STIFFNESS_TESTS
+                # An unstable mode alternates from step to step, so the last difference shows it.
+                mode = [column[-1] for column in after.differences]
+                implicit_steps = stiff.steps_if_stiff(system, after.x, after.s, after.h, mode)
+                if implicit_steps is not None:
+                    yield from implicit_steps
+                    return
 
 
-def _weights(
-    past: list[float], h: float, moments: list[Weight]
-) -> tuple[list[float], list[Weight], Weight, list[float]]:
-    """The nodes in units of the step, the weights of predictor and corrector, and the factors
-    that carry each D_j over to this step."""
-    u, node, factor = past[0], 0.0, 1.0
-    nodes, rescaling = [node], [factor]
-    for earlier in past[1:]:
-        gap, node = 1.0 - node, (earlier - u) / h
-        factor *= gap / -node
-        nodes.append(node)
-        rescaling.append(factor)
-    weights, before, after = newton_weights(nodes, moments), 1.0, 1.0
-    for j in range(1, len(weights) - 1):
-        before *= -nodes[j]
-        after *= 1.0 - nodes[j]
-        weights[j] = weights[j] / before
-    return nodes, weights, weights.pop() / after, rescaling
+def _integrate_products(
+    moments: Sequence[Weight], slopes: Sequence[Value], offsets: Sequence[Value]
+) -> list[Weight]:
+    """Return, for each j, the integral of the product over i < j of (slopes_i r + offsets_i).
+
+    `moments` are the integrals of 1, r, r^2, ..., and there are as many results.
+    """
+    integrals = list(moments)
+    last = len(integrals) - 1
+    for i in range(last):
+        # In each later polynomial, replace one factor r by the next linear factor.
+        slope, offset = slopes[i], offsets[i]
+        for j in range(last, i, -1):
+            integrals[j] = integrals[j] * slope + integrals[j - 1] * offset
+    return integrals
 
 
-def _state_at(
-    frame: Frame,
-    table: Differences,
-    step: object,
-    start: float,
-    h: float,
-    nodes: list[float],
-    order: int,
-    t: float,
-) -> State:
-    """Integrate the corrector's polynomial over a part of the step."""
-    G, moments = frame.integrals(start, t, order + 1)
-    fraction = (frame.coordinate(t) - frame.coordinate(start)) / h
-    newton = newton_weights([1.0, *nodes], [m * fraction**k for k, m in enumerate(moments)])
-    products = [math.prod([1.0 - node for node in nodes[:j]]) for j in range(len(newton))]
-    return table.weighted(step, G, [w / p for w, p in zip(newton, products, strict=True)])
+_ERROR_CONSTANTS = _integrate_products(
+    [1 / (k + 1) for k in range(MAX_ORDER + 1)],
+    slopes=[1 / (i + 1) for i in range(MAX_ORDER)],
+    offsets=[i / (i + 1) for i in range(MAX_ORDER)],
+)
+"""The g_p of equal steps of size 1, which is the error constant of the predictor of order p."""
 
 
-class _Control:
-    """Chooses each step's order and its length, which is measured in u."""
+def _first_step(system: System, x: Blocks, slope: Blocks) -> Value:
+    """Return a step for Euler's method, whose error is h^2 x''.
 
-    def __init__(self, course: Course, x: State, slope: State, span: Span) -> None:
-        self._frame, self._end = course.frame, span[1]
-        self._course = course
-        start, self._last = map(self._frame.coordinate, span)
-        self.order, self._is_starting, self._rejections = 1, True, 0
-        length, first = self._last - start, course.settings.first_step
-        if first is None:
-            # Euler's error is h^2 x'', and x' may change about as fast as x, or over the span.
-            size, speed = course.tolerance.norms([x, slope], x)
-            step = abs(length) * math.sqrt(min(course.tolerance.rtol, 0.1))
-            if 0 < speed < math.inf:
-                duration = min(abs(length), size / speed) if size > 1 else abs(length)
-                step = min(step, math.sqrt(duration / speed))
-            self._step = math.copysign(max(step / 2, 16 * math.ulp(start)), length)
-        elif first < abs(span[1] - span[0]):
-            self._step = self._frame.coordinate(span[0] + math.copysign(first, length)) - start
-        else:
-            self._step = length
+    The guess for x'' is that x' changes about as fast as x does, or else once over the segment.
+    """
+    xp = system.xp
+    size, speed = system.norms((x, slope), x, system.floors)
+    speed = xp.where(speed < math.inf, speed, 0.0) + _TINY
 
-    def next_time(self, t: float, u: float) -> float:
-        """The last two steps share what is left, so that neither is wasted."""
-        steps_left = (self._last - u) / self._step if self._step else math.inf
-        if steps_left <= 1.1:
-            following = self._end
-        else:
-            step = self._step if steps_left > 2 else (self._last - u) / 2
-            following = self._frame.time_at(u + step)
-        if abs(following - t) > (max_step := self._course.max_step):
-            left = self._end - t
-            following = t + math.copysign(min(max_step, abs(left) / 2), left)
-        # A rejected step that cannot be shortened is a stall, and so is one that turns back.
-        is_stuck = self._rejections and abs(following - t) <= 4 * math.ulp(t)
-        return t if is_stuck or (following - t) * (self._end - t) < 0 else following
+    has_size = size > system.rtol
+    duration = xp.where(has_size, xp.minimum(system.length, size / speed), system.length)
+    for_speed = (system.rtol * duration) ** 0.5 / speed**0.5
+    for_speed = xp.where(for_speed > 0, for_speed, xp.eps * system.length)
+    return xp.minimum(system.length * min(system.rtol, 0.1) ** 0.5, for_speed) / 2
 
-    def accept(self, h: float, error: float, sizes: list[float]) -> None:
-        """`sizes` are those of D'_j for j from order - 1 on. Take the order of the longest step."""
-        order = best = self.order
-        error += 1e-12
-        growth = (_AIM / error) ** (1 / (order + 1))
-        unit = error / (sizes[1] * _ERROR_CONSTANTS[order] + 1e-300)
-        can_rise = len(sizes) > 2 and order < MAX_ORDER and (order == 1 or sizes[2] < sizes[0])
-        other = order + 1 if can_rise else order - 1
-        if other and (size := sizes[other - order + 1]):
-            expected = unit * size * _ERROR_CONSTANTS[other] + 1e-300
-            allowed = (_AIM / expected) ** (1 / (other + 1))
-            if allowed > growth:
-                best, growth = other, allowed
-        if growth > _MAX_GROWTH and order >= 3:
-            # More accuracy is of no use, and a high order on growing steps magnifies round-off.
-            best, growth = max(order - 1, 3), _MAX_GROWTH
-        elif self._is_starting:  # no difference tells of the next order yet, so it is tried
-            self._is_starting = best == order < MAX_ORDER
-            best += self._is_starting
-        limit = 1.0 if self._rejections else _MAX_GROWTH if self._is_starting else _MAX_GROWTH / 2
-        self.order, self._rejections = best, 0
-        self._step = h * (growth if growth < limit else limit)
 
-    def reject(self, h: float, error: float, sizes: list[float]) -> None:
-        order = self.order
-        self._rejections += 1
-        self._is_starting = self._is_starting and order == 1
-        self._step = h * max(0.1, (_AIM / error) ** (1 / (order + 1)) if error < math.inf else 0)
-        if self._rejections > 2:  # the past says nothing here, as at a jump
-            self.order = 1
-        elif order > 1 and sizes[0] < sizes[1]:
-            self.order -= 1
+def _next_position(system: System, record: AdamsRecord) -> Value:
+    """Return the end of the next attempt, or NaN for a sample that has finished.
+
+    The last two steps divide what is left between them, so that neither is wasted.
+    """
+    xp = system.xp
+    s = record.s
+    stop = xp.where(record.revisit > s, record.revisit, system.length)
+    left = stop - s
+
+    h = xp.maximum(record.h, system.min_step)
+    reach = 1.1 * h
+    if system.max_step:
+        limit = system.max_step(s)
+        h = xp.minimum(h, limit)
+        reach = xp.minimum(reach, limit)
+
+    s_next = xp.where(left <= reach, stop, s + xp.minimum(h, left / 2))
+    return xp.where(s < system.length, s_next, math.nan)
+
+
+def _accept(system: System, record: AdamsRecord, attempt: _Attempt) -> AdamsRecord:
+    """Return the record after an accepted step, with the order that allows the longest next one."""
+    xp = system.xp
+    order = record.order
+    error = attempt.error + 1e-12
+    growth = xp.power(_TARGET_ERROR / error, 1 / (order + 1))
+
+    # Compare with one neighbouring order: the higher if the differences still fall, else the lower.
+    can_rise = (record.count > order) & ((order == 1) | (attempt.higher < attempt.lower))
+    other = xp.where(can_rise, order + 1, order - 1)
+    other_size = xp.where(can_rise, attempt.higher, attempt.lower)
+    own_term = attempt.own * xp.pick(_ERROR_CONSTANTS, order) + _TINY
+    other_error = error * (other_size * xp.pick(_ERROR_CONSTANTS, other) / own_term) + _TINY
+    other_growth = xp.power(_TARGET_ERROR / other_error, 1 / (other + 1))
+
+    is_better = (other > 0) & (other_size > 0) & (other_growth > growth)
+    best = xp.where(is_better, other, order)
+    growth = xp.where(is_better, other_growth, growth)
+
+    # During start-up no difference tells of the next order, so it is tried for as long as it helps.
+    # Once the error is negligible, a high order on growing steps would only magnify round-off.
+    is_negligible = (growth > _MAX_STARTING_GROWTH) & (order >= 3)
+    rises = record.is_starting & (best == order) & (order < MAX_ORDER)
+    best = xp.where(is_negligible, xp.maximum(order - 1, 3), xp.where(rises, order + 1, best))
+    is_starting = xp.where(is_negligible, record.is_starting, rises)
+
+    limit = xp.where(is_starting, _MAX_STARTING_GROWTH, _MAX_GROWTH)
+    limit = xp.where(record.rejections > 0, 1.0, limit)
+    count = xp.minimum(xp.minimum(record.count, best) + 1, MAX_ORDER)
+    h = (attempt.s - record.s) * xp.minimum(growth, limit)
+    nodes = [attempt.s, *record.nodes[: xp.length(count, MAX_ORDER) - 1]]
+    return AdamsRecord(
+        attempt.s,
+        h,
+        attempt.x,
+        attempt.differences,
+        nodes,
+        count,
+        best,
+        0 * record.rejections,
+        is_starting,
+        record.revisit,
+    )
+
+
+def _reject(system: System, record: AdamsRecord, attempt: _Attempt) -> AdamsRecord:
+    """Return the record after a rejected step, with a shorter step and perhaps a lower order."""
+    xp = system.xp
+    order = record.order
+    is_finite = attempt.error < math.inf
+    error = xp.where(is_finite, attempt.error, math.inf)
+    shrink = xp.maximum(xp.power(_TARGET_ERROR / (error + _TINY), 1 / (order + 1)), _MIN_SHRINK)
+
+    # After three rejections in a row, the past says nothing about what lies ahead, as at a jump.
+    rejections = record.rejections + 1
+    next_order = xp.where((order > 1) & (attempt.lower < attempt.own), order - 1, order)
+    is_surprise = is_finite & (error > _SURPRISING_ERROR)
+    return record._replace(
+        h=(attempt.s - record.s) * shrink,
+        order=xp.where(rejections > 2, 1, next_order),
+        rejections=rejections,
+        is_starting=record.is_starting & (order == 1),
+        revisit=xp.where(is_surprise, attempt.s, record.revisit),
+    )

@@ -1,47 +1,149 @@
-"""The solution between its nodes."""
+"""Dense output: the state at any time, from the accepted steps of a solve."""
 
+import math
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from flowsolve.arrays.aliases import State, Time
-from flowsolve.arrays.backends import Backend
-from flowsolve.checks import finite_numbers
-from flowsolve.plans.grids import time_within
+import numpy as np
 
+from flowsolve.solvers.adaptive.blocks import Blocks
+from flowsolve.solvers.adaptive.control import SampleControl, Value
+from flowsolve.solvers.adaptive.field import Segment
+from flowsolve.solvers.adaptive.method import ExplicitMethod, Method, Step, System
 
-class Piece:
-    """An accepted step, which ends on the state x at the time t. `at` gives a state inside it."""
-
-    __slots__ = ("at", "t", "x")
-
-    def __init__(self, t: float, x: State, at: Callable[[float], State]) -> None:
-        self.t, self.x, self.at = t, x, at
-
-    def state(self, t: float) -> State:
-        return self.x if t == self.t else self.at(t)
+STEPS_IN_A_WINDOW = 16
 
 
-class Interpolant:
-    """The pieces of a whole solve. The first has no length, and holds the start."""
+@dataclass
+class _Window:
+    """Consecutive steps of one segment, which can be dropped and solved again from their start.
 
-    def __init__(self, pieces: Sequence[Piece]) -> None:
-        self._pieces = pieces
-        self.span = pieces[0].t, pieces[-1].t
+    Attributes:
+        system: The equation that the steps solve. Its position 0 is the segment's `offset`.
+        start: The position in the segment at which the window starts.
+        x: The state there.
+        end: The position in the segment at which it ends.
+    """
 
-    def __call__(self, t: float) -> State:
-        if (inside := time_within(self.span, t)) is None:
-            raise ValueError(f"t = {t} is outside {self.span}, the span that was solved")
-        sign = 1 if self.span[1] > self.span[0] else -1
-        index = bisect_left(self._pieces, sign * inside, key=lambda piece: sign * piece.t)
-        return self._pieces[index].state(inside)
+    segment: Segment
+    system: System
+    method: Method
+    start: float
+    x: Blocks
+    end: float
+    offset: float = 0.0
+    steps: list[Step] = field(default_factory=list)
+
+    def solve_again(self) -> None:
+        """Take the window's steps anew. They differ from the first ones within the tolerance."""
+        system = self.system
+        shift = self.start - self.offset
+        self.offset = self.start
+        if shift:
+            f, max_step = system.f, system.max_step
+            system = replace(system, f=lambda x, s: f(x, s + shift), first_step=None)
+            system.max_step = (lambda s: max_step(s + shift)) if max_step else None
+        self.system = replace(system, length=self.end - self.start, may_switch=False)
+        self.steps = list(self.method.steps(self.system, self.x, self.system.f(self.x, 0.0)))
 
 
-def for_user(state_at: Callable[[float], State], backend: Backend) -> Callable[[Time], State]:
-    """`Solution.at`: one state for a time, and a stack for several."""
+class DenseOutput:
+    """The steps of a solve whose samples share them.
 
-    def at(t: Time) -> State:
-        if isinstance(t, list | tuple) or getattr(t, "shape", ()) != ():
-            return backend.stack([backend.narrow(state_at(s)) for s in finite_numbers("t", t)])
-        return backend.lend(state_at(*finite_numbers("t", [t])))
+    Args:
+        x: The initial state.
+        max_windows: How many windows of steps to hold. Of the others it keeps only the first state,
+            as a checkpoint, and solves them again on demand.
+    """
 
-    return at
+    def __init__(self, x: Blocks, max_windows: float = math.inf) -> None:
+        self._first = x
+        self._latest = x
+        self._max_windows = max_windows
+        self._windows: list[_Window] = []
+        self._held: list[_Window] = []
+        """The windows that hold steps and may drop them, the least recent first."""
+
+    def add(self, segment: Segment, system: System, step: Step) -> None:
+        """Append a step."""
+        window = self._windows[-1] if self._windows else None
+        is_continued = window and window.system is system and window.method is step.method
+        if window is None or not is_continued or len(window.steps) == STEPS_IN_A_WINDOW:
+            window = _Window(segment, system, step.method, step.start, self._latest, step.end)
+            self._windows.append(window)
+            if isinstance(step.method, ExplicitMethod) and type(system) is System:
+                self._hold(window)
+        if not isinstance(step.method, ExplicitMethod):
+            step.interpolant()  # SciPy's solver forgets it with the next step
+
+        window.steps.append(step)
+        window.end = step.end
+        self._latest = step.x
+
+    def at(self, u: float) -> Blocks:
+        """Return the state at the coordinate u, which lies in the part that was solved."""
+        if not self._windows:
+            return self._first
+
+        def is_beyond(window: _Window) -> bool:
+            return bool(window.end >= window.segment.direction * (u - window.segment.origin))
+
+        index = bisect_left(self._windows, True, key=is_beyond)
+        window = self._windows[min(index, len(self._windows) - 1)]
+        s = window.segment.direction * (u - window.segment.origin)
+        if s <= window.start:
+            return window.x
+        if not window.steps:
+            self._hold(window)
+            window.solve_again()
+
+        s -= window.offset
+        index = bisect_left(window.steps, s, key=lambda step: step.end)
+        return window.steps[min(index, len(window.steps) - 1)].at(window.system, s)
+
+    def _hold(self, window: _Window) -> None:
+        self._held.append(window)
+        if len(self._held) > self._max_windows:
+            self._held.pop(0).steps = []
+
+
+@dataclass
+class _SampleSegment:
+    segment: Segment
+    system: System
+    steps: list[Step]
+    stacked: Any = None
+
+
+class SampleDenseOutput(DenseOutput):
+    """The steps of a solve under `per_sample`. It holds them all."""
+
+    def __init__(self, x: Blocks, xp: SampleControl) -> None:
+        super().__init__(x)
+        self._xp = xp
+        self._segments: list[_SampleSegment] = []
+
+    def add(self, segment: Segment, system: System, step: Step) -> None:
+        if not self._segments or self._segments[-1].system is not system:
+            self._segments.append(_SampleSegment(segment, system, []))
+        self._segments[-1].steps.append(step)
+
+    @np.errstate(all="ignore")  # from the samples that are not in a segment
+    def at(self, u: Value) -> Blocks:
+        """Return the state, in which each sample is at its own u."""
+        x = self._first
+        for part in self._segments:
+            if part.stacked is None:
+                ends = np.array([step.end for step in part.steps])
+                part.stacked = ends, self._xp.stack([step.interpolant() for step in part.steps])
+            ends, interpolants = part.stacked
+
+            # A sample's position stays the same over rejections, so the first match was accepted.
+            s = np.minimum(part.segment.direction * (u - part.segment.origin), ends[-1])
+            interpolant = self._xp.gather(interpolants, (ends < s).sum(0))
+            inside = part.steps[0].method.interpolate(
+                part.system, interpolant, np.where(s > 0, s, np.nan)
+            )
+            x = self._xp.select(s > 0, inside, x)
+        return x

@@ -1,8 +1,8 @@
-"""Solve to a tolerance with an embedded Runge-Kutta pair.
+"""Embedded Runge-Kutta pairs.
 
-A step of size h from (x, t) evaluates the stages k_i, and from them the new state and its error:
+A step of size h from (x, s) evaluates the stages k_i, and from them the new state and its error:
 
-    k_i = f(x + h sum_j a_ij k_j, t + c_i h)
+    k_i   = f(x + h sum_j a_ij k_j, s + c_i h)
     x_new = x + h sum_i b_i k_i
     error = h sum_i (b_i - b_embedded_i) k_i
 
@@ -16,247 +16,185 @@ References:
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from flowsolve.arrays.aliases import Array, Span, State
-from flowsolve.solvers.adaptive.base import Adaptive
-from flowsolve.solvers.adaptive.course import Course
-from flowsolve.solvers.adaptive.dense import Piece
-from flowsolve.solvers.adaptive.tableaus import TABLEAUS, Tableau
+from flowsolve.solvers.adaptive.blocks import Blocks
+from flowsolve.solvers.adaptive.control import Value
+from flowsolve.solvers.adaptive.method import ExplicitMethod, System
+from flowsolve.solvers.adaptive.tableaus import Tableau
 
 _SAFETY = 0.9
 _MIN_FACTOR = 0.2
 _MAX_FACTOR = 10.0
+_TINY = 1e-30  # keeps a divisor from zero, even in float32
+
+
+class PairRecord(NamedTuple):
+    """The position, the size of the next attempt, the state, and the last step's stages."""
+
+    s: Value
+    h: Value
+    x: Blocks
+    stages: list[Blocks]
+
+
+class _Hermite(NamedTuple):
+    """The states and derivatives that a step's polynomial matches, each evenly spaced over it."""
+
+    start: Value
+    end: Value
+    states: list[Blocks]
+    slopes: list[Blocks]
 
 
 @dataclass(frozen=True)
-class Embedded(Adaptive):
-    """Takes adaptive steps with one of the pairs in `TABLEAUS`.
+class Pair(ExplicitMethod):
+    """The method of this module's docstring.
 
     Attributes:
-        method: The name of the pair.
-        convergence_order: The order of the solution that it keeps.
-        caution: By how much it underestimates its error. Its default tolerances are that much
-            tighter.
+        tableau: Its coefficients.
+        order: The order of the solution that it keeps.
+        underestimation: The factor by which it underestimates its error. Its default tolerances
+            are that much tighter.
     """
 
-    method: str
-    convergence_order: int
-    caution: float = 1.0
+    tableau: Tableau
+    order: int
+    underestimation: float = 1.0
 
-    @property
-    def calls_a_step(self) -> int:
-        return len(TABLEAUS[self.method].a)
+    def default_rtol(self, roundoff: float = 0.0) -> float:
+        return super().default_rtol(roundoff) / self.underestimation
 
-    def default_rtol(self, noise: float = 0.0) -> float:
-        return super().default_rtol(noise) / self.caution
+    def start(self, system: System, x: Blocks, slope: Blocks) -> PairRecord:
+        h = self._first_step(system, x, slope) if system.first_step is None else system.first_step
+        return PairRecord(0.0 * system.length, h, x, [slope] * len(self.tableau.b))
 
-    def march(self, course: Course, x: State, slope: State, span: Span) -> Iterator[Piece]:
-        tableau = TABLEAUS[self.method]
-        order = self.convergence_order
-        method = _Method(tableau, course, span, slope)
-        t = span[0]
-        s = method.position_of(t)
-        size = course.settings.first_step or method.first_step_size(x, slope, s, order)
+    def attempt(self, system: System, record: PairRecord) -> tuple[PairRecord, Value]:
+        xp = system.xp
+        h = xp.maximum(record.h, system.min_step)
+        if system.max_step:
+            h = xp.minimum(h, system.max_step(record.s))
+        s_next = xp.minimum(record.s + h, system.length)
+        h = s_next - record.s
 
-        while t != span[1]:
-            # Where interpolation costs model calls, it is cheaper to end a step on a save time.
-            stop = span[1]
-            if tableau.interpolation_parts > 1 and course.ahead:
-                stop = min(stop, course.ahead[-1], key=method.position_of)
-            s_stop = method.position_of(stop)
-            s_next = min(s + min(size, course.max_step), s_stop)
-            if not s_next > s:
-                raise course.caller.stalled(*method.latest_call)
+        x, stages = self._step(system, record, s_next)
+        estimate = system.scale(h, _weighted_sum(self.tableau.b_error, stages, skip_zeros=False))
+        magnitude = list(map(_larger_magnitude, record.x, x))
+        ratio = system.norms([estimate], magnitude, system.floors)[0] / system.rtol
 
-            step = method.step(x, slope, s, s_next)
-            ratio = method.error_ratio(step)
-            if math.isnan(ratio):  # the step may have left the model's domain
-                size = course.shorter(s_next - s, *method.latest_call)
-                continue
-            size = (s_next - s) * _step_factor(ratio, order)
-            if ratio > 1:
-                # Rounding must not turn the shorter step back into the one that was rejected.
-                size = min(size, math.nextafter(s_next, s) - s)
-                continue
+        # An accepted step is never followed by a shorter one. NaN counts as a huge error.
+        bounded = xp.where(ratio < math.inf, ratio + _TINY, math.inf)
+        least = xp.where(ratio < 1, 1.0, _MIN_FACTOR)
+        factor = _SAFETY / bounded ** (1 / self.order)
+        h_next = h * xp.minimum(_MAX_FACTOR, xp.maximum(least, factor))
 
-            x = step.x_end
-            slope = step.stages[-1]
-            s = s_next
-            t = stop if s == s_stop else method.time_at(s)
-            interpolant = _Interpolant(method, step)
-            if course.settings.dense:
-                interpolant.prepare()  # the model may change after the solve
-            yield Piece(t, x, interpolant)
+        is_accepted = (ratio <= 1) | ((h <= 2 * system.min_step) & (ratio < math.inf))
+        accepted = PairRecord(s_next, h_next, x, stages)
+        return xp.branch(is_accepted, lambda: accepted, lambda: record._replace(h=h_next)), ratio
 
+    def interpolant(self, system: System, before: PairRecord, after: PairRecord) -> _Hermite:
+        """Return x and x' at both ends, and for a higher degree, what is known in between.
 
-def _step_factor(error_ratio: float, order: int) -> float:
-    """Return the factor for the next step size. An accepted step is never followed by less."""
-    if error_ratio == 0:
-        return _MAX_FACTOR
-    least = 1.0 if error_ratio < 1 else _MIN_FACTOR
-    factor: float = _SAFETY / error_ratio ** (1 / order)
-    return min(_MAX_FACTOR, max(least, factor))
+        That is the tableau's midpoint, or x and x' between parts of the step, each from a new step.
+        """
+        h = after.s - before.s
+        states = [before.x]
+        slopes = [after.stages[0]]
 
+        parts = self.tableau.interpolation_parts
+        for i in range(1, parts):
+            x, stages = self._step(system, before, before.s + h * i / parts)
+            states.append(x)
+            slopes.append(stages[-1])
+        if self.tableau.b_midpoint is not None:
+            states.append(_advance(system, before.x, h, self.tableau.b_midpoint, after.stages))
 
-class _Step(NamedTuple):
-    """Holds one step, between the positions `start` and `end`. `h` is its signed size in t."""
+        return _Hermite(before.s, after.s, [*states, after.x], [*slopes, after.stages[-1]])
 
-    start: float
-    end: float
-    h: float
-    x_start: State
-    x_end: State
-    stages: Sequence[State]
+    def interpolate(self, system: System, interpolant: _Hermite, s: Value) -> Blocks:
+        start, end, states, slopes = interpolant
+        fraction = (s - start) / (end - start)
 
+        weights = []
+        for coefficients in _hermite_basis(len(states), len(slopes)):
+            weight = 0.0
+            for coefficient in reversed(coefficients):
+                weight = weight * fraction + coefficient
+            weights.append(weight)
+        for i in range(len(states), len(weights)):
+            weights[i] = weights[i] * system.direction * (end - start)
+        return _weighted_sum(weights, states + slopes, skip_zeros=False)
 
-class _Method:
-    """Applies a tableau to one ODE, over one span.
-
-    Steps are measured in a position s, which rises whichever way t runs. It counts from the point
-    of the span that is nearest to t = 0, so that short steps survive on a span far from zero.
-
-    Attributes:
-        latest_call: The time and the output of the latest model call, for an error message.
-    """
-
-    def __init__(self, tableau: Tableau, course: Course, span: Span, slope: State) -> None:
-        self.tableau = tableau
-        self.backend = course.backend
-        self.latest_call: tuple[float, State] = (span[0], slope)
-        self._caller = course.caller
-        self._tolerance = course.tolerance
-        self._origin = min(max(0.0, min(span)), max(span))
-        self._direction = 1.0 if span[1] > span[0] else -1.0
-
-    def position_of(self, t: float) -> float:
-        return self._direction * (t - self._origin)
-
-    def time_at(self, s: float) -> float:
-        return self._origin + self._direction * s
-
-    def step(self, x: State, slope: State, start: float, end: float) -> _Step:
-        """Take one step from x, whose velocity is `slope`, without testing its error."""
-        h = self._direction * (end - start)
-        stages = [slope]
+    def _step(
+        self, system: System, record: PairRecord, s_next: Value
+    ) -> tuple[Blocks, list[Blocks]]:
+        """Return the state at `s_next` and the stages, without testing the error."""
+        h = s_next - record.s
+        stages = [record.stages[-1]]
         for weights, fraction in zip(self.tableau.a, self.tableau.c, strict=True):
-            x_stage = self.advance(x, h, weights, stages)
-            s = end if fraction == 1 else start + fraction * (end - start)
-            stages.append(self._velocity(x_stage, s))
+            x = _advance(system, record.x, h, weights, stages)
+            stages.append(system.f(x, s_next if fraction == 1 else record.s + fraction * h))
 
-        if self.tableau.last_stage_is_solution:
-            x_end = x_stage
-        else:
-            x_end = self.advance(x, h, self.tableau.b, stages)
-        return _Step(start, end, h, x, x_end, stages)
+        if not self.tableau.last_stage_is_solution:
+            x = _advance(system, record.x, h, self.tableau.b, stages)
+        return x, stages
 
-    def advance(
-        self, x: State, h: float, weights: Sequence[float], stages: Sequence[State]
-    ) -> State:
-        """Return x + h sum_i weights_i stages_i. x is added last, for less round-off."""
-        terms = [(i, h * weight) for i, weight in enumerate(weights) if weight != 0]
-        terms.append((len(stages), 1.0))
-        return self.backend.combine(tuple(terms), [*stages, x])
-
-    def error_ratio(self, step: _Step) -> float:
-        """Return a step's estimated error over the error allowed, or NaN if any stage is NaN."""
-        backend = self.backend
-        # Weights of zero stay in the sum, so that a NaN in their stages shows.
-        terms = tuple((i, step.h * weight) for i, weight in enumerate(self.tableau.b_error))
-        with backend.no_grad():
-            error = backend.combine(terms, step.stages)
-            ends = zip(backend.split(step.x_start), backend.split(step.x_end), strict=True)
-            magnitude = backend.join([backend.xp.maximum(abs(a), abs(b)) for a, b in ends])
-        return self._tolerance.norms([error], magnitude)[0]
-
-    def first_step_size(self, x: State, slope: State, s: float, order: int) -> float:
+    def _first_step(self, system: System, x: Blocks, slope: Blocks) -> Value:
         """Return a size for the first step, from one trial step of Euler's method.
 
         The algorithm and its constants are those of the module's reference.
         """
-        x_norm, slope_norm = self._tolerance.norms([x, slope], x)
-        if min(x_norm, slope_norm) < 1e-5 or math.isinf(slope_norm):
-            trial = 1e-6
-        else:
-            trial = 0.01 * x_norm / slope_norm
+        xp = system.xp
+        size, speed = (norm / system.rtol for norm in system.norms([x, slope], x, system.floors))
+        is_measurable = (size >= 1e-5) & (speed >= 1e-5) & (speed < math.inf)
+        trial = xp.where(is_measurable, 0.01 * size / (speed + _TINY), 1e-6)
 
-        x_trial = self.advance(x, self._direction * trial, [1.0], [slope])
-        slope_change = self._velocity(x_trial, s + trial) - slope
-        curvature = self._tolerance.norms([slope_change], x)[0] / trial
+        trial_slope = system.f(_advance(system, x, trial, [1.0], [slope]), trial)
+        change = _weighted_sum([1.0, -1.0], [trial_slope, slope])
+        curvature = system.norms([change], x, system.floors)[0] / system.rtol / trial
 
-        rate = max(slope_norm, curvature)
-        if rate <= 1e-15 or math.isinf(rate):
-            return max(1e-6, 1e-3 * trial)
-        size: float = (0.01 / rate) ** (1 / order)
-        return min(100 * trial, size)
-
-    def _velocity(self, x: State, s: float) -> State:
-        """Return a copy of the model's velocity, since a model may reuse its output buffer."""
-        t = self.time_at(s)
-        velocity = 1.0 * self._caller.velocity(x, t)
-        self.latest_call = (t, velocity)
-        return velocity
+        rate = xp.where(curvature > speed, curvature, speed)
+        for_rate = xp.minimum(100 * trial, (0.01 / (rate + _TINY)) ** (1 / self.order))
+        fallback = xp.maximum(1e-6, 1e-3 * trial)
+        return xp.where((rate > 1e-15) & (rate < math.inf), for_rate, fallback)
 
 
-class _Interpolant:
-    """Evaluates a Hermite polynomial over one step.
+def _weighted_sum(
+    weights: Sequence[Value], states: Sequence[Blocks], skip_zeros: bool = True
+) -> Blocks:
+    """Return the sum of the weights times the states. A zero that is kept lets a NaN show."""
+    total: Blocks | None = None
+    for weight, state in zip(weights, states, strict=True):
+        if total is None:
+            total = [weight * block for block in state]
+        elif not (skip_zeros and weight == 0):
+            total = [so_far + weight * state[i] for i, so_far in enumerate(total)]
+    assert total is not None
+    return total
 
-    The polynomial matches x and x' at both ends. For a higher degree it also matches the
-    tableau's midpoint, or x and x' between the parts of the step, which each take a step.
-    """
 
-    def __init__(self, method: _Method, step: _Step) -> None:
-        self._method = method
-        self._step = step
-        self._known: list[State] = []
-        """The states that the polynomial matches, followed by the velocities."""
+def _advance(
+    system: System, x: Blocks, h: Value, weights: Sequence[float], stages: Sequence[Blocks]
+) -> Blocks:
+    """Return x + h sum_i weights_i stages_i. x is added last, for less round-off."""
+    step = system.direction * h
+    return [x[i] + step * block for i, block in enumerate(_weighted_sum(weights, stages))]
 
-    def prepare(self) -> None:
-        """Compute what the polynomial matches, and release the stages."""
-        method = self._method
-        step = self._step
-        states = [step.x_start]
-        slopes = [step.stages[0]]
 
-        parts = method.tableau.interpolation_parts
-        for i in range(1, parts):
-            end = step.start + (step.end - step.start) * i / parts
-            inner = method.step(step.x_start, step.stages[0], step.start, end)
-            states.append(inner.x_end)
-            slopes.append(inner.stages[-1])
-
-        midpoint_weights = method.tableau.b_midpoint
-        if midpoint_weights is not None:
-            states.append(method.advance(step.x_start, step.h, midpoint_weights, step.stages))
-
-        states.append(step.x_end)
-        slopes.append(step.stages[-1])
-        self._known = states + slopes
-        self._step = step._replace(stages=())
-
-    def __call__(self, t: float) -> State:
-        """Return the state at a time inside the step."""
-        if not self._known:
-            self.prepare()
-
-        step = self._step
-        fraction = (self._method.position_of(t) - step.start) / (step.end - step.start)
-        slope_count = self._method.tableau.interpolation_parts + 1
-        state_count = len(self._known) - slope_count
-        powers = fraction ** np.arange(len(self._known))
-        weights = powers @ _hermite_basis(state_count, slope_count)
-        weights[state_count:] *= step.h
-        return self._method.backend.combine(tuple(enumerate(weights.tolist())), self._known)
+def _larger_magnitude(a: Any, b: Any) -> Any:
+    """Return max(|a|, |b|) for two blocks, by operations that every kind of block has."""
+    a, b = abs(a), abs(b)
+    return (a + b + abs(a - b)) / 2
 
 
 @cache
-def _hermite_basis(value_count: int, slope_count: int) -> Array:
-    """Return the matrix from a polynomial's values and slopes to its coefficients.
+def _hermite_basis(value_count: int, slope_count: int) -> list[list[float]]:
+    """Return the coefficients of the polynomial that weighs each value, and then each slope.
 
     The values are evenly spaced over [0, 1], and so are the slopes.
     """
@@ -265,4 +203,5 @@ def _hermite_basis(value_count: int, slope_count: int) -> Array:
     slope_points = np.linspace(0, 1, slope_count)[:, None]
     value_rows = value_points**powers
     slope_rows = powers * slope_points ** np.maximum(powers - 1, 0)
-    return np.linalg.inv(np.vstack([value_rows, slope_rows]))
+    basis: list[list[float]] = np.linalg.inv(np.vstack([value_rows, slope_rows])).T.tolist()
+    return basis

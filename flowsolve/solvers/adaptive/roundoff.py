@@ -1,7 +1,7 @@
 """Read from dtypes whether a model computes in half precision, which no tolerance can beat."""
 
-from flowsolve.arrays.aliases import DType, Model, State
-from flowsolve.arrays.backends import Backend
+from flowsolve.arrays.backend import Backend
+from flowsolve.arrays.types import DType, Model, State
 from flowsolve.equations.settings import roundoff_of
 
 

@@ -1,60 +1,54 @@
-"""The error that a step may make: atol + rtol |x|, by the RMS of each sample."""
+"""The error that a step may make, atol + rtol |x|, and the defaults of both tolerances.
+
+The loop holds atol as `floors` = atol / rtol: the size below which an entry's error no longer
+shrinks with the entry.
+"""
 
 import math
-from collections.abc import Generator, Mapping, Sequence
-from functools import cached_property
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from flowsolve.arrays.aliases import Array, Span, State
-from flowsolve.arrays.backends import Backend
+from flowsolve.arrays.backend import Backend
 from flowsolve.arrays.host import to_host
-from flowsolve.checks import positive_number, refuse_gradient
-from flowsolve.solvers.adaptive.calls import Call
-from flowsolve.solvers.adaptive.roundoff import model_roundoff
+from flowsolve.arrays.types import Array, State
+from flowsolve.checks import check_no_gradient, positive_number
+from flowsolve.solvers.adaptive.blocks import Blocks
+from flowsolve.solvers.adaptive.control import Value
+from flowsolve.solvers.adaptive.method import Method
 
-if TYPE_CHECKING:
-    from flowsolve.solvers.adaptive.course import Course
+PROBE_FRACTIONS = (0.03, 0.41, 0.83)
+"""Where in a segment to measure the velocity of a state that starts from nothing. They are
+irregular, so that a periodic forcing does not vanish at all three."""
+_NEGLIGIBLE_STATE = 1e-6
+"""A state this small may be meant as zero."""
+_NEGLIGIBLE_BESIDE_DRIFT = 1e-9
+_ROUNDED_ZERO = 1e-14
+"""An entry this small beside the largest counts as zero."""
+_SMALLEST_SIZE = 1e-7
+"""Beside the largest. A smaller atol could not be met where the entry's velocity jumps."""
 
-
-class Tolerance:
-    def __init__(self, backend: Backend, rtol: float, atols: Sequence[Array]) -> None:
-        """`atols` has a float or a NumPy array for each array of the state."""
-        self.backend, self.rtol, self.atols = backend, rtol, atols
-
-    @cached_property
-    def floors(self) -> list[Array]:
-        """The allowed error is rtol (|x| + floor), which saves a pass over x."""
-        return [
-            atol / self.rtol if type(atol) is float else leaf.cast(atol / self.rtol, _real(leaf))
-            for leaf, atol in zip(self.backend.leaves, self.atols, strict=True)
-        ]
-
-    def norms(self, errors: Sequence[State], x: State) -> list[float]:
-        """Each error as a share of what is allowed at x. The worst sample and array count."""
-        backend, each = self.backend, []
-        columns = zip(*map(backend.split, errors), strict=True)
-        parts = zip(backend.leaves, backend.split(x), self.floors, columns, strict=True)
-        with backend.no_grad():
-            for leaf, state, floor, arrays in parts:
-                if size := math.prod(leaf.shape):
-                    samples = leaf.shape[0] if leaf.shape else 1
-                    shares = abs(leaf.xp.stack(arrays)) / (abs(state) + floor)
-                    squares = (shares * shares).reshape(len(errors), samples, -1).sum(-1)
-                    worst = leaf.detach(leaf.xp.amax(squares, 1)).tolist()
-                    each.append([math.sqrt(w * samples / size) / self.rtol for w in worst])
-        return each[0] if len(each) == 1 else np.max(each, axis=0).tolist()
+_MIN_REGROWTH = 100.0
+_FEW_VALUES = 100
+# How far under its floor an entry must have been. Of many entries, some pass near zero by chance.
+_DIP_AMONG_FEW = 1e-2
+_DIP_AMONG_MANY = 1e-5
 
 
-def _real(leaf: Backend) -> Array:
-    return leaf.xp.float64 if leaf.is_double else leaf.xp.float32
+class Tolerance(NamedTuple):
+    """rtol, and atol / rtol for each block of the state."""
+
+    rtol: float
+    floors: Blocks
 
 
 def given_atols(atol: State, backend: Backend) -> list[Array]:
-    """The user's atol for each array of the state, or None where it is left to us."""
-    is_nested = backend.is_nested and isinstance(atol, Mapping | tuple)
-    each = backend.split(atol) if is_nested else [atol] * len(backend.leaves)
+    """Return the user's atol for each array of the state, or None where there is none."""
+    is_structured = backend.is_nested and not (
+        atol is None or np.isscalar(atol) or hasattr(atol, "shape")
+    )
+    each = backend.split(atol) if is_structured else [atol] * len(backend.leaves)
     return [_checked(atol, leaf.shape) for atol, leaf in zip(each, backend.leaves, strict=True)]
 
 
@@ -63,7 +57,8 @@ def _checked(atol: Array, shape: tuple[int, ...]) -> Array:
         return None
     if not (hasattr(atol, "shape") or isinstance(atol, list | tuple)):
         return positive_number("atol", atol)
-    refuse_gradient("atol", atol)
+
+    check_no_gradient("atol", atol)
     values = to_host(atol)
     if not (np.isfinite(values) & (values > 0)).all():
         raise ValueError(f"atol must be positive and finite in every entry, not {atol}")
@@ -73,63 +68,159 @@ def _checked(atol: Array, shape: tuple[int, ...]) -> Array:
         raise ValueError(
             f"atol has shape {values.shape}, which does not broadcast to the state's {shape}"
         ) from None
-    return values if values.ndim else values.item()
+    return values
 
 
-def choose_tolerance(
-    course: "Course", opening: Call, span: Span
-) -> Generator[Call, None, Tolerance]:
-    """Fill in the defaults, from the state's size and from the model's dtypes."""
-    solver, backend, rtol = course.solver, course.backend, course.settings.rtol
-    noise = 0.0
-    if rtol is None:
-        model = course.ivp.ode.model
-        noise = course.known_roundoff or model_roundoff(model, backend, opening.output)
-    # Below the state's own round-off, shorter steps only add more of it.
-    roundoff = 2.0**-53 if any(leaf.is_double for leaf in backend.leaves) else 2.0**-24
-    rtol = solver.default_rtol(noise) if rtol is None else rtol
-    relative = max(rtol or solver.default_rtol(), roundoff)  # rtol=0 would give an atol of 0
-    rtol = max(rtol, roundoff)
-    atols = list(course.atols)
-    if all(atol is not None for atol in atols):
-        return Tolerance(backend, rtol, atols)
+class Defaults:
+    """Fills in the tolerances that the user left out.
 
-    sizes = _sample_sizes(backend, opening.x)
-    unknown = [i for i, atol in enumerate(atols) if atol is None]
-    if faint := [i for i in unknown if sizes[i].max() <= 1e-6]:
+    Args:
+        method: The method, which has its own defaults.
+        backend: The state's backend.
+        rtol: The user's rtol, or None.
+        model_roundoff: That of a model in half precision, and else 0.
+    """
+
+    def __init__(
+        self, method: Method, backend: Backend, rtol: float | None, model_roundoff: float
+    ) -> None:
+        self._method = method
+        self._leaves = backend.leaves
+        self._follows_noise = rtol is None and model_roundoff > 0
+        if rtol is None:
+            rtol = method.default_rtol(model_roundoff)
+
+        # Below the state's own round-off, shorter steps only add more of it.
+        roundoff = 2.0**-53 if any(leaf.is_double for leaf in self._leaves) else 2.0**-24
+        self.rtol = max(rtol, roundoff)
+        self._rtol_for_atol = max(rtol or method.default_rtol(), roundoff)
+
+    def floors(
+        self,
+        xp: Any,
+        atols: Sequence[Array],
+        x: Sequence[Array],
+        reach: Sequence[Array],
+        probe: Callable[[Value], Sequence[Array]],
+        alone: bool = False,
+    ) -> list[Array]:
+        """Return atol / rtol for each array of the state, in that array's shape.
+
+        Args:
+            xp: NumPy or `jax.numpy`, to which all the arrays belong.
+            atols: The user's, from `given_atols`.
+            x: The absolute values of the initial state.
+            reach: How far each entry would move over the span, at its initial velocity.
+            probe: A function that returns the largest reach at `PROBE_FRACTIONS`. Its argument says
+                whether that is needed, as it costs model calls.
+            alone: Whether each sample is to be treated as if there were no others.
+        """
+        matrices = [array.reshape(*array.shape[:1] or [1], -1) for array in x]
+        is_negligible = False
+        for atol, matrix in zip(atols, matrices, strict=True):
+            if atol is None:
+                is_negligible |= (_largest(matrix, alone) <= _NEGLIGIBLE_STATE).any()
+        drifts = probe(is_negligible)
+
+        floors = []
+        for i, leaf in enumerate(self._leaves):
+            atol = atols[i]
+            if atol is None:
+                shape = matrices[i].shape
+                moves = (reach[i].reshape(shape), drifts[i].reshape(shape))
+                atol = self._default_atol(xp, leaf, matrices[i], *moves, alone).reshape(leaf.shape)
+            floors.append(atol / self.rtol + 0 * x[i])
+        return floors
+
+    def _default_atol(
+        self, xp: Any, leaf: Backend, x: Array, reach: Array, drift: Array, alone: bool
+    ) -> Array:
+        """Return the method's factor times each entry's size. A row of x is a sample.
+
+        The size is the sample's largest entry, up to 1. An entry that is small and also moves
+        little has its own smaller size, since it may be the seed of something large.
+        """
         # A state that starts from nothing has the size by which it drifts.
-        speeds, length = [], span[1] - span[0]
-        for fraction in (0.03, 0.41, 0.83):
-            yield (probe := course.caller.ask(opening.x, span[0] + fraction * length))
-            speeds.append(_sample_sizes(backend, course.caller.read(probe, "velocity")))
-        for i in faint:
-            drifts = np.nan_to_num(np.max([each[i] for each in speeds], 0) * abs(length), nan=1.0)
-            sizes[i] = sizes[i] if sizes[i].max() > 1e-9 * drifts.max() else drifts
-    for i in unknown:
-        leaf = backend.leaves[i]
-        # Round-off is relative to a whole sample, as a network mixes its entries.
-        share = rtol if noise else solver.default_atol(relative, math.prod(leaf.shape[1:]))
-        atols[i] = _atol_for(share, sizes[i], leaf)
-    return Tolerance(backend, rtol, atols)
+        largest = _largest(x, alone)
+        is_nothing = largest <= _NEGLIGIBLE_BESIDE_DRIFT * _largest(drift, alone)
+        is_nothing = is_nothing & (largest <= _NEGLIGIBLE_STATE)
+        size = xp.where(is_nothing, drift, x).max(1, keepdims=True, initial=0)
 
+        largest = xp.minimum(_largest(size, alone), 1.0)
+        largest = xp.where(largest > 0, largest, 1.0)
+        size = xp.where(size > _ROUNDED_ZERO * largest, xp.minimum(size, largest), largest)
 
-def _sample_sizes(backend: Backend, x: State) -> list[Array]:
-    """For each array, each sample's largest entry."""
-    sizes = []
-    for leaf, array in zip(backend.leaves, backend.split(x), strict=True):
-        if math.prod(leaf.shape):
-            rows = leaf.xp.reshape(abs(leaf.detach(array)), (*leaf.shape[:1], -1))
-            sizes.append(np.array(leaf.xp.amax(rows, -1).tolist()))
+        if self._follows_noise:  # round-off is relative to a sample, as a network mixes its entries
+            factor = self.rtol
+            size = size + 0 * x
         else:
-            sizes.append(np.ones(1))
-    return sizes
+            factor = self._method.atol_factor(self._rtol_for_atol, x.shape[1])
+            has_own_size = (x > _ROUNDED_ZERO * largest) & (reach < math.inf) & ~is_nothing
+            size = xp.where(has_own_size, xp.minimum(size, x + reach), size)
+
+        size = xp.maximum(size, _SMALLEST_SIZE * largest)
+        return xp.maximum(factor * size, 1e-305 if leaf.is_double else 1e-36)
 
 
-def _atol_for(share: float, sizes: Array, leaf: Backend) -> Array:
-    """A share of each sample's size, up to a size of 1, and above the largest one's round-off."""
-    largest = min(float(sizes.max()), 1.0) or 1.0
-    sizes = np.where(sizes > 1e-14 * largest, sizes, largest).clip(1e-7 * largest, largest)
-    atol = np.maximum(share * sizes, 1e-305 if leaf.is_double else 1e-36)
-    if atol.min() == atol.max():
-        return float(atol.min())
-    return atol.reshape(-1, *[1] * (len(leaf.shape) - 1))
+def _largest(matrix: Array, alone: bool) -> Array:
+    return matrix.max(1 if alone else None, keepdims=True, initial=0)
+
+
+class Dips(NamedTuple):
+    """Finds the entries that fell far under the default atol, and then grew back.
+
+    Such an entry was not followed accurately while it was small, and the growth has magnified that
+    error. Nothing can foresee this, and following every decay to the end would be wasteful. So the
+    solve is repeated with a lower atol for those entries.
+
+    Each field has an array for each array of the state. An entry's level is |x| at two nodes, added
+    up, so that passing through zero is no dip.
+
+    Attributes:
+        previous: |x| at the node before.
+        highest: The highest level so far.
+        lowest: The lowest level after a fall, or that of an entry that began small but not at zero.
+        regrew: Whether the entry has grown back from a dip.
+    """
+
+    previous: list[Array]
+    highest: list[Array]
+    lowest: list[Array]
+    regrew: list[Array]
+
+    @classmethod
+    def begin(cls, xp: Any, x: Sequence[Array], reach: Sequence[Array]) -> "Dips":
+        """Return the record for the absolute values of the initial state."""
+        lowest = [xp.where(a > 0, a + b, math.inf) for a, b in zip(x, reach, strict=True)]
+        return cls(list(x), list(x), lowest, [array < 0 for array in x])
+
+    def after(
+        self,
+        xp: Any,
+        x: Sequence[Array],
+        floors: Sequence[Array],
+        rtol: float,
+        is_new: Value = True,
+    ) -> "Dips":
+        """Return the record after a node with the absolute values x, unless it is no new node."""
+        dips = Dips(list(x), [], [], [])
+        for i, floor in enumerate(floors):
+            level = x[i] + self.previous[i]
+            has_fallen = is_new & (_MIN_REGROWTH * level < self.highest[i])
+            lowest = xp.where(has_fallen, xp.minimum(self.lowest[i], level), self.lowest[i])
+
+            depth = _DIP_AMONG_FEW if math.prod(floor.shape) <= _FEW_VALUES else _DIP_AMONG_MANY
+            has_grown = level > _MIN_REGROWTH * (lowest + 10 * rtol * floor)
+            dips.highest.append(xp.maximum(self.highest[i], level))
+            dips.lowest.append(lowest)
+            dips.regrew.append(self.regrew[i] | (has_grown & (lowest < depth * floor)))
+        return dips
+
+    def lower_floors(self, xp: Any, floors: Sequence[Array], rtol: float) -> list[Array]:
+        """Return floors under each dip. A dip's true depth is unknown if it lay in the noise."""
+        lowered = []
+        for floor, lowest, regrew in zip(floors, self.lowest, self.regrew, strict=True):
+            under_dip = _DIP_AMONG_FEW * xp.maximum(lowest, rtol**2 * floor)
+            smallest = xp.finfo(floor.dtype).tiny / rtol
+            lowered.append(xp.where(regrew, xp.maximum(under_dip, smallest), floor))
+        return lowered

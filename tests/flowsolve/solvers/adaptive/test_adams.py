@@ -11,10 +11,10 @@ from scipy.integrate import solve_ivp
 from scipy.linalg import expm
 
 import flowsolve as fs
-from flowsolve.solvers.adaptive import adams, differences
+from flowsolve.solvers.adaptive import adams, blocks
 from flowsolve.testing import check_solver
-from tests.gaussian import PREDICTIONS, SCHEDULES, Spy, exact, flow
 from tests.support import detest
+from tests.support.gaussian import PREDICTIONS, SCHEDULES, Spy, exact, flow
 
 
 @pytest.mark.parametrize("solver", ["adams", "bdf", "radau", "lsoda"])
@@ -38,13 +38,15 @@ def test_the_error_follows_the_tolerance_at_one_call_a_step(name):
 
 
 def test_a_step_has_the_weights_of_unipc():
-    past, h = [0.0, -0.3, -0.4], 0.2
-    nodes, weights, _, _ = adams._weights(past, h, [h / k for k in range(1, 5)])
-    outputs = np.array([1.0, 3.0, 2.0])
-    first, second = np.diff(outputs) / np.diff(nodes)
-    second = (second - first) / nodes[2]
-    ours = np.dot(weights, [outputs[0], first * -nodes[1], second * nodes[1] * nodes[2]])
-    theirs = fs.solvers.multistep.polynomial_weights(nodes, [h / k for k in range(1, 4)])
+    past, h, outputs = np.array([0.0, -0.3, -0.4]), 0.2, np.array([1.0, 3.0, 2.0])
+    moments = [h / k for k in range(1, 4)]
+    slopes = h / (h - past)
+    g = adams._integrate_products(moments, slopes, 1 - slopes)
+
+    first, second = np.diff(outputs) / np.diff(past)
+    second = (second - first) / past[2]
+    ours = np.dot(g, [outputs[0], first * h, second * h * (h - past[1])])
+    theirs = fs.solvers.multistep.polynomial_weights(list(past / h), moments)
     assert ours == pytest.approx(np.dot(theirs, outputs))
 
 
@@ -52,17 +54,14 @@ GRID = np.linspace(0.1, 2, 12).reshape(3, 4) + 0.1j
 
 
 @pytest.mark.parametrize("x", [0.3, [0.3, 2.0], GRID, GRID[:1], torch.tensor(GRID)])
-def test_the_quick_paths_take_the_same_steps(x, monkeypatch):
+def test_every_kind_of_block_takes_the_same_steps(x, monkeypatch):
     def run():
         sin = torch.sin if torch.is_tensor(x) else np.sin
         return fs.solve(lambda x, t: sin(3 * t - x), x, rtol=1e-4, span=(0, 1.5), save_at=[1.0])
 
     quick = run()
-    monkeypatch.setattr(
-        adams,
-        "differences_for",
-        lambda frame, tol, *rest: differences.Differences(frame.sums(tol.backend), tol, *rest),
-    )
+    monkeypatch.setattr(blocks, "_MAX_NUMBERS", 0)
+    monkeypatch.setattr(blocks, "_MAX_HOST_VALUES", 0)
     general = run()
     np.testing.assert_allclose(quick.times, general.times, rtol=1e-6)
     np.testing.assert_allclose(quick.trajectory, general.trajectory, rtol=1e-9)
@@ -127,8 +126,6 @@ def test_jax_gets_gradients_to_the_state_the_model_the_span_and_an_event():
         return fs.solve(lambda x, t: -rate * x, jnp.ones(()), event=lambda x, t: x - 0.5).t
 
     assert jax.grad(halving_time)(2.0) == pytest.approx(-math.log(2) / 4, rel=1e-3)
-    with pytest.raises(TypeError, match="jit the model alone"):
-        jax.jit(end)(jnp.array(2.0), -1.0, 0.5)
 
 
 def test_a_nested_state_and_a_reused_buffer():
@@ -166,13 +163,3 @@ def test_a_gradient_that_appears_on_the_way():
     solution.x.backward()
     assert weight.grad.item() == pytest.approx(1.25 - 2 * math.exp(-0.5), rel=1e-2)
     assert solution.at(0.3).item() == pytest.approx(math.exp(-0.3), rel=1e-4)
-
-
-def test_what_jax_cannot_have_is_refused():
-    def end(rate, T):
-        return fs.solve(lambda x, t: rate * x, jnp.ones(()), span=(0, T), rtol=1e-2).x
-
-    with pytest.raises(TypeError, match="per_sample"):
-        jax.vmap(end, (0, None))(jnp.ones(2), 1.0)
-    with pytest.raises(RuntimeError, match="first derivatives only"):
-        jax.hessian(end, 1)(1.0, 1.0)

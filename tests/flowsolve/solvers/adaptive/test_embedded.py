@@ -10,7 +10,7 @@ import torch
 from torchdiffeq import odeint
 
 import flowsolve as fs
-from tests.gaussian import SCHEDULES, Spy, exact, flow
+from tests.support.gaussian import SCHEDULES, Spy, exact, flow
 
 METHODS = ["dopri5", "dopri8", "bosh3", "fehlberg2", "adaptive_heun"]
 

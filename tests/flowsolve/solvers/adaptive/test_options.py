@@ -8,7 +8,7 @@ import torch
 
 import flowsolve as fs
 import flowsolve_torch as ft
-from tests.gaussian import Spy
+from tests.support.gaussian import Spy
 
 every_kind = pytest.mark.parametrize("solver", ["adams", "dopri5", "dopri8", "radau", "lsoda"])
 PULSED = math.exp(-2) + 20 * (math.exp(-0.95) - math.exp(-1))

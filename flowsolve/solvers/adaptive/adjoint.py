@@ -1,0 +1,76 @@
+"""The adjoint equation, whose solution is the gradient of a solve.
+
+Let a = dL/dy be the adjoint state, and g the gradient of the parameters p. From the end of the span
+back to its start [1]:
+
+    da/du = -a df/dy,    dg/du = -a df/dp
+
+At each saved time, that state's own gradient is added to a. y is read from the forward solve's
+dense output, as in CVODES [2], since a damped ODE cannot be solved backwards. The adjoint chooses
+its own steps: those of the state are far too long for it wherever the state is at rest.
+
+References:
+    [1] Chen, Rubanova, Bettencourt and Duvenaud, "Neural Ordinary Differential Equations",
+        arXiv:1806.07366.
+    [2] Serban and Hindmarsh, "CVODES: The Sensitivity-Enabled ODE Solver in SUNDIALS", 2005.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from flowsolve.solvers.adaptive.blocks import Blocks
+from flowsolve.solvers.adaptive.control import Control, Value
+from flowsolve.solvers.adaptive.embedded import Pair
+from flowsolve.solvers.adaptive.method import System
+from flowsolve.solvers.adaptive.tableaus import TABLEAUS
+
+ONE_STEP_METHOD = Pair(TABLEAUS["dopri5"], 5)
+"""The method between save times that lie close. Adams would have to start up after each of them."""
+
+_SMALLEST_ADJOINT = 1e-12
+"""a is followed until it has decayed to this fraction of its first size."""
+_SMALLEST_GRADIENT = 1e-8
+"""As a fraction of a, a size for a g that has neither a value nor a derivative yet."""
+_MIN_STEP_IN_ULPS = 16
+_TINY = 1e-30
+
+
+def adjoint_system(
+    rates: Callable[[Blocks, Value], Blocks],
+    state: Blocks,
+    xp: Control,
+    length_of: Callable[[Any], Value],
+    rtol: float,
+) -> tuple[System, Blocks]:
+    """Return the adjoint equation between two times, and its first derivative.
+
+    Its position is the fraction of the way back. The error of a and of g is measured relative to
+    their Euclidean lengths, because a gradient has no natural unit for an absolute tolerance.
+
+    Args:
+        rates: The derivative of the state by that fraction.
+        state: The vector a, followed by the vector g if there are parameters.
+        xp: The operations on control values.
+        length_of: A function that gives the Euclidean length of a vector.
+        rtol: The tolerance.
+    """
+
+    def norms(errors: Sequence[Blocks], x: Blocks, floors: Blocks) -> list[Value]:
+        scales = [length_of(vector) + floor for vector, floor in zip(x, floors, strict=True)]
+        sizes = []
+        for error in errors:
+            # A sum, unlike Python's `max`, keeps a NaN.
+            sizes.append(sum(length_of(vector) / scales[i] for i, vector in enumerate(error)))
+        return sizes
+
+    slope = rates(state, 0.0)
+    size = length_of(state[0])
+    floors = [_SMALLEST_ADJOINT * size + _TINY]
+    if len(state) > 1:
+        # g starts from zero, and gathers its rate for as long as a lasts.
+        duration = xp.minimum(1.0, size / (length_of(slope[0]) + _TINY))
+        rate = xp.maximum(0.1 * length_of(slope[1]), _SMALLEST_GRADIENT * size)
+        floors.append(duration * rate + _TINY)
+
+    min_step = _MIN_STEP_IN_ULPS * xp.eps
+    return System(rates, xp, 1.0, 1.0, rtol, floors, norms, min_step=min_step), slope

@@ -1,0 +1,484 @@
+"""The integration loop on the host: it takes a state from the start to the end, with any method.
+
+It cuts the span at the breaks, chooses the tolerance, and has the method cross each segment. Events,
+`save_at`, the callback and dense output read only the accepted steps.
+"""
+
+import math
+from collections.abc import Sequence
+from contextlib import closing, nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from flowsolve.arrays import trees
+from flowsolve.arrays.host import to_host
+from flowsolve.arrays.types import Array, State
+from flowsolve.errors import SolveError
+from flowsolve.solvers.adaptive.blocks import Blocks, blocks_for
+from flowsolve.solvers.adaptive.calls import Caller, OutOfCalls, SampleCaller
+from flowsolve.solvers.adaptive.control import NUMBERS, SampleControl, Value
+from flowsolve.solvers.adaptive.dense import DenseOutput, SampleDenseOutput
+from flowsolve.solvers.adaptive.events import Detector
+from flowsolve.solvers.adaptive.field import Field, SampleField, Segment, coordinates_for
+from flowsolve.solvers.adaptive.method import Step, StepTooSmall, System
+from flowsolve.solvers.adaptive.problem import Problem, clip_to_span
+from flowsolve.solvers.adaptive.tolerance import PROBE_FRACTIONS, Defaults, Dips, Tolerance
+
+_STEPS_BETWEEN_DIP_TESTS = 8
+_MAX_REPEATS = 8
+_AGREEMENT = 30
+"""Two solves agree if their results differ by at most this many tolerances."""
+
+
+def field_for(problem: Problem, caller: Caller, keep_library: bool = False) -> Field:
+    """Return the field for a solve. `keep_library` is as in `blocks_for`."""
+    coordinates = coordinates_for(problem)
+    backend = problem.backend
+    keep_library = keep_library or (coordinates.form == "forcing" and backend.library != "jax")
+    blocks = blocks_for(backend, per_sample=problem.samples is not None, keep_library=keep_library)
+    if problem.samples is None:
+        return Field(problem, caller, blocks, NUMBERS, coordinates)
+    xp = SampleControl(problem.samples, None if blocks.on_host else backend)
+    return SampleField(problem, caller, blocks, xp, coordinates)
+
+
+def integrate(field: Field, x: State, **options: Any) -> "Loop":
+    """Solve from the state x, and return the finished loop. `options` are those of `Loop`.
+
+    If an entry dipped under the default atol and grew back, the solve is repeated. See `Dips`.
+    """
+    loop_type = Loop if field.problem.samples is None else SampleLoop
+    with field.caller.prepared():
+        loop = loop_type(field, x, **options)
+        loop.run()
+        for _ in range(_MAX_REPEATS):
+            floors = loop.lower_floors()
+            if floors is None:
+                break
+            repeat = loop_type(field, x, floors=floors, **options)
+            try:
+                repeat.run()
+            except SolveError:
+                break  # no step is short enough for that atol, so a jump drove the entry back up
+            previous, loop = loop, repeat
+            if loop.agrees_with(previous):
+                break
+    return loop
+
+
+class Loop:
+    """One pass over the span, in which the samples share their steps.
+
+    Args:
+        field: The derivative.
+        x: The initial state.
+        max_windows: How much dense output to keep for a gradient, as in `DenseOutput`. 0 is none.
+        max_step: A limit on the steps in s, in addition to the user's.
+        may_switch: Whether a stiff problem may go on with an implicit method.
+        floors: The floors of the tolerance, as host arrays, in place of the default ones.
+
+    Attributes:
+        t: The time that it has reached.
+        y: The blocks there.
+        tolerance: The tolerance, from the first model call on.
+        dense: The accepted steps, if anything needs them.
+        detectors: What finds the events, for each path that has its own.
+        steps: The number of accepted steps.
+        node_states: The blocks at each node, if `save_at` asks for them.
+    """
+
+    tolerance: Tolerance
+
+    def __init__(
+        self,
+        field: Field,
+        x: State,
+        max_windows: float = 0,
+        max_step: float = math.inf,
+        may_switch: bool = True,
+        floors: Sequence[Array] | None = None,
+    ) -> None:
+        self.field = field
+        self.problem = field.problem
+        self._settings = field.problem.settings
+        self._max_step = max_step
+        self._may_switch = may_switch and not (field.is_exponential or self.problem.samples)
+        self._floors = floors
+        self._dips: Dips | None = None
+
+        self.t = self.problem.start.values
+        self.y = field.to_blocks(x, self.t)
+        self.steps = 0
+        self.node_states = [self.y] if self.problem.saves_nodes else []
+        self._positions: list[tuple[Segment, list[Value]]] = []
+        self.dense = self._dense_output(math.inf if self._settings.dense else max_windows)
+        self.detectors = self._detectors() if self._settings.event else []
+
+        self._saved: dict[float, Blocks] = {}
+        self._pending: list[float] = []
+        """The save times that are still ahead, the nearest last."""
+        if self.problem.save_times and self.problem.samples is None:
+            end = self.problem.end.values
+            times = clip_to_span(self.problem.save_times.values, self.t, end)[0].tolist()
+            self._pending = sorted(set(times) - {self.t}, reverse=end >= self.t)
+            self._saved[self.t] = self.y
+
+    def _dense_output(self, max_windows: float) -> DenseOutput | None:
+        return DenseOutput(self.y, max_windows) if max_windows else None
+
+    def _detectors(self) -> list[Detector]:
+        return [Detector(self._settings.event, self.problem.backend)]
+
+    # Running
+
+    def run(self) -> None:
+        """Solve up to the end or to a terminal event.
+
+        Raises:
+            SolveError: If that fails. Its attribute `loop` is this loop.
+        """
+        try:
+            for start, end in self.segments():
+                segment = self._remaining(self.field.segment(start, end))
+                if segment is not None:
+                    self._cross(segment)
+        except (OutOfCalls, StepTooSmall) as cause:
+            raise LoopFailed(self, cause) from None
+
+    def segments(self) -> list[tuple[Value, Value]]:
+        """Return the first and last time of each segment between the breaks."""
+        return self.problem.breaks.segments((self.problem.start.values, self.problem.end.values))
+
+    def _remaining(self, segment: Segment) -> Segment | None:
+        """Return the segment, or None if there is nothing to solve in it."""
+        has_stopped = self.detectors and self.detectors[0].stop
+        return None if has_stopped or segment.start == segment.end else segment
+
+    def _cross(self, segment: Segment) -> None:
+        positions: list[Value] = []
+        self._positions.append((segment, positions))
+        if 0 in self.problem.backend.shape or not np.any(segment.length):
+            positions.append(segment.length)
+            self._saved.update(dict.fromkeys(self._pending, self.y))
+            self.t = segment.end
+            return
+
+        slope = self.field.derivative(segment)(self.y, 0.0 * segment.length)
+        self._check_finite(slope)
+        if not hasattr(self, "tolerance"):
+            self._choose_tolerance(segment, slope)
+        system = self._system(segment)
+
+        is_watched = self._is_watched()
+        # Overflow in an attempt is no news, as that attempt is rejected.
+        is_quiet = type(slope[0]) not in (float, complex)
+        steps: Any = self.problem.method.steps(system, self.y, slope)
+        with closing(steps), np.errstate(all="ignore") if is_quiet else nullcontext():
+            for step in steps:
+                self.y = step.x
+                self.steps += 1
+                positions.append(step.end)
+                if self._dips and self.steps % _STEPS_BETWEEN_DIP_TESTS == 0:
+                    self._test_dips()
+                if is_watched and self._observe(segment, system, step):
+                    return
+        self._finish_segment(segment)
+
+    def _finish_segment(self, segment: Segment) -> None:
+        self.t = segment.end
+
+    def _system(self, segment: Segment) -> System:
+        system = self.field.system(segment, self.tolerance)
+        system.may_switch = self._may_switch
+        if self._max_step < math.inf:
+            own = system.max_step or (lambda s: math.inf)
+            system.max_step = lambda s: self.field.xp.minimum(own(s), self._max_step)
+        return system
+
+    def _check_finite(self, slope: Blocks) -> None:
+        for array in self.field.blocks.to_arrays(slope):
+            is_finite = self.field.blocks.xp.isfinite(array)
+            if not is_finite.all():
+                samples = is_finite.reshape(self.problem.samples or 1, -1).all(1).tolist()
+                raise StepTooSmall(is_nan=True, sample=samples.index(False))
+
+    # The tolerance
+
+    def _magnitudes(self, blocks: Blocks) -> list[Array]:
+        """Return the absolute values of each array of a state, on the host."""
+        arrays = self.field.blocks.to_arrays(blocks)
+        if self.field.blocks.on_host:
+            return [np.abs(array) for array in arrays]
+        return [np.abs(to_host(array)) for array in arrays]
+
+    def _choose_tolerance(self, segment: Segment, slope: Blocks) -> None:
+        problem, field = self.problem, self.field
+        roundoff = field.caller.roundoff or 0.0
+        defaults = Defaults(problem.method, problem.backend, self._settings.rtol, roundoff)
+        length = abs(field.coordinate(problem.end.values) - field.coordinate(problem.start.values))
+
+        def reach_of(slope: Blocks) -> list[Array]:
+            return [(array.T * length).T for array in self._magnitudes(slope)]
+
+        def probe(is_needed: bool) -> list[Array]:
+            if not is_needed:
+                return reach
+            f = field.derivative(segment)
+            probes = [reach_of(f(self.y, part * segment.length)) for part in PROBE_FRACTIONS]
+            return [np.nan_to_num(np.max(each, 0), nan=1.0) for each in zip(*probes, strict=True)]
+
+        y = self._magnitudes(self.y)
+        reach = reach_of(slope)
+        if self._floors is None:
+            scale = float(np.max(field.scale(problem.end.values)))
+            atols = [None if atol is None else atol / scale for atol in problem.atols]
+            self._floors = defaults.floors(np, atols, y, reach, probe, problem.samples is not None)
+        self.tolerance = Tolerance(defaults.rtol, field.blocks.from_host(self._floors))
+
+        if problem.watches_dips(roundoff):
+            self._dips = Dips.begin(np, y, reach)
+
+    def _test_dips(self) -> None:
+        assert self._dips is not None and self._floors is not None
+        self._dips = self._dips.after(
+            np, self._magnitudes(self.y), self._floors, self.tolerance.rtol
+        )
+
+    def lower_floors(self) -> list[Array] | None:
+        """Return the floors for a repeat of this solve, or None if it needs none."""
+        if self._dips is None or self._floors is None:
+            return None
+        self._test_dips()
+        if not any(regrew.any() for regrew in self._dips.regrew):
+            return None
+        return self._dips.lower_floors(np, self._floors, self.tolerance.rtol)
+
+    def agrees_with(self, other: "Loop") -> bool:
+        """Return whether two solves ended on the same state, within the other's tolerance."""
+        difference = [a - b for a, b in zip(self.y, other.y, strict=True)]
+        (size,) = self.field.blocks.norms([difference], self.y, other.tolerance.floors)
+        return bool(np.max(size) <= _AGREEMENT * self.tolerance.rtol)
+
+    # Watching the steps
+
+    def _is_watched(self) -> bool:
+        recorder = self.problem.ivp.recorder
+        return bool(self.dense or self.detectors or self._pending or self.node_states or recorder)
+
+    def _observe(self, segment: Segment, system: System, step: Step) -> bool:
+        """Show a step to all that want it, and return whether an event stops the solve in it."""
+        field = self.field
+        if self._settings.dense:
+            step.interpolant()  # now, as the model may change after the solve
+        if self.dense:
+            self.dense.add(segment, system, step)
+
+        def blocks_at(t: float) -> Blocks:
+            return step.x if t == end else step.at(system, field.position(segment, t))
+
+        start = self.t
+        self.t = end = field.time(segment, step.end)
+        stop = None
+        for detector in self.detectors:
+            detector.search(lambda t: field.to_state(blocks_at(t), t), start, end)
+            stop = detector.stop
+        if stop:
+            self.t = stop.t
+            self.y = blocks_at(stop.t)
+
+        while self._pending and segment.direction * (self.t - self._pending[-1]) >= 0:
+            t = self._pending.pop()
+            self._saved[t] = blocks_at(t)
+        if self.node_states:
+            self.node_states.append(self.y)
+        if self.problem.ivp.recorder:
+            self.problem.ivp.recorder.reach(
+                self.t, field.to_state(self.y, self.t), field.caller.data
+            )
+        return stop is not None
+
+    # Results
+
+    def fail(self) -> None:
+        """Note that the solve ends at its last node."""
+        if self._positions and self._positions[-1][1]:
+            segment, positions = self._positions[-1]
+            self.t = self.field.time(segment, positions[-1])
+
+    def nodes(self) -> Array:
+        """Return the times of the accepted steps, with the start."""
+        nodes = [np.array([self.problem.start.values])]
+        for segment, positions in self._positions:
+            if self.field.is_transformed:
+                nodes.append(np.array([self.field.time(segment, s) for s in positions]))
+            else:
+                s = np.array(positions)
+                t = segment.origin + segment.direction * s
+                nodes.append(np.where(s >= segment.length, segment.end, t))
+        times = np.concatenate(nodes)
+        times[-1] = self.t
+        return times
+
+    def longest_step(self) -> float:
+        """Return the size in s of the longest accepted step."""
+        sizes = [np.diff(positions, axis=0, prepend=0.0) for _, positions in self._positions]
+        return max((float(each.max(initial=0.0)) for each in sizes), default=0.0)
+
+    def reached_states(self) -> list[State]:
+        """Return the last state and the saved ones, in no particular order and not rescaled."""
+        return list(map(self.field.blocks.unpack, [self.y, *self._saved.values()]))
+
+    def saved_state(self, t: Value) -> State:
+        """Return the state at one of the save times that the solve reached."""
+        return self.field.to_state(self._saved[t], t)
+
+    def state_at(self, t: Value) -> State:
+        """Return the state at any time that the solve reached, from the dense output."""
+        assert self.dense is not None
+        is_end = np.ndim(t) == 0 and t == self.t
+        return self.field.to_state(self.y if is_end else self.dense.at(self.field.coordinate(t)), t)
+
+
+class SampleLoop(Loop):
+    """One pass over the span, in which each sample has its own steps.
+
+    All samples cross their first segment, then all their second, and so on.
+    """
+
+    def _dense_output(self, max_windows: float) -> DenseOutput | None:
+        assert isinstance(self.field.xp, SampleControl)
+        is_needed = max_windows or self.problem.save_times or self._settings.event
+        return SampleDenseOutput(self.y, self.field.xp) if is_needed else None
+
+    def _detectors(self) -> list[Detector]:
+        assert isinstance(self.field.caller, SampleCaller)
+        single = self.field.caller.single
+        return [Detector(self._settings.event, single, one_value=True) for _ in self.t]
+
+    def segments(self) -> list[tuple[Value, Value]]:
+        starts, ends = self.problem.start.values, self.problem.end.values
+        if not self.problem.breaks.times:
+            return [(starts, ends)]
+
+        # A sample with fewer breaks in its span gets empty segments at its end.
+        rows = [self.problem.breaks.segments(span) for span in zip(starts, ends, strict=True)]
+        count = max(map(len, rows))
+        padded = [row + [(row[-1][1], row[-1][1])] * (count - len(row)) for row in rows]
+        return [(start, end) for start, end in np.transpose(padded, (1, 2, 0))]
+
+    def _remaining(self, segment: Segment) -> Segment | None:
+        if self.detectors:
+            has_stopped = np.array([detector.stop is not None for detector in self.detectors])
+            start = np.where(has_stopped, self.t, segment.start)
+            segment = self.field.segment(start, np.where(has_stopped, self.t, segment.end))
+        return segment if np.any(segment.start != segment.end) else None
+
+    def _observe(self, segment: Segment, system: System, step: Step) -> bool:
+        if self.dense:
+            self.dense.add(segment, system, step)
+        if self.problem.ivp.recorder:
+            self.problem.ivp.recorder.reach(math.nan, None)  # a tick of the progress bar
+        if not self.detectors:
+            return False
+
+        starts, ends = self.t, self.field.time(segment, step.end)
+        self.t = np.where(step.end > step.start, ends, starts)
+        for i in np.flatnonzero(step.end > step.start):
+            detector = self.detectors[i]
+            detector.search(self._path_of(i, segment, system, step), starts[i], float(ends[i]))
+            if detector.stop:
+                self.t[i] = detector.stop.t
+                system.length = np.where(np.arange(len(ends)) == i, step.end, system.length)
+        return False
+
+    def _path_of(self, sample: int, segment: Segment, system: System, step: Step) -> Any:
+        """Return one sample's state inside a step, as a function of the time."""
+
+        def own(value: Value) -> Value:
+            if np.ndim(value) == 0:
+                return value
+            return value[sample].item() if value.ndim == 1 else value[:, sample : sample + 1]
+
+        field = Field(
+            self.problem, self.field.caller, self.field.blocks, NUMBERS, self.field.coordinates
+        )
+        segment = Segment(*map(own, segment))
+        system = replace(system, xp=NUMBERS, direction=segment.direction)
+        if hasattr(system, "origin"):
+            system.origin = segment.origin
+        interpolate = partial(
+            step.method.interpolate, system, trees.map_leaves(own, step.interpolant())
+        )
+        return lambda t: field.to_state(interpolate(field.position(segment, float(t))), float(t))
+
+    def _finish_segment(self, segment: Segment) -> None:
+        if not any(detector.stop for detector in self.detectors):
+            self.t = segment.end
+            return
+        assert self.dense is not None
+        has_stopped = np.array([detector.stop is not None for detector in self.detectors])
+        self.t = np.where(has_stopped, self.t, segment.end)
+        at_event = self.dense.at(self.field.coordinate(self.t))
+        self.y = self.field.xp.branch(has_stopped, lambda: at_event, lambda: self.y)
+
+    def nodes(self) -> Array:
+        """Return a row of nodes for each sample, filled up with NaN."""
+        columns = [self.problem.start.values[None]]
+        for segment, positions in self._positions:
+            if positions:
+                s = np.array(positions)
+                has_moved = np.diff(s, axis=0, prepend=0.0) > 0
+                columns.append(self.field.time(segment, np.where(has_moved, s, np.nan)))
+
+        nodes = np.concatenate(columns).T
+        is_missing = np.isnan(nodes)
+        nodes = np.take_along_axis(nodes, np.argsort(is_missing, 1, kind="stable"), 1)
+        counts = (~is_missing).sum(1)
+        nodes[np.arange(len(nodes)), counts - 1] = self.t
+        return nodes[:, : counts.max()]
+
+    def saved_state(self, t: Value) -> State:
+        return self.state_at(t)
+
+
+class LoopFailed(SolveError):
+    """A loop could not go on. `solver.py` reports it as a plain `SolveError`, with a solution."""
+
+    def __init__(self, loop: Loop, cause: OutOfCalls | StepTooSmall) -> None:
+        loop.fail()
+        self.loop = loop
+        caller = loop.field.caller
+        sample = getattr(cause, "sample", None)
+        if sample is None:
+            sample = int(np.argmax(np.isfinite(caller.time)))
+        reached = float(np.ravel(loop.t)[sample])
+
+        message = describe_failure(cause, loop.problem, reached)
+        if loop.problem.samples:
+            message = f"in sample {sample}, {message}"
+        is_at_call = isinstance(cause, OutOfCalls) or cause.is_nan
+        t = float(np.ravel(caller.time)[sample]) if is_at_call else reached
+        super().__init__(message, t, loop.steps + 1, caller.calls)
+
+
+def describe_failure(cause: OutOfCalls | StepTooSmall, problem: Problem, reached: float) -> str:
+    """Return what probably went wrong, and how to fix it."""
+    if isinstance(cause, OutOfCalls):
+        return (
+            f"the budget of max_calls={problem.settings.max_calls} ran out. If the problem is "
+            'stiff, use solver="bdf" or a LinearODE; else raise it, or loosen rtol= or atol=. A '
+            "model that computes in bfloat16 inside needs rtol=2e-3, and in float16 rtol=2.4e-4"
+        )
+    if cause.is_nan:
+        return (
+            "the solution is not finite: the model returned NaN or infinity. If its input is "
+            "huge, the solution blows up; if it is just outside the model's domain, lower "
+            f"atol. The last good node is t = {reached:.12g}"
+        )
+    return (
+        "the step size fell to zero: the solution blows up, the model returned NaN or jumps "
+        "(name the time in breaks=), or rtol= or atol= is too tight for its precision"
+    )

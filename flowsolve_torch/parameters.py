@@ -1,0 +1,228 @@
+"""Find the tensors that a model's output depends on, so that the adjoint can give them gradients.
+
+They may be a module's parameters, tensors in `kwargs`, or anything that a function closes over. The
+graph of a model call shows them all.
+"""
+
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.autograd.graph import get_gradient_edge
+from torch.overrides import TorchFunctionMode
+
+from flowsolve.arrays import trees
+from flowsolve.arrays.backend import Backend
+from flowsolve.arrays.types import State, Time
+from flowsolve.solvers.adaptive.calls import Caller
+
+_MAX_CHANGE = 1e-3
+"""By how much of its size a model's output may differ between two calls with the same input."""
+
+
+class HasTangent(Exception):
+    """The model's output carries a derivative in forward mode, which the adjoint would lose."""
+
+
+class ParameterFinder:
+    """Makes the model calls of a forward solve, and collects the tensors that they depend on.
+
+    Args:
+        caller: What calls the model.
+        backend: The state's backend.
+        known: The parameters that are known beforehand.
+        searches: Whether to look for others, by recording each call's graph for a moment.
+
+    Attributes:
+        parameters: The tensors that need a gradient.
+    """
+
+    def __init__(
+        self, caller: Caller, backend: Backend, known: list[Tensor], searches: bool
+    ) -> None:
+        self._caller = caller
+        self._backend = backend
+        self._searches = searches
+        self.parameters = known
+        self._known_nodes = _nodes_of(known) if searches else set()
+        self._first_call: tuple[State, Time, bool, list[Tensor]] | None = None
+
+    def evaluate(self, x: State, t: Time, with_linear_term: bool) -> State:
+        """Return the model's output, without a graph."""
+        call = partial(self._caller.output, x, t, with_linear_term)
+        is_first = self._first_call is None
+        if not self._searches:
+            outputs, unknown = self._detached(call()), []
+        else:
+            outputs, unknown = self._call_with_graph(call)
+
+        if unknown:
+            self._add(unknown, call)
+        if is_first:
+            x = self._backend.join([tensor.clone() for tensor in self._backend.split(x)])
+            self._first_call = (x, t, with_linear_term, [tensor.clone() for tensor in outputs])
+        return self._backend.join(outputs)
+
+    def check_unchanged(self) -> None:
+        """Raise if the model is no longer the one that was solved. It costs one call."""
+        if self._first_call is None:
+            return
+        x, t, with_linear_term, before = self._first_call
+        outputs, unknown = self._call_with_graph(
+            partial(self._caller.output_for_all, x, t, with_linear_term)
+        )
+
+        allowed = _MAX_CHANGE + 4 * (self._caller.roundoff or 0.0)
+        pairs = zip(outputs, before, strict=True)
+        has_changed = any((new - old).norm() > allowed * old.norm() for new, old in pairs)
+        if has_changed or (unknown and self._searches):
+            raise RuntimeError(
+                "the backward pass of an adaptive solve calls the model again, but the model has "
+                "changed since the solve, or is random. Pass what changes in kwargs=, put a "
+                "network in eval mode, or solve with adjoint=False, which keeps the graph instead"
+            )
+
+    def _detached(self, output: State) -> list[Tensor]:
+        tensors = self._backend.split(output)
+        if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
+            raise HasTangent
+        return [tensor.detach() if tensor.requires_grad else tensor for tensor in tensors]
+
+    def _call_with_graph(self, call: Callable[[], State]) -> tuple[list[Tensor], list[Tensor]]:
+        """Return a call's outputs, and the leaves of its graph that are not yet known.
+
+        A leaf that the model makes for itself, as for a Hamiltonian's gradient, goes with the graph.
+        """
+        with torch.enable_grad():
+            output = call()
+        leaves = list(
+            map(weakref.ref, _leaves_beyond(self._backend.split(output), self._known_nodes))
+        )
+        outputs = self._detached(output)
+        del output
+        return outputs, [leaf for reference in leaves if (leaf := reference()) is not None]
+
+    def _add(self, leaves: list[Tensor], call: Callable[[], State]) -> None:
+        """Add the tensors through which a call depends on these leaves.
+
+        An encoder's output, say, is the better parameter than the encoder's weights, since the
+        adjoint then need not go back through the encoder at each step. One more call shows it.
+        """
+        with torch.enable_grad(), _InputRecorder() as recorder:
+            output = call()
+        inputs = recorder.inputs()
+        ancestors = _ancestors(self._backend.split(output))
+        used = [weakref.ref(tensor) for tensor in inputs if _nodes_of([tensor]) <= ancestors]
+        missed = _leaves_beyond(self._backend.split(output), self._known_nodes | _nodes_of(inputs))
+        used += [weakref.ref(leaf) for leaf in missed if any(leaf is other for other in leaves)]
+        del output, inputs, ancestors, missed, recorder
+
+        found = [tensor for reference in used if (tensor := reference()) is not None]
+        self.parameters = list(dict.fromkeys(self.parameters + found))
+        self._known_nodes = _nodes_of(self.parameters)
+
+
+class _InputRecorder(TorchFunctionMode):
+    """Notes the tensors with gradients that torch's functions receive, and those that they return."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._received: dict[Tensor, None] = {}
+        self._returned: set[Tensor] = set()
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        for argument in trees.leaves([args, kwargs]):
+            is_candidate = isinstance(argument, Tensor) and argument not in self._returned
+            if is_candidate and argument.requires_grad:
+                self._received[argument] = None
+
+        result = function(*args, **(kwargs or {}))
+        self._returned.update(each for each in trees.leaves(result) if isinstance(each, Tensor))
+        return result
+
+    def inputs(self) -> list[Tensor]:
+        """Return the tensors that were there before the first function was called."""
+        return list(self._received)
+
+
+def listed_parameters(adjoint: Any, sources: Sequence[object]) -> list[Tensor]:
+    """Return the tensors that need a gradient, among those in `adjoint=` and in `sources`."""
+    found: list[Tensor] = []
+
+    def search(source: object) -> None:
+        if isinstance(source, Tensor):
+            found.append(source)
+        elif hasattr(source, "parameters"):
+            found.extend(source.parameters())
+        elif isinstance(source, Mapping):
+            search(list(source.values()))
+        elif isinstance(source, list | tuple | Iterator):
+            for part in source:
+                search(part)
+        elif callable(source) and adjoint is True:
+            raise TypeError(
+                "adjoint=True cannot see the parameters inside a plain function; list them, as in "
+                "adjoint=net.parameters(), or pass adjoint=[] for the state's gradient alone"
+            )
+
+    search(adjoint)
+    search(sources)
+    return [tensor for tensor in dict.fromkeys(found) if tensor.requires_grad]
+
+
+def graph_leaves(outputs: Sequence[Tensor], known: Sequence[Tensor]) -> list[Tensor]:
+    """Return the leaf tensors that the outputs depend on, other than through those known."""
+    return _leaves_beyond(outputs, _nodes_of(known))
+
+
+def _leaves_beyond(outputs: Sequence[Tensor], known_nodes: set[Any]) -> list[Tensor]:
+    return [node.variable for node in _walk(outputs, known_nodes) if hasattr(node, "variable")]
+
+
+def _ancestors(outputs: Sequence[Tensor]) -> set[Any]:
+    return set(_walk(outputs, set()))
+
+
+def _walk(outputs: Sequence[Tensor], known_nodes: set[Any]) -> Iterator[Any]:
+    """Yield each node of the outputs' graph once, without passing through the known nodes."""
+    visited = {None}
+    pending = [_node_of(output) for output in outputs if output.requires_grad]
+    while pending:
+        node = pending.pop()
+        if node not in visited and node not in known_nodes:
+            visited.add(node)
+            pending += [parent for parent, _ in node.next_functions]
+            yield node
+
+
+def _node_of(tensor: Tensor) -> Any:
+    with torch.enable_grad():
+        return tensor.grad_fn or get_gradient_edge(tensor).node
+
+
+def _nodes_of(tensors: Sequence[Tensor]) -> set[Any]:
+    return set(map(_node_of, tensors))
+
+
+def stop_gradients_at(parameters: Sequence[Tensor], also: Sequence[Tensor] = ()) -> ExitStack:
+    """Return a context in which no gradient passes from these tensors to those they came from.
+
+    Autograd passes it on after the adjoint solve, so it would otherwise count twice.
+    """
+
+    def drop_gradient(index: int, gradients: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
+        return tuple(None if i == index else gradient for i, gradient in enumerate(gradients))
+
+    hooks = ExitStack()
+    for tensor in [*parameters, *also]:
+        if tensor.grad_fn is not None:
+            hook = partial(drop_gradient, tensor.output_nr)
+            hooks.enter_context(tensor.grad_fn.register_prehook(hook))
+    return hooks
