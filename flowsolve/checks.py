@@ -61,8 +61,8 @@ def check_no_gradient(name: str, *values: object) -> None:
     if any(map(wants_gradient, values)):
         raise ValueError(
             f"{name} is read on the host, so it cannot be traced or get a gradient; detach it or "
-            "pass plain numbers. Only span= gets a gradient, and only from an adaptive solver "
-            "(rtol=) with a torch or JAX state"
+            "pass plain numbers. Only span= and save_at= get a gradient, and only from an adaptive "
+            "solver (rtol=) with a torch or JAX state"
         )
 
 

@@ -45,14 +45,14 @@ def is_one_array(node: object) -> bool:
 
 def _is_general_pytree(x: State, jax: Any) -> bool:
     """Return whether a state holds JAX arrays in other containers than tuples and dicts."""
-    if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x)):
-        return False
     nodes = trees.leaves(x, is_one_array)
-    others = [node for node in nodes if not isinstance(node, jax.Array)]
-    return any(
-        node is None or any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(node))
-        for node in others
-    )
+    containers = [
+        node for node in nodes if not hasattr(node, "shape") and not isinstance(node, Number)
+    ]
+    if not containers:
+        return False
+    in_containers = jax.tree.leaves(x if any(node is None for node in containers) else containers)
+    return any(isinstance(leaf, jax.Array) for leaf in in_containers)
 
 
 def _nested_backend_for(x: State) -> NestedBackend:

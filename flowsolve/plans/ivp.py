@@ -30,6 +30,7 @@ class IVP:
         rng: The source of noise, for a stochastic solver.
         calls: The number of model calls so far.
         data: The data that the latest model call predicted, if a callback wants it.
+        details: Further fields for the `Solution`, which a solver may set.
     """
 
     ode: ODE
@@ -41,8 +42,7 @@ class IVP:
     rng: Rng = None
     calls: int = 0
     data: State = None
-
-    layout = property(lambda self: self.grid_spec)  # RENAMED
+    details: Mapping[str, Any] | None = None
 
     def begin(self, nodes: Sequence[float], order: int | None) -> list[int]:
         """Check the initial state, and start recording. See `Recorder.begin` for the rest."""
@@ -77,7 +77,10 @@ class IVP:
     def solution(self, x: State, nodes: Sequence[float]) -> Solution:
         """Return the `Solution` for this final state, which is cast to the user's dtype."""
         trajectory = self.recorder.trajectory() if self.recorder else None
-        return Solution(self.backend.downcast(x), self.calls, np.array(nodes), trajectory)
+        details = self.details or {}
+        return Solution(
+            self.backend.downcast(x), self.calls, np.array(nodes), trajectory, **details
+        )
 
 
 def ode_for_state(ode: ODE | Model, backend: Backend) -> ODE:

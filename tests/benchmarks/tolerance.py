@@ -3,12 +3,12 @@
 python -m tests.benchmarks.tolerance [NAME ...]
 
 Times are the best of several alternating runs, in CPU time on one thread. The parts import torch
-themselves, so that `lotka-volterra` and `heat` run without it. `per-sample` needs torchode:
-pip install torchode
+themselves, so that `lotka-volterra` and `heat` run without it. `per-sample` needs torchode, and the
+JAX parts need diffrax: pip install torchode diffrax
 """
 
 import argparse
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 from scipy import sparse
@@ -108,6 +108,149 @@ def network():
         all_digits=(0.5, 1, 2, 3, 4, 5, 6, 7),
         error_of=lambda x: (x - truth).square().mean().sqrt().item(),
         errors=(1e-2, 1e-3, 1e-4, 1e-5),
+    )
+
+
+def relative_error(ours, truth):
+    return float(np.linalg.norm(np.asarray(ours) - truth) / np.linalg.norm(truth))
+
+
+def training(saves=1):
+    """Time a neural ODE's loss and gradient beside torchdiffeq, at equal error of the gradient."""
+    import torch
+    from torch import nn
+    from torchdiffeq import odeint
+
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(2, 64), nn.Tanh(), nn.Linear(64, 2))
+    start = torch.randn(64, 2)
+    times = torch.linspace(*SPAN, saves + 1)
+
+    def gradient(states):
+        parts = torch.autograd.grad(states.square().mean(), list(net.parameters()))
+        return torch.cat([part.ravel() for part in parts])
+
+    def run_torchdiffeq(method, tolerance, x=start):
+        options = {"method": method, "rtol": tolerance, "atol": tolerance}
+        return gradient(odeint(lambda t, x: net(x), x, times, **options)[1:])
+
+    def run_flowsolve(tolerance):
+        options = {"span": SPAN, "rtol": tolerance, "save_at": times[1:]}
+        return gradient(fs.solve(lambda x, t: net(x), start, **options).trajectory)
+
+    net.double()
+    truth = run_torchdiffeq("dopri5", 1e-11, start.double()).numpy()
+    net.float()
+    print_times_at_errors(
+        {OURS: run_flowsolve, "dopri5": partial(run_torchdiffeq, "dopri5")},
+        all_digits=(1, 2, 3, 4, 5, 6, 7),
+        error_of=partial(relative_error, truth=truth),
+        errors=(1e-3, 1e-4, 1e-5),
+    )
+
+
+def jax_network(with_gradient=False, width=128, values=16, samples=128):
+    """Time a network under `jit`, or its gradient, beside diffrax's Tsit5 and its default adjoint."""
+    import diffrax
+    import jax
+    import jax.numpy as jnp
+
+    rng = np.random.default_rng(0)
+    shapes = [(values, width), (width, width), (width, values)]
+    weights = [jnp.array(1.5 * rng.normal(size=shape) / shape[0] ** 0.5) for shape in shapes]
+    start = jnp.array(rng.normal(size=(samples, values)))
+
+    def f(x, t, weights):
+        first, second, last = weights
+        return jnp.tanh(jnp.tanh(x @ first + t) @ second) @ last
+
+    def end_by_diffrax(tolerance, weights):
+        term = diffrax.ODETerm(lambda t, x, weights: f(x, t, weights))
+        controller = diffrax.PIDController(rtol=tolerance, atol=tolerance)
+        options = {"args": weights, "stepsize_controller": controller}
+        return diffrax.diffeqsolve(term, diffrax.Tsit5(), 0, 4, None, start, **options).ys[-1]
+
+    def end_by_flowsolve(tolerance, weights):
+        return fs.solve(f, start, span=(0, 4), rtol=tolerance, kwargs={"weights": weights}).x
+
+    @cache
+    def compiled(end, tolerance):
+        if with_gradient:
+            return jax.jit(jax.grad(lambda weights: jnp.mean(end(tolerance, weights) ** 2)))
+        return jax.jit(lambda weights: [end(tolerance, weights)])
+
+    def run(end, tolerance):
+        return np.concatenate([np.ravel(part) for part in compiled(end, tolerance)(weights)])
+
+    print_times_at_errors(
+        {OURS: partial(run, end_by_flowsolve), "Tsit5": partial(run, end_by_diffrax)},
+        all_digits=(2, 3.5, 5, 6) if not with_gradient else (2, 4, 6),
+        error_of=partial(relative_error, truth=run(end_by_diffrax, 1e-7)),
+        errors=(1e-3, 1e-4, 1e-5),
+    )
+
+
+def many_samples(samples=1024):
+    """Time `per_sample` on a network beside shared steps, at the same tolerance."""
+    import torch
+    from torch import nn
+
+    torch.manual_seed(0)
+    start = torch.randn(samples, 2)
+    for width in (64, 256):
+        layers = [nn.Linear(2, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh()]
+        net = nn.Sequential(*layers, nn.Linear(width, 2)).requires_grad_(False)
+        solve = partial(fs.solve, lambda x, t, net=net: 3 * net(x), start, span=SPAN)
+        times = milliseconds({"shared": solve, "own": partial(solve, per_sample=True)})
+        print_row(width, *(f"{name} {taken:.1f}" for name, taken in times.items()))
+
+
+def implicit(samples=200, points=200):
+    """Time stiff problems beside SciPy's LSODA, which is told the Jacobian's band."""
+    rates = np.linspace(0.02, 0.06, samples)
+
+    def robertson(x, t):
+        slow = rates[: len(x)] * x[:, 0] - 1e4 * x[:, 1] * x[:, 2]
+        fast = 3e7 * x[:, 1] ** 2
+        return np.stack([-slow, slow - fast, fast], 1)
+
+    def van_der_pol(x, t):
+        return np.array([x[1], 1000 * (1 - x[0] ** 2) * x[1] - x[0]])
+
+    def brusselator(x, t):
+        padded = np.concatenate([[[1.0, 3.0]], x, [[1.0, 3.0]]])
+        u, v = x.T
+        reaction = np.stack([1 + u * u * v - 4 * u, 3 * u - u * u * v], 1)
+        return reaction + (points + 1) ** 2 / 50 * (padded[2:] - 2 * x + padded[:-2])
+
+    wave = 1 + np.sin(2 * np.pi * np.arange(1, points + 1) / (points + 1))
+    band = {"lband": 2, "uband": 2}
+    cases = {
+        "Robertson": (robertson, np.tile([1.0, 0, 0], (samples, 1)), 40, band),
+        "Brusselator": (brusselator, np.stack([wave, np.full(points, 3.0)], 1), 10, band),
+        "Van der Pol": (van_der_pol, np.array([2.0, 0]), 2000, {}),
+    }
+    for name, case in cases.items():
+        print(name)
+        _time_beside_lsoda(*case)
+
+
+def _time_beside_lsoda(f, start, end, band):
+    def flat(t, y):
+        return f(y.reshape(start.shape), t).ravel()
+
+    def run_scipy(tolerance):
+        options = {"rtol": tolerance, "atol": tolerance / 100, **band}
+        return solve_ivp(flat, (0, end), start.ravel(), "LSODA", **options).y[:, -1]
+
+    def run_flowsolve(tolerance, solver=None):
+        return fs.solve(f, start, span=(0, end), solver=solver, rtol=tolerance).x.ravel()
+
+    print_times_at_errors(
+        {OURS: run_flowsolve, "lsoda": partial(run_flowsolve, solver="lsoda"), "SciPy": run_scipy},
+        all_digits=(4, 5, 6, 7, 8, 9),
+        error_of=partial(relative_error, truth=run_scipy(1e-12)),
+        errors=(1e-5, 1e-7),
     )
 
 
@@ -215,6 +358,12 @@ PARTS = {
     "lotka-volterra": lotka_volterra,
     "heat": heat,
     "network": network,
+    "training": training,
+    "training-saves": partial(training, saves=20),
+    "jax": jax_network,
+    "jax-gradient": partial(jax_network, with_gradient=True),
+    "implicit": implicit,
+    "many-samples": many_samples,
     "per-sample": per_sample,
     "half": half_precision,
 }

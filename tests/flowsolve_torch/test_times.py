@@ -40,7 +40,7 @@ def test_the_last_node_follows_the_end_and_a_second_derivative_raises():
     [
         lambda T: fs.solve(decay, torch.ones(1), steps=2, span=(0, T)),
         lambda T: fs.solve(decay, torch.ones(1), times=[0, T, 1]),
-        lambda T: fs.solve(decay, torch.ones(1), solver="dopri5", save_at=[T]),
+        lambda T: fs.solve(decay, torch.ones(1), steps=2, save_at=[T]),
         lambda T: fs.solve(decay, torch.ones(1), steps=2, grid=lambda *_: [0, T, 1]),
         lambda T: fs.solve(decay, 1.0, solver="dopri5", span=(0, T)),
         lambda T: fs.LinearODE(-1.0).propagate(torch.ones(1), T, 0),

@@ -92,6 +92,8 @@ class Results:
         trajectory = None
         if self._problem.settings.save_at is not None:
             saved = self._move_saved(saved, save_times)
+            if self._problem.saves_nodes:
+                saved = [*saved[:-1], x]  # the last node moves with the end
             trajectory = self._stack(list(map(self._mask, saved, is_reached)))
 
         return Solution(
