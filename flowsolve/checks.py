@@ -64,6 +64,3 @@ def check_no_gradient(name: str, *values: object) -> None:
             "pass plain numbers. Only span= and save_at= get a gradient, and only from an adaptive "
             "solver (rtol=) with a torch or JAX state"
         )
-
-
-refuse_gradient = check_no_gradient  # RENAMED

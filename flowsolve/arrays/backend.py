@@ -47,8 +47,6 @@ class RunningMean(tuple[tuple[int, float], ...]):
         mean.fractions = fractions
         return mean
 
-    if_so = if_possible  # RENAMED
-
 
 class Backend:
     """The array operations for one state, whose library, shape, dtype and device it knows.
@@ -347,10 +345,3 @@ class Backend:
     def is_finite(self, x: State) -> bool:
         """Return whether a state is free of NaN and infinity, or True if it cannot be read."""
         return bool(self.xp.isfinite(x).all())
-
-    narrow = property(lambda self: self.downcast)  # RENAMED
-    is_narrow = property(lambda self: self.is_low_precision)  # RENAMED
-    lend = property(lambda self: self.copy)  # RENAMED
-    replaced = property(lambda self: self.apply_edit)  # RENAMED
-    whole = property(lambda self: self.to_tree)  # RENAMED
-    working = property(lambda self: self.working_dtype)  # RENAMED

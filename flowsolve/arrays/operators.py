@@ -266,5 +266,3 @@ class DeferredEvaluator:
             if type(weight) is CachedDeferred
         }
         self._this_step = {}
-
-    end_row = end_step  # RENAMED

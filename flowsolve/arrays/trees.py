@@ -157,6 +157,3 @@ def _structure_error(name: str, keys: list[Any], other: Any) -> ValueError:
     other_keys = _keys(other)
     found = f"a {type(other).__name__}" if other_keys is None else f"the entries {other_keys}"
     return ValueError(f"{name or 'the structure'} needs the entries {keys}, not {found}")
-
-
-leaves_beside = matching_leaves  # RENAMED

@@ -90,8 +90,6 @@ class Breaks(NamedTuple):
         # Far from zero, float32 cannot resolve the segment, so the model gets its times in float64.
         return min(4 * math.ulp(t), length / 4)
 
-    stretches = segments  # RENAMED
-
 
 NO_BREAKS = Breaks()
 

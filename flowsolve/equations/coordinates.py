@@ -80,8 +80,6 @@ class Coordinates:
         """Return what applies these coefficients to the backend's states."""
         return Combiner(backend)
 
-    sums = property(lambda self: self.combiner)  # RENAMED
-
 
 class PlainCoordinates(Coordinates):
     """No change of variables: G = K = 1, and N is the whole velocity."""

@@ -265,13 +265,6 @@ class ODE:
         """Return the callables and arrays that the velocity is made of."""
         return [self.model]
 
-    frame = property(lambda self: self.coordinates)  # RENAMED
-    straight_frame = property(lambda self: self.straight_coordinates)  # RENAMED
-    adaptive_frame = property(lambda self: self.adaptive_coordinates)  # RENAMED
-    field = property(lambda self: self.vector_field)  # RENAMED
-    for_stretches = property(lambda self: self.for_segments)  # RENAMED
-    check_record = property(lambda self: self.check_metadata)  # RENAMED
-
 
 class BoundODE:
     """An ODE together with a state's backend and the keyword arguments for its model.

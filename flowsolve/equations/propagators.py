@@ -54,9 +54,6 @@ class Combiner:
         """Return a state from `to_basis` or `combine` in the user's basis."""
         return x
 
-    into = property(lambda self: self.to_basis)  # RENAMED
-    back = property(lambda self: self.from_basis)  # RENAMED
-
 
 class ArrayCombiner(Combiner):
     """A `Combiner` for diagonals and matrices, which it first moves to the backend."""
@@ -114,10 +111,6 @@ class Green:
         """Return a version for a plan over these times, which is no longer equal once A changes."""
         return self
 
-    modes = property(lambda self: self.eigenbasis)  # RENAMED
-    pinned = property(lambda self: self.snapshot)  # RENAMED
-    sums = property(lambda self: self.combiner)  # RENAMED
-
 
 class Eigenbasis(NamedTuple):
     """The eigenbasis of a matrix A. A plan's weights are diagonals there, and so cheap to apply."""
@@ -126,9 +119,6 @@ class Eigenbasis(NamedTuple):
     """The Green's function of the eigenvalues."""
     to_basis: Matrix
     from_basis: Matrix
-
-    into = property(lambda self: self.to_basis)  # RENAMED
-    back = property(lambda self: self.from_basis)  # RENAMED
 
 
 class _Eigendecomposition(NamedTuple):

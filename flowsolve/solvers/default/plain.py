@@ -41,10 +41,6 @@ class Formula(NamedTuple):
         """The number of divided differences in the corrector, which is not damped."""
         return max(2, self.order - 1)
 
-    @property  # RENAMED
-    def corrected(self) -> int:  # RENAMED
-        return self.corrector_differences  # RENAMED
-
 
 FORMULAS = (
     Formula(order=2, min_steps=1, predictor=(-0.074,)),
@@ -140,6 +136,3 @@ def _is_stable(coefficients: Sequence[Coefficients], nodes: Array) -> bool:
     bound = 1.5  # the exact solution stays within 1
     states = run_on_host(coefficients, np.zeros(len(rates)), velocity)
     return not any(abs(x).max() > bound for x in states)
-
-
-RUNGS = FORMULAS  # RENAMED

@@ -1,2 +1,0 @@
-# MOVED
-from flowsolve.equations.propagators import Combiner as Sums  # noqa: F401
