@@ -65,6 +65,7 @@ nav:
       - recipes/reward-backprop.md
       - recipes/reinforcement-learning.md
       - recipes/continuous-batching.md
+      - recipes/jax-neural-ode.md
   - Guides:
       - pipelines.md
       - sampling.md
