@@ -5,6 +5,8 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar, Literal
 
+import numpy as np
+
 from flowsolve.arrays.backend import Backend
 from flowsolve.arrays.dispatch import backend_for
 from flowsolve.arrays.types import Model, Span, State, Time, Times, VectorField
@@ -292,9 +294,12 @@ class BoundODE:
         self._takes_float_time = takes_float_time(self.model)
         self._projector = ode.projector(backend)
 
-    def call_model(self, x: State, t: float) -> State:
+    def call_model(self, x: State, t: Time) -> State:
         """Return the model's output at (x, t), unchecked and in the model's own dtype."""
-        time = t if self._takes_float_time else self.backend.time(t)
+        if isinstance(t, np.ndarray):  # one for each sample, which the model may scale in place
+            time = t.copy() if self._takes_float_time else self.backend.time_vector(t.copy())
+        else:
+            time = t if self._takes_float_time else self.backend.time(t)
         return self.backend.call(self.model, x, time, self.kwargs)
 
     def project(self, x: State, t: float, raw_output: State) -> State:

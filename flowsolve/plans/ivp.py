@@ -1,7 +1,7 @@
 """The initial value problem: all that a solver receives for one solve."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -50,6 +50,10 @@ class IVP:
         self.ode.check_state(self.backend, (nodes[0] + nodes[-1]) / 2)
         if self.recorder is None:
             return []
+        if self.recorder.save_times and self.grid_spec.is_per_sample:
+            raise ValueError(
+                'with times for each sample, use save_at="nodes"; add other times to the grids'
+            )
         return self.recorder.begin(self.ode, nodes, order, self.grid_spec.breaks)
 
     def velocity(self, step: float) -> VectorField:
@@ -57,14 +61,18 @@ class IVP:
 
         At a singular end, the model is called a tenth of `step` further inside the span.
         """
-        on_data = self._note_data if self.recorder and self.recorder.wants_data else None
-        uncounted = self.ode.vector_field(self.backend, self.kwargs, step, on_data)
+        uncounted = self.ode.vector_field(self.backend, self.kwargs, step, self.on_data)
 
         def counted(x: State, t: float) -> State:
             self.calls += 1
             return uncounted(x, t)
 
         return counted
+
+    @property
+    def on_data(self) -> Callable[[State], None] | None:
+        """What receives the data that each call predicts, if a callback is to be shown it."""
+        return self._note_data if self.recorder and self.recorder.wants_data else None
 
     def _note_data(self, data: State) -> None:
         self.data = data

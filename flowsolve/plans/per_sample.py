@@ -7,6 +7,7 @@ A grid may repeat a time. The sample is then idle for that step: it keeps its st
 is ignored. The steps between two such waits form a segment, which is planned by itself.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, MutableSequence, Sequence
 from functools import partial
@@ -85,9 +86,28 @@ def sample_nodes(ode: ODE, grid_spec: GridSpec, backend: Backend) -> Array:
     check_leading_axes("each row of times", nodes.shape[1:], backend)
     if len(nodes) < 2 or nodes.size == 0:
         raise ValueError(f"times needs a start, an end and a sample, not the shape {nodes.shape}")
-    if not np.isfinite(nodes).all():
+    earliest = nodes.min()
+    latest = nodes.max()
+    if not math.isfinite(latest - earliest):
         raise ValueError("times must be finite; a sample with fewer steps repeats its last time")
+    ode.choose_span((earliest, latest))  # raises if the ODE is not defined there
+
+    rises = nodes[1:] > nodes[:-1]
+    falls = nodes[1:] < nodes[:-1]
+    if falls.any():
+        turns_back = rises.any(axis=0) & falls.any(axis=0)
+        if turns_back.any():
+            raise ValueError(
+                "each sample's times must only rise or only fall along the first axis, which runs "
+                f"over the steps, but one sample has {nodes[:, turns_back][:, 0].tolist()}"
+            )
     return nodes
+
+
+def extent_of(nodes: Array) -> list[float]:
+    """Return one grid that spans all the samples' grids, with as many steps."""
+    extent: list[float] = np.linspace(nodes.min(), nodes.max(), len(nodes)).tolist()
+    return extent
 
 
 class _Segment(NamedTuple):
@@ -118,7 +138,6 @@ class MergedPlan(CompiledPlan):
         self.nodes: Array = nodes
         self._grids, places = np.unique(nodes.reshape(len(nodes), -1), axis=1, return_inverse=True)
         self._grid_of_sample = places.reshape(nodes.shape[1:])
-        ode.choose_span((nodes.min(), nodes.max()))  # raises if the ODE is not defined there
         self._segments = list(_plan_segments(solver, ode, self._grids))
 
         plans = [segment.plan for segment in self._segments]
@@ -174,10 +193,7 @@ class MergedPlan(CompiledPlan):
 
     @property
     def extent(self) -> Sequence[float]:
-        ends: list[float] = np.linspace(
-            self.nodes.min(), self.nodes.max(), len(self.nodes)
-        ).tolist()
-        return ends
+        return extent_of(self.nodes)
 
     def new_history(self) -> MutableSequence[State]:
         return [None]
@@ -355,13 +371,6 @@ class _WeightBatch:
 def _plan_segments(solver: Solver, ode: ODE, grids: Array) -> Iterator[_Segment]:
     """Plan the segments of each grid. `grids` has one in each column."""
     steps = np.diff(grids, axis=0)
-    turns_back = (steps > 0).any(axis=0) & (steps < 0).any(axis=0)
-    if turns_back.any():
-        raise ValueError(
-            "each sample's times must only rise or only fall along the first axis, which runs over "
-            f"the steps, but one sample has {grids[:, turns_back.argmax()].tolist()}"
-        )
-
     plans: dict[tuple[float, ...], CompiledPlan] = {}  # tokens often wait, and then move alike
     for grid, nodes in enumerate(grids.T.tolist()):
         first_step = 0

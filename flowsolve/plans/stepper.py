@@ -341,12 +341,9 @@ class Stepper:
         if recorder is None:
             self._ivp.begin(compiled.extent, compiled.order)
             return
-        if recorder.save_times and self._ivp.grid_spec.is_per_sample:
-            raise ValueError(
-                'with times for each sample, use save_at="nodes"; add other times to the grids'
-            )
 
-        recorder.snap_to(self.nodes, _FLOAT32_ROUNDOFF if compiled.is_noisy else _FLOAT64_ROUNDOFF)
+        roundoff = _FLOAT32_ROUNDOFF if compiled.is_noisy else _FLOAT64_ROUNDOFF
+        recorder.snap_to(compiled.extent, roundoff)
         if compiled.holds_linear_part:
             previous_nodes = self._ivp.begin(self.nodes, order=0)
             for slot, (node, t) in enumerate(zip(previous_nodes, recorder.save_times, strict=True)):

@@ -2,15 +2,23 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
-from flowsolve.arrays.types import State, VectorField
+import numpy as np
+
+from flowsolve.arrays.broadcasting import spread, spread_each, zero_outside
+from flowsolve.arrays.host import to_host
+from flowsolve.arrays.types import Array, State, VectorField
 from flowsolve.checks import whole_number
+from flowsolve.equations.ode import BoundODE
 from flowsolve.plans.ivp import IVP
+from flowsolve.plans.per_sample import extent_of, sample_nodes
 from flowsolve.plans.solver import Solver
 
 _SUM_ROUNDOFF = 4e-16
 """The relative error with which t + h gives the end of a step."""
+_FLOAT32_SUM_ROUNDOFF = 2e-7
 
 
 @dataclass(frozen=True)
@@ -22,7 +30,7 @@ class StepSolver(Solver):
     Args:
         step: A function `step(f, x, t, h)` that returns the state at t + h. It may call the whole
             velocity `f(x, t)` any number of times, and must not change x. In a backward solve, h
-            is negative.
+            is negative. With times for each sample, t and h are arrays that broadcast against x.
         order: The method's convergence order. `save_at` interpolates to this order.
 
     Raises:
@@ -48,6 +56,9 @@ class StepSolver(Solver):
 
     def run(self, ivp: IVP) -> tuple[State, Sequence[float]]:
         """Call the step function once for each step, and return the final state and the nodes."""
+        if ivp.grid_spec.is_per_sample:
+            return self._run_per_sample(ivp)
+
         nodes = self._nodes(ivp)
         ivp.begin(nodes, self.convergence_order)
         x = ivp.backend.start
@@ -72,13 +83,23 @@ class StepSolver(Solver):
             ivp.reach(end, x)
         return x, nodes
 
+    def _run_per_sample(self, ivp: IVP) -> tuple[State, Array]:
+        """Do the same with a grid for each sample or token."""
+        backend = ivp.backend
+        nodes = sample_nodes(ivp.ode, ivp.grid_spec, backend)
+        ivp.begin(extent_of(nodes), self.convergence_order)
+        velocity = _PerSampleVelocity(ivp, nodes)
+
+        x = backend.start
+        for start, end in pairwise(nodes):
+            f = partial(velocity.in_step, start, end)
+            t, h = spread_each(backend, np.stack([start, end - start]))
+            x = backend.accept(self.step(f, x, t, h), "step function")
+            ivp.reach(end, x)
+        return x, nodes
+
     def _nodes(self, ivp: IVP) -> Sequence[float]:
         """Return the grid's nodes, with the breaks among them."""
-        if ivp.grid_spec.is_per_sample:
-            raise ValueError(
-                "a StepSolver's function takes one t and one h, so all samples need the same "
-                "times; write the method as fs.RungeKutta or fs.Multistep"
-            )
         single_node = ivp.grid_spec.single_node(ivp.ode)
         if single_node:
             return single_node
@@ -88,3 +109,39 @@ class StepSolver(Solver):
         for segment in ivp.grid_spec.breaks.split(grid):
             nodes += segment[1:]
         return nodes
+
+
+class _PerSampleVelocity:
+    """The f of a step function whose t is an array. It reads that t back from the device."""
+
+    def __init__(self, ivp: IVP, nodes: Array) -> None:
+        self._ivp = ivp
+        self._bound = BoundODE(ivp.ode, ivp.backend, ivp.kwargs, ivp.on_data)
+
+        # The shorter of each grid's first and last step, among those in which it moves.
+        lengths = abs(np.diff(nodes, axis=0))
+        first, last = (
+            np.take_along_axis(each, (each > 0).argmax(axis=0)[None], axis=0)[0]
+            for each in (lengths, lengths[::-1])
+        )
+        self._end_steps = np.minimum(first, last)
+
+    def in_step(self, start: Array, end: Array, x: State, t: Array) -> State:
+        """Return the velocity at times within the steps from `start` to `end`, or 0 if idle."""
+        backend = self._ivp.backend
+        times = to_host(backend.split(t)[0]).reshape(start.shape)
+        roundoff = _SUM_ROUNDOFF if backend.is_double else _FLOAT32_SUM_ROUNDOFF
+        for node in (start, end):
+            times = np.where(abs(times - node) <= roundoff * (abs(start) + abs(end)), node, times)
+
+        is_moving = start != end
+        c = np.zeros(start.shape)
+        d = np.zeros(start.shape)
+        for index in zip(*is_moving.nonzero(), strict=True):
+            query = self._ivp.ode.query("velocity", times[index], self._end_steps[index])
+            times[index], c[index], d[index] = query
+
+        self._ivp.calls += 1
+        output = self._bound.output(x, times)
+        output = zero_outside(backend, spread(backend, is_moving, is_mask=True), output)
+        return self._bound.combine(spread(backend, c), spread(backend, d), x, output)

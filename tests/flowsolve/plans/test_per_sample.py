@@ -51,6 +51,14 @@ def assert_as_if_alone(ode, grids=GRIDS, **options):
     np.testing.assert_allclose(fs.solve(ode, X, times=grids, **options).x, expected[-1], atol=1e-11)
 
 
+def heun_step(f, x, t, h):
+    slope = f(x, t)
+    return x + h / 2 * (slope + f(x + h * slope, t + h))
+
+
+HEUN = fs.StepSolver(heun_step, order=2)
+
+
 class Limited(PlannedSolver):
     """UniPC with the limiter, but only on a grid that starts at 0."""
 
@@ -71,7 +79,7 @@ class Limited(PlannedSolver):
     ids=["bare", "flow", "noise"],
 )
 @pytest.mark.parametrize(
-    "solver", [*GRID_SOLVERS, fs.UniPC(4, form="straight", start="full"), Limited()]
+    "solver", [*GRID_SOLVERS, fs.UniPC(4, form="straight", start="full"), Limited(), HEUN]
 )
 def test_each_sample_is_as_if_alone(ode, solver):
     assert_as_if_alone(ode, solver=solver)
@@ -118,7 +126,7 @@ def test_a_chain_of_batches_draws_new_noise_though_a_sample_always_starts_at_zer
 
 
 @pytest.mark.parametrize("convert", [np.asarray, torch.tensor, jnp.asarray])
-@pytest.mark.parametrize("solver", ["default", "heun", Limited()])
+@pytest.mark.parametrize("solver", ["default", "heun", Limited(), HEUN])
 def test_each_token_is_as_if_alone(convert, solver):
     tokens = np.stack([X, X[::-1]]).astype("float32")
     grids = np.stack([GRIDS, GRIDS[:, ::-1]], axis=1)
