@@ -9,8 +9,8 @@ is ignored. The steps between two such waits form a segment, which is planned by
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, MutableSequence, Sequence
-from functools import partial
+from collections.abc import Callable, Hashable, Iterator, MutableSequence, Sequence
+from functools import lru_cache, partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -40,6 +40,9 @@ from flowsolve.plans.tables import Table, history_width, indices_read, write_sum
 
 _CACHED_BATCHES = 8
 """A merged plan holds arrays for each sample or token, so few are kept."""
+_CACHED_SEGMENTS = 256
+_MAX_CACHED_CALLS = 128
+"""At about 2 kB a call, the cached segments then take at most 70 MB."""
 
 
 def compile_for(solver: Solver, ode: ODE, grid_spec: GridSpec, backend: Backend) -> CompiledPlan:
@@ -49,13 +52,13 @@ def compile_for(solver: Solver, ode: ODE, grid_spec: GridSpec, backend: Backend)
             return solver.compile(ode, grid_spec)
 
     nodes = sample_nodes(ode, grid_spec, backend)
-    ode_key = ode.cache_key()
-    key = (ode_key, solver, nodes.shape, nodes.tobytes())
+    solver_key = _cache_key(solver, ode)
+    key = (solver_key, nodes.shape, nodes.tobytes())
     merged: MergedPlan | None = cache.find(key, owner=MergedPlan)
     if merged is None:
         with backend.planning():
             merged = MergedPlan(solver, ode, nodes)
-        if ode_key is not None and cache.is_pure(solver) and not merged.is_long:
+        if solver_key is not None and not merged.is_long:
             cache.store(key, merged, owner=MergedPlan, capacity=_CACHED_BATCHES)
     return merged
 
@@ -116,6 +119,15 @@ class _Segment(NamedTuple):
     grid: int
     first_step: int
     plan: CompiledPlan
+    table: Table
+
+    @property
+    def steps(self) -> int:
+        return len(self.plan.nodes) - 1
+
+    @property
+    def calls(self) -> int:
+        return len(self.plan.query_times)
 
 
 class _NodeState(NamedTuple):
@@ -155,32 +167,33 @@ class MergedPlan(CompiledPlan):
 
     def _place_calls(self) -> None:
         """Find the call at which each segment begins, so that the grids take each step together."""
-        self._calls_per_step = min(
-            (len(plan.query_times) // (len(plan.nodes) - 1) for _, _, plan in self._segments),
-            default=1,
-        )
+        self._calls_per_step = min((each.calls // each.steps for each in self._segments), default=1)
         self._first_calls = []
         next_free_call: dict[int, int] = defaultdict(int)  # start="full" makes extra calls
-        for grid, first_step, plan in self._segments:
-            first_call = max(first_step * self._calls_per_step, next_free_call[grid])
+        for segment in self._segments:
+            first_call = max(
+                segment.first_step * self._calls_per_step, next_free_call[segment.grid]
+            )
             self._first_calls.append(first_call)
-            next_free_call[grid] = first_call + len(plan.query_times)
+            next_free_call[segment.grid] = first_call + segment.calls
         steps = len(self.nodes) - 1
         self._call_count = max([steps * self._calls_per_step, *next_free_call.values()])
 
     def _tabulate(self) -> None:
         """Fill in the weights and the time of each call, for each distinct grid."""
         grid_count = self._grids.shape[1]
-        width = history_width(each for _, _, plan in self._segments for each in plan.instructions)
+        width = max((each.table.width for each in self._segments), default=history_width(()))
         self._table = Table.of_idle_calls(self._call_count, width, grid_count)
         self._is_moving = np.zeros((self._call_count, grid_count), dtype=bool)
 
         # An idle sample gets the time at which it waits.
         times = np.tile(self._grids[0], (self._call_count, 1))
         float32_times = times.copy()
-        for (grid, _, plan), first_call in zip(self._segments, self._first_calls, strict=True):
+        for (grid, _, plan, table), first_call in zip(
+            self._segments, self._first_calls, strict=True
+        ):
             calls = slice(first_call, first_call + len(plan.query_times))
-            self._table.enter(grid, first_call, plan.instructions)
+            self._table.enter(grid, calls, table)
             self._is_moving[calls, grid] = True
             times[calls, grid] = plan.query_times
             float32_times[calls, grid] = plan.float32_query_times
@@ -284,7 +297,7 @@ class MergedPlan(CompiledPlan):
         than a last step does.
         """
         calls_behind = self._call_count if self._is_unaligned() else 1
-        width = self._table.next_state.shape[1] + ENTRIES_PER_CALL * calls_behind
+        width = self._table.width + ENTRIES_PER_CALL * calls_behind
 
         node_sums: dict[int, list[Array | None]] = defaultdict(list)
         for states in zip(*self._node_states(), strict=True):
@@ -308,10 +321,7 @@ class MergedPlan(CompiledPlan):
 
     def _is_unaligned(self) -> bool:
         """Return whether any segment makes extra calls, so that it falls behind the others."""
-        return any(
-            len(plan.query_times) != self._calls_per_step * (len(plan.nodes) - 1)
-            for _, _, plan in self._segments
-        )
+        return any(each.calls != self._calls_per_step * each.steps for each in self._segments)
 
     def _node_states(self) -> list[list[_NodeState]]:
         """Return for each grid where its state is found, at each node after the first."""
@@ -371,17 +381,38 @@ class _WeightBatch:
 def _plan_segments(solver: Solver, ode: ODE, grids: Array) -> Iterator[_Segment]:
     """Plan the segments of each grid. `grids` has one in each column."""
     steps = np.diff(grids, axis=0)
-    plans: dict[tuple[float, ...], CompiledPlan] = {}  # tokens often wait, and then move alike
+    # Tokens often wait, and then move alike.
+    planned = lru_cache(maxsize=None)(
+        partial(_plan_and_table, solver, ode, _cache_key(solver, ode))
+    )
     for grid, nodes in enumerate(grids.T.tolist()):
         first_step = 0
         for is_moving, run in groupby((steps[:, grid] != 0).tolist()):
             count = len(list(run))
             if is_moving:
                 times = tuple(nodes[first_step : first_step + count + 1])
-                if times not in plans:
-                    plans[times] = solver.compile(ode, GridSpec(times=times))
-                yield _Segment(grid, first_step, plans[times])
+                yield _Segment(grid, first_step, *planned(times))
             first_step += count
+
+
+def _plan_and_table(
+    solver: Solver, ode: ODE, key: Hashable | None, times: tuple[float, ...]
+) -> tuple[CompiledPlan, Table]:
+    """Return one segment's plan and table. They are cached, as a server mixes the same grids."""
+    result: tuple[CompiledPlan, Table] | None = cache.find((key, times), owner=Table)
+    if result is None:
+        plan = solver.compile(ode, GridSpec(times=times))
+        calls = len(plan.query_times)
+        result = plan, Table.of(plan.instructions, calls, history_width(plan.instructions))
+        if key is not None and calls <= _MAX_CACHED_CALLS:
+            cache.store((key, times), result, owner=Table, capacity=_CACHED_SEGMENTS)
+    return result
+
+
+def _cache_key(solver: Solver, ode: ODE) -> Hashable | None:
+    """Return all that a plan depends on besides its nodes, or None if it may not be cached."""
+    ode_key = ode.cache_key()
+    return (ode_key, solver) if ode_key is not None and cache.is_pure(solver) else None
 
 
 def _is_identity(stored_output: Array) -> bool:

@@ -139,8 +139,7 @@ class ScanningStepper(Stepper):
 
     def _rows(self, calls: range, instructions: list[Instruction], width: int) -> _Row:
         """Return the rows of all these calls, in the working dtype."""
-        table = Table.of_idle_calls(len(calls), width, plans=1)
-        table.enter(0, 0, instructions)
+        table = Table.of(instructions, len(calls), width)
         node_state = np.zeros_like(table.next_state)
         for row, instruction in zip(node_state, instructions, strict=True):
             for terms in instruction.node_states:

@@ -47,15 +47,33 @@ class Table(NamedTuple):
         table.next_state[:, STATE_INDEX] = 1
         return table
 
-    def enter(self, plan: int, first_call: int, instructions: Iterable[Instruction]) -> None:
-        """Write one plan's instructions into the table, from this call on."""
-        for call, instruction in enumerate(instructions, first_call):
-            write_sum(self.next_state[call, :, plan], instruction.next_state)
+    @classmethod
+    def of(cls, instructions: Iterable[Instruction], calls: int, width: int) -> "Table":
+        """Return the table of one plan's instructions."""
+        table = cls.of_idle_calls(calls, width, plans=1)
+        stored_output, difference, limit, next_state = (field[..., 0] for field in table)
+        for call, instruction in enumerate(instructions):
+            write_sum(next_state[call], instruction.next_state)
             if instruction.stored_output:
-                write_sum(self.stored_output[call, :, plan], instruction.stored_output)
+                write_sum(stored_output[call], instruction.stored_output)
             if instruction.difference:
-                write_sum(self.difference[call, :, plan], instruction.difference.terms)
-                self.limit[call, plan] = instruction.difference.limit
+                write_sum(difference[call], instruction.difference.terms)
+                limit[call] = instruction.difference.limit
+        return table
+
+    @property
+    def width(self) -> int:
+        """The length of the history."""
+        return int(self.next_state.shape[1])
+
+    def enter(self, plan: int, calls: slice, own: "Table") -> None:
+        """Copy one plan's own table, whose history may be shorter, into these calls."""
+        entries = slice(1 - own.width, None)
+        self.stored_output[calls, entries, plan] = own.stored_output[:, 1:, 0]
+        self.difference[calls, entries, plan] = own.difference[:, 1:, 0]
+        self.limit[calls, plan] = own.limit[:, 0]
+        self.next_state[calls, entries, plan] = own.next_state[:, 1:, 0]
+        self.next_state[calls, NOISE_INDEX, plan] = own.next_state[:, NOISE_INDEX, 0]
 
 
 def history_width(instructions: Iterable[Instruction]) -> int:
@@ -69,7 +87,7 @@ def write_sum(row: Array, terms: Terms) -> None:
     """Replace a row of a table by the weights of this sum."""
     row[:] = 0
     for index, weight in terms:
-        row[index] += weight
+        row[index] = weight
 
 
 def indices_read(sums: Array) -> Sequence[int]:

@@ -154,9 +154,10 @@ def features():
 
 
 def grids():
-    """Compare 64 different grids with one, when the plans are cached and when they are not."""
+    """Compare 64 different grids with one: in the same batch again, reordered, and never seen."""
     times = random_grids(64)
-    print_header("State", "Solver", "cached", "first use", "first use, ms")
+    rng = np.random.default_rng(0)
+    print_header("State", "Solver", "same batch", "known grids", "new grids", "new grids, ms")
     for x in (torch.randn(64, 32), np.ones((64, 32)), torch.randn(64, 4, 64, 64)):
         for solver in ("default", "euler", "unipc"):
 
@@ -175,7 +176,14 @@ def grids():
             warm = best_times(
                 {"64": lambda: solve(times), "1": lambda one=one: solve(one)}, seconds=0.3
             )
-            ratios = [f"{best['64'] / best['1']:.2f}" for best in (warm, cold)]
+            mixed = best_times(
+                {
+                    "64": lambda: solve(rng.permutation(times, axis=1)),
+                    "1": lambda one=one: solve(one),
+                },
+                seconds=0.2,
+            )
+            ratios = [f"{best['64'] / best['1']:.2f}" for best in (warm, mixed, cold)]
             state = f"{type(x).__name__} {tuple(x.shape)}"
             print_row(state, solver, *ratios, f"{1000 * cold['64']:.0f}")
 
