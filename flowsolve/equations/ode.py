@@ -9,7 +9,7 @@ import numpy as np
 
 from flowsolve.arrays.backend import Backend
 from flowsolve.arrays.dispatch import backend_for
-from flowsolve.arrays.types import Model, Span, State, Time, Times, VectorField
+from flowsolve.arrays.types import Array, Model, Span, State, Time, Times, VectorField
 from flowsolve.checks import check_no_gradient, finite_numbers
 from flowsolve.equations.coordinates import (
     DATA,
@@ -296,8 +296,9 @@ class BoundODE:
 
     def call_model(self, x: State, t: Time) -> State:
         """Return the model's output at (x, t), unchecked and in the model's own dtype."""
-        if isinstance(t, np.ndarray):  # one for each sample, which the model may scale in place
-            time = t.copy() if self._takes_float_time else self.backend.time_vector(t.copy())
+        if isinstance(t, np.ndarray):
+            times: Array = t.copy()  # one for each sample, which the model may scale in place
+            time = times if self._takes_float_time else self.backend.time_vector(times)
         else:
             time = t if self._takes_float_time else self.backend.time(t)
         return self.backend.call(self.model, x, time, self.kwargs)

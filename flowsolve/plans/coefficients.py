@@ -7,10 +7,16 @@ While it solves, a stepper keeps the history buffer
 where x_k is the state that model call k received, and N_k is the output of that call. After each
 call, the next state is a weighted sum of these entries.
 
-An entry has two addresses. Its position counts from the start: x_k is at 2 k, and N_k at 2 k + 1.
-Its lag counts back from the end: N_k has the lag 0, x_k the lag 1, N_(k-1) the lag 2, and so on.
+An entry has three addresses. Here they are just after call 2 of UniPC with two past outputs:
+
+    entry       x_0  N_0  x_1  N_1  x_2  N_2
+    position     0    1    2    3    4    5     counts from the start
+    lag          5    4    3    2    1    0     counts back from the end
+    index       -6   -5   -4   -3   -2   -1     is Python's, -1 - lag
+
 A solver thinks in positions, and converts them with `by_lag`. A plan stores lags, so that equal
-steps can share their coefficients.
+steps can share their coefficients. A compiled plan stores indices. This call's sum reads x_2, N_2,
+N_1 and N_0, which have the lags 1, 0, 2 and 4.
 """
 
 import math

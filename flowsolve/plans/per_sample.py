@@ -199,8 +199,8 @@ class MergedPlan(CompiledPlan):
             float32_times[calls, grid] = plan.float32_query_times
             times[calls.stop :, grid] = float32_times[calls.stop :, grid] = plan.nodes[-1]
 
-        self.query_times = times[:, self._grid_of_sample]
-        self.float32_query_times = float32_times[:, self._grid_of_sample]
+        self.query_times: Array = times[:, self._grid_of_sample]
+        self.float32_query_times: Array = float32_times[:, self._grid_of_sample]
 
     # What a stepper asks
 
@@ -233,7 +233,8 @@ class MergedPlan(CompiledPlan):
             return spread_each(backend, self._is_moving[:, self._grid_of_sample], is_mask=True)
 
         masks = self._cached(("masks", _layout(backend)), backend, move_masks)
-        return partial(_without_idle_outputs, backend, masks, self._is_moving.all(axis=1).tolist())
+        all_move: Array = self._is_moving.all(axis=1)
+        return partial(_without_idle_outputs, backend, masks, all_move.tolist())
 
     def noise_std(self, call: int) -> Array:
         return self._table.next_state[call, NOISE_INDEX, self._grid_of_sample]

@@ -54,10 +54,9 @@ class PlannedSolver(Solver):
         model = _model_for(ivp, compiled)
 
         # A model may offer to set itself up once for all its calls. A callback could change the
-        # model between two calls, so the offer is declined if there is one.
+        # model between two calls, so the offer is declined if one waits for the data.
         prepared = getattr(model, "prepared", None)
-        has_callback = ivp.recorder and ivp.recorder.wants_data
-        if prepared is None or has_callback:
+        if prepared is None or ivp.on_data is not None:
             stepper.run(model)
         else:
             with prepared() as model:

@@ -42,13 +42,13 @@ _FAR_PAST = -1e20
 class Window(NamedTuple):
     """What a weight function is told about one step, x <- G x + sum_j w_j N_j.
 
-    Within the step, s measures the coordinate u so that the step runs from s = 0 to s = 1.
+    Within the step, r measures the coordinate u so that the step runs from r = 0 to r = 1.
 
     Attributes:
-        nodes: The s of each output N_j, newest first. A predictor sees 0 and negative numbers. A
-            corrector sees 1 before them.
+        nodes: The r of each output N_j, newest first; these are not times. A predictor sees 0 and
+            negative numbers. A corrector sees 1 before them.
         h: The step's length in u.
-        moments: `moments[k]` is the exact integral over the step for N = s^k. For x' = N, it is
+        moments: `moments[k]` is the exact integral over the step for N = r^k. For x' = N, it is
             h / (k + 1).
         kernel: `kernel(j)` is the factor K of N_j under the integral. `kernel(None)` is K at the
             step's end.
@@ -92,9 +92,9 @@ def polynomial_weights(nodes: Sequence[float], moments: Sequence[Weight]) -> lis
 
 
 def newton_weights(nodes: Sequence[float], moments: Sequence[Weight]) -> list[Weight]:
-    """Return the integrals of Newton's basis polynomials, given those of the powers of s.
+    """Return the integrals of Newton's basis polynomials, given those of the powers of r.
 
-    The basis is 1, (s - nodes_0), (s - nodes_0) (s - nodes_1), and so on, with one polynomial for
+    The basis is 1, (r - nodes_0), (r - nodes_0) (r - nodes_1), and so on, with one polynomial for
     each moment. The k-th integral is the weight of the k-th divided difference in a step.
     """
     weights = list(moments)
@@ -102,7 +102,7 @@ def newton_weights(nodes: Sequence[float], moments: Sequence[Weight]) -> list[We
     for k in range(last):
         node = nodes[k]
         if node:
-            # In each later polynomial, replace one factor s by (s - node).
+            # In each later polynomial, replace one factor r by (r - node).
             for i in range(last, k, -1):
                 weights[i] = weights[i] - node * weights[i - 1]
     return weights
@@ -202,8 +202,9 @@ class Multistep(PlannedSolver):
 class _Planner:
     """Works out the coefficients of a multistep method on one grid.
 
-    Step n leads from node n to node n + 1. The model is called once at each node but the last, and
-    `_after_call_at` gives the sum that follows. Only `start="full"` makes further calls.
+    Here a node is an index into the grid, and step n leads from node n to node n + 1. The model is
+    called once at each node but the last, and `_after_call_at` gives the sum that follows. Only
+    `start="full"` makes further calls.
     """
 
     def __init__(self, method: Multistep, coordinates: Coordinates, times: Sequence[float]) -> None:
@@ -263,6 +264,7 @@ class _Planner:
         node_states = []
         if self._method.corrector:
             if node > self._oldest_usable_node:
+                # This adds the correction, whose terms are outputs, to a sum that has none yet.
                 state.update(self._correction(self._method.corrector, node))
             if node > 0:
                 node_states.append(state)

@@ -120,8 +120,8 @@ class RungeKutta(PlannedSolver):
 class ETDRK4(PlannedSolver):
     """Fourth-order exponential time differencing for x' = A x + N.
 
-    Let G be the Green's function over the step, and M_k the integral of its kernel times s^k, where
-    s runs from 0 to 1 over the step. Let G_half and E_k be the same for the step's first half. With
+    Let G be the Green's function over the step, and M_k the integral of its kernel times r^k, where
+    r runs from 0 to 1 over the step. Let G_half and E_k be the same for the step's first half. With
     N_i the model's output at x_i, the stages are
 
         x_1 = x                                          at the start
