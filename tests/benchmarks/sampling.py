@@ -1,12 +1,14 @@
 """The cost of sampling for post-training and serving, beside loops that are written by hand.
 
-    python -m tests.benchmarks.sampling [features] [grids] [jax]
+    python -m tests.benchmarks.sampling [features] [grids] [jax] [comfyui]
 
-The model is one multiplication, so the times are nearly all the loop's own.
+In the first two parts the model is one multiplication, so the times are nearly all the loop's own.
 """
 
 import argparse
+import gc
 import math
+from functools import partial
 from itertools import pairwise
 
 import jax
@@ -19,6 +21,8 @@ import flowsolve as fs
 import flowsolve_torch as ft
 from flowsolve.plans import cache
 from tests.benchmarks.measuring import best_times, parse_with_names, print_header, print_row, timed
+from tests.benchmarks.models import SMALL_MODELS
+from tests.support.peers import distance
 
 STEPS = 20
 ETA = 0.7
@@ -205,6 +209,7 @@ def jax_compile():
 
     def measure(function, solver, steps):
         cache.clear()
+        gc.collect()  # or a full collection, of 0.2 s, may fall into the measurement
         solve = jax.jit(lambda x: fs.solve(fs.FlowODE(function), x, solver=solver, steps=steps).x)
         compiled, seconds = timed(lambda: solve.lower(x).compile())
         run = best_times({"run": lambda: compiled(x).block_until_ready()}, seconds=0.1)["run"]
@@ -217,7 +222,63 @@ def jax_compile():
         print_row(solver, *cells, measure(unrolled, solver, 100))
 
 
-PARTS = {"features": features, "grids": grids, "jax": jax_compile}
+def comfyui_errors(case):
+    """Yield three errors for each number of steps: dpmpp_2m's, and the default's on two grids.
+
+    dpmpp_2m gets the better of ComfyUI's "simple" and "karras" sigmas. The default gets the same
+    sigmas, and then its own.
+    """
+    schedule = case.ode.schedule
+    is_flow = schedule == fs.RF()
+    noise, kwargs = case.inputs(64)
+    levels = torch.arange(1000, 0, -1) / 1000
+    table = (
+        levels
+        if is_flow
+        else torch.tensor([math.exp(-schedule.log_snr(1 - s)) for s in levels.tolist()])
+    )
+    sigma_range = None if is_flow else (table[-1].item(), table[0].item())
+
+    def denoiser(x, sigma):
+        sigma = sigma[0].item()
+        if is_flow:
+            return x + sigma * case.ode.model(x, 1 - sigma, **kwargs)
+        t = schedule.time_at(-math.log(sigma))
+        return x - sigma * case.ode.model(schedule.scales(t)[0] * x, t, **kwargs)
+
+    def sampler(solver):
+        return ft.k_sampler(solver, flow=is_flow, sigma_range=sigma_range)
+
+    def sample(solver, sigmas):
+        start = noise if is_flow else noise * (1 + table[0] ** 2).sqrt()
+        return sampler(solver)(denoiser, start, sigmas, disable=True)
+
+    def karras(steps):
+        falling = fs.Karras().levels(table[0].item(), table[-1].item(), steps).tolist()
+        return torch.tensor([*falling, 0.0])
+
+    def error(solver, sigmas):
+        return distance(sample(solver, sigmas), truth)
+
+    truth = sample("res_2s", karras(400))
+    for steps in (6, 10, 20):
+        simple = torch.cat([table[torch.arange(steps) * 1000 // steps], torch.zeros(1)])
+        theirs = min(simple, karras(steps), key=partial(error, "dpmpp"))
+        own = sampler("default").sigmas(steps, noise.shape)
+        yield error("dpmpp", theirs), error("default", theirs), error("default", own)
+
+
+def comfyui():
+    print_header("Error of dpmpp_2m over the default's", "on ComfyUI's sigmas", "on its own")
+    ratios = []
+    for name in ("digits", "diabetes", "guidance-3", "guidance-7", "guidance-7-vp", "mixture-vp"):
+        errors = np.array(list(comfyui_errors(SMALL_MODELS[name]())))
+        ratios.append(errors[:, :1] / errors[:, 1:])
+        print_row(name, *[", ".join(f"{ratio:.2f}" for ratio in each) for each in ratios[-1].T])
+    print_row("geometric mean", *[f"{each:.2f}" for each in np.exp(np.log(ratios).mean((0, 1)))])
+
+
+PARTS = {"features": features, "grids": grids, "jax": jax_compile, "comfyui": comfyui}
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
