@@ -40,6 +40,8 @@ from flowsolve.plans.tables import Table, history_width, indices_read, write_sum
 
 _CACHED_BATCHES = 8
 """A merged plan holds arrays for each sample or token, so few are kept."""
+_LARGE_BATCH = 100_000
+"""With this many nodes in all, its weights take megabytes on the device, and only one is kept."""
 _CACHED_SEGMENTS = 256
 _MAX_CACHED_CALLS = 128
 """At about 2 kB a call, the cached segments then take at most 70 MB."""
@@ -59,7 +61,8 @@ def compile_for(solver: Solver, ode: ODE, grid_spec: GridSpec, backend: Backend)
         with backend.planning():
             merged = MergedPlan(solver, ode, nodes)
         if solver_key is not None and not merged.is_long:
-            cache.store(key, merged, owner=MergedPlan, capacity=_CACHED_BATCHES)
+            capacity = _CACHED_BATCHES if nodes.size < _LARGE_BATCH else 1
+            cache.store(key, merged, owner=MergedPlan, capacity=capacity)
     return merged
 
 
@@ -148,8 +151,7 @@ class MergedPlan(CompiledPlan):
 
     def __init__(self, solver: Solver, ode: ODE, nodes: Array) -> None:
         self.nodes: Array = nodes
-        self._grids, places = np.unique(nodes.reshape(len(nodes), -1), axis=1, return_inverse=True)
-        self._grid_of_sample = places.reshape(nodes.shape[1:])
+        self._grids, self._grid_of_sample = _distinct_grids(nodes)
         self._segments = list(_plan_segments(solver, ode, self._grids))
 
         plans = [segment.plan for segment in self._segments]
@@ -164,6 +166,10 @@ class MergedPlan(CompiledPlan):
 
         self._place_calls()
         self._tabulate()
+
+        # A callback and a stepper's caller get views of these, and the plan is cached.
+        self.nodes.flags.writeable = False
+        self.query_times.flags.writeable = False
 
     def _place_calls(self) -> None:
         """Find the call at which each segment begins, so that the grids take each step together."""
@@ -199,8 +205,8 @@ class MergedPlan(CompiledPlan):
             float32_times[calls, grid] = plan.float32_query_times
             times[calls.stop :, grid] = float32_times[calls.stop :, grid] = plan.nodes[-1]
 
-        self.query_times: Array = times[:, self._grid_of_sample]
-        self.float32_query_times: Array = float32_times[:, self._grid_of_sample]
+        self.query_times: Array = times.take(self._grid_of_sample, axis=1)
+        self.float32_query_times: Array = float32_times.take(self._grid_of_sample, axis=1)
 
     # What a stepper asks
 
@@ -372,11 +378,20 @@ class _WeightBatch:
         """Return the instructions with arrays on the device in place of the indices."""
         if not self._rows:
             return instructions
-        arrays = spread_each(backend, np.array(self._rows)[:, self._grid_of_sample])
+        arrays = spread_each(backend, np.array(self._rows).take(self._grid_of_sample, axis=1))
         return [
             each.map_weights(lambda weight: arrays[weight] if type(weight) is int else weight)
             for each in instructions
         ]
+
+
+def _distinct_grids(nodes: Array) -> tuple[Array, Array]:
+    """Return the distinct grids as columns, and for each sample or token the index of its own."""
+    grids = np.ascontiguousarray(nodes.reshape(len(nodes), -1).T)
+    indices: dict[bytes, int] = {}
+    grid_of_sample = [indices.setdefault(grid.tobytes(), len(indices)) for grid in grids]
+    distinct = np.array([np.frombuffer(grid) for grid in indices]).T
+    return distinct, np.reshape(grid_of_sample, nodes.shape[1:])
 
 
 def _plan_segments(solver: Solver, ode: ODE, grids: Array) -> Iterator[_Segment]:

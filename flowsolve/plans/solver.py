@@ -9,6 +9,7 @@ from flowsolve.equations.metadata import metadata_of
 from flowsolve.equations.ode import ODE
 from flowsolve.equations.schedules import RF
 from flowsolve.plans import cache
+from flowsolve.plans.coefficients import PlanData
 from flowsolve.plans.compiled import CompiledPlan
 from flowsolve.plans.grids import Grid, GridSpec, uniform
 from flowsolve.plans.ivp import IVP
@@ -114,6 +115,10 @@ def _flow_map_solver(ode: ODE, solver: str | Solver | None, eta: Eta) -> Solver:
     """Return the first-order method whose step is a flow map's jump."""
     name = "euler" if ode.prediction == "velocity" else "ddim"
     method = SOLVERS.resolve(name)
+    if isinstance(solver, Solver) and isinstance(solver, PlanData) and not eta:
+        is_own_plan = solver == method.plan_for(ode, GridSpec(times=solver.times))
+        if is_own_plan:
+            return solver
     if eta or solver not in (None, "default", name, method):
         raise ValueError(
             "a FlowMap takes each step in one jump, and the other solvers are for models of one "

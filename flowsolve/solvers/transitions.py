@@ -106,7 +106,7 @@ class Transition:
     def log_prob_or_zero(self, x_next: State) -> Array:
         """Return `log_prob`, but 0 for a sample whose step draws no noise, and so is certain."""
         backend = self._backend
-        ends = backend.split(backend.accept(x_next, "step"))
+        ends = backend.split(backend.accept(x_next, "step that gave x_next"))
         triples = zip(backend.leaves, ends, backend.split(self.mean), strict=True)
         return sum(_log_density(leaf, end - mean, self._host_std) for leaf, end, mean in triples)
 
@@ -163,6 +163,8 @@ def transition(
     """
     backend = backend_for(x)
     ode = ode_for_state(ode, backend)
+    if ode.takes_next_time or ode.kind == "linear":
+        raise ValueError("a transition is a noisy step of a flow of one time; pass a FlowODE")
     grid_spec = GridSpec(times=_step_nodes(t, t_next, backend))
     compiled = compile_for(choose_solver(ode, "ddim", eta), ode, grid_spec, backend)
 

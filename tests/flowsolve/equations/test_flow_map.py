@@ -88,3 +88,9 @@ def test_a_stepper_tells_where_each_step_ends():
         fs.Stepper(fs.FlowMap(never_called), 1.0, solver="heun", steps=3)
     with pytest.raises(ValueError, match="one model call a step"):
         _ = fs.Stepper(never_called, 1.0, solver="heun", steps=3).t_next
+
+
+def test_it_takes_its_own_plan():
+    ode = fs.FlowMap(mean_velocity)
+    plan = fs.make_plan(ode, steps=3, grid="shifted")
+    assert fs.solve(ode, 1.0, solver=plan).x == pytest.approx(DATA_STD)

@@ -2,6 +2,7 @@
 
 import copy
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -232,3 +233,20 @@ def test_what_has_only_one_grid_raises():
         fs.solve(fs.LinearODE(-1.0, never_called), X, times=GRIDS)
     with pytest.raises(ValueError, match="a plan has one grid"):
         fs.make_plan(never_called, times=GRIDS)
+
+
+def test_a_callback_cannot_change_the_cached_times():
+    def scale_time(step):
+        step.t[:] *= 1000
+
+    with pytest.raises(ValueError, match="read-only"):
+        fs.solve(model, X, times=GRIDS, callback=scale_time)
+
+
+def test_it_works_inside_compiled_code():
+    def solve(x):
+        return fs.solve(model, x, solver="euler", times=GRIDS).x
+
+    in_torch = torch.compile(solve, backend="eager")(torch.tensor(X))
+    np.testing.assert_allclose(in_torch, solve(X))
+    np.testing.assert_allclose(jax.jit(solve)(jnp.asarray(X)), solve(X), atol=1e-5)
