@@ -22,7 +22,8 @@ def untraced() -> AbstractContextManager[object]:
 
 def to_host(x: Array) -> Array:
     """Return a NumPy copy in float64 or complex128, cut off from any gradient."""
-    if hasattr(x, "detach"):  # a torch tensor
+    # Under torch.compile, a NumPy array seems to have a tensor's methods.
+    if hasattr(x, "detach") and not isinstance(x, np.ndarray):
         x = x.detach().cpu().resolve_conj()
         if sys.modules["torch"].func.debug_unwrap(x) is not x:  # it has no memory of its own
             return to_host(x.tolist())

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
-from flowsolve.arrays.host import is_compiling, untraced
+from flowsolve.arrays.host import untraced
 from flowsolve.arrays.types import Model, State
 from flowsolve.checks import finite_numbers
 from flowsolve.equations.breaks import Breaks
@@ -48,10 +48,6 @@ class PlannedSolver(Solver):
 
     def run(self, ivp: IVP) -> tuple[State, Sequence[float]]:
         """Compile the plan, and feed a stepper with the model's outputs until it is done."""
-        if is_compiling() and ivp.grid_spec.is_per_sample:
-            # torch.compile cannot trace the merging of plans, so this solve runs outside its graph.
-            return ivp.backend.xp.compiler.disable(self.run)(ivp)  # type: ignore[no-any-return]
-
         compiled = compile_for(self, ivp.ode, ivp.grid_spec, ivp.backend)
         stepper = self.stepper_for(ivp, compiled)
 

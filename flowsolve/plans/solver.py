@@ -5,11 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from flowsolve.arrays.types import State
+from flowsolve.equations.coordinates import DATA
 from flowsolve.equations.metadata import metadata_of
 from flowsolve.equations.ode import ODE
 from flowsolve.equations.schedules import RF
 from flowsolve.plans import cache
-from flowsolve.plans.coefficients import PlanData
+from flowsolve.plans.coefficients import ENTRIES_PER_CALL, PlanData
 from flowsolve.plans.compiled import CompiledPlan
 from flowsolve.plans.grids import Grid, GridSpec, uniform
 from flowsolve.plans.ivp import IVP
@@ -115,16 +116,25 @@ def _flow_map_solver(ode: ODE, solver: str | Solver | None, eta: Eta) -> Solver:
     """Return the first-order method whose step is a flow map's jump."""
     name = "euler" if ode.prediction == "velocity" else "ddim"
     method = SOLVERS.resolve(name)
-    if isinstance(solver, Solver) and isinstance(solver, PlanData) and not eta:
-        is_own_plan = solver == method.plan_for(ode, GridSpec(times=solver.times))
-        if is_own_plan:
-            return solver
+    if not eta and isinstance(solver, Solver) and _is_plan_of_jumps(solver, ode):
+        return solver
     if eta or solver not in (None, "default", name, method):
         raise ValueError(
             "a FlowMap takes each step in one jump, and the other solvers are for models of one "
             "time; leave out solver=, eta= and rtol=, and give steps= or times="
         )
     return method
+
+
+def _is_plan_of_jumps(plan: object, ode: ODE) -> bool:
+    """Return whether this is a plan of the first-order steps that `make_plan` gives a flow map."""
+    if not isinstance(plan, PlanData) or plan.convergence_order != 1:
+        return False
+    form = "velocity" if ode.prediction == "velocity" else DATA
+    return all(
+        each.form == form and len(each.next_state) == ENTRIES_PER_CALL and not each.noise
+        for each in plan.coefficients
+    )
 
 
 def _distilled_plan(ode: ODE, solver: str | Solver | None, metadata: Mapping[str, Any]) -> Solver:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping, MutableSequence, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 from flowsolve.arrays.backend import Terms
@@ -101,6 +101,7 @@ class Stepper:
     nodes: Sequence[float]
     state: State
 
+    _next_times: Sequence[Time]
     _history: MutableSequence[State]
     """The place for a noise draw, and then x_0, N_0, x_1, N_1, ... A freed entry is None."""
     _call: int
@@ -111,6 +112,7 @@ class Stepper:
     """The solve's recorder. It is None during extra steps, which reach no node."""
     _extra_steps: list[_ExtraStep]
     """Those that are still to be taken, last first."""
+    _limiter: Limiter | None = None
     _current_extra_step: _ExtraStep | None = None
     _final_state: State = None
     """The result of the solve, which is put aside during an extra step."""
@@ -248,12 +250,10 @@ class Stepper:
         total = self._combine(tuple(enumerate(data_weights)), (x, output))
         return lambda: total
 
-    @cached_property
-    def _limiter(self) -> Limiter:
-        return self._compiled.limiter_on(self._backend)
-
     def _limit(self, difference: State, limit: float) -> State:
         """Apply the limiter. It is made on first use, as most plans have no limit."""
+        if self._limiter is None:
+            self._limiter = self._compiled.limiter_on(self._backend)
         return self._limiter(difference, limit)
 
     @property
@@ -274,14 +274,9 @@ class Stepper:
         """The time at which the current step ends. A `FlowMap`'s model takes it after `t`."""
         if self.done:
             raise _already_done()
+        if not self._ivp.ode.takes_next_time:
+            raise ValueError("t_next is for a FlowMap; other models take only t")
         return self._next_times[self._call]
-
-    @cached_property
-    def _next_times(self) -> Sequence[Time]:
-        if self._call_count != len(self.nodes) - 1:
-            raise ValueError("t_next is for solvers that make one model call a step")
-        as_floats = takes_float_time(self._ivp.ode.model)
-        return self._compiled.next_times_on(self._backend, as_floats=as_floats)
 
     @property
     def query_time(self) -> Time:
@@ -364,7 +359,10 @@ class Stepper:
         backend = self._backend
         self._compiled = compiled
         self._instructions = compiled.instructions_on(backend, is_recorded=bool(self._recorder))
-        self._times = compiled.times_on(backend, as_floats=takes_float_time(self._ivp.ode.model))
+        as_floats = takes_float_time(self._ivp.ode.model)
+        self._times = compiled.times_on(backend, as_floats=as_floats)
+        if self._ivp.ode.takes_next_time:
+            self._next_times = compiled.next_times_on(backend, as_floats=as_floats)
         self._eigenbasis = compiled.eigenbasis_on(backend)
         self._history = compiled.new_history()
         self._call_count = len(compiled.query_times)

@@ -86,7 +86,7 @@ def test_a_stepper_tells_where_each_step_ends():
 
     with pytest.raises(ValueError, match="one time"):
         fs.Stepper(fs.FlowMap(never_called), 1.0, solver="heun", steps=3)
-    with pytest.raises(ValueError, match="one model call a step"):
+    with pytest.raises(ValueError, match="for a FlowMap"):
         _ = fs.Stepper(never_called, 1.0, solver="heun", steps=3).t_next
 
 
@@ -94,3 +94,12 @@ def test_it_takes_its_own_plan():
     ode = fs.FlowMap(mean_velocity)
     plan = fs.make_plan(ode, steps=3, grid="shifted")
     assert fs.solve(ode, 1.0, solver=plan).x == pytest.approx(DATA_STD)
+
+
+def test_it_compiles_as_one_graph():
+    ode = fs.FlowMap(mean_velocity)
+    plan = fs.make_plan(ode, steps=2)
+    solve = torch.compile(
+        lambda x: fs.solve(ode, x, solver=plan).x, fullgraph=True, backend="eager"
+    )
+    torch.testing.assert_close(solve(torch.ones(2)), torch.full((2,), DATA_STD))

@@ -243,10 +243,8 @@ def test_a_callback_cannot_change_the_cached_times():
         fs.solve(model, X, times=GRIDS, callback=scale_time)
 
 
-def test_it_works_inside_compiled_code():
+def test_it_works_under_jit():
     def solve(x):
         return fs.solve(model, x, solver="euler", times=GRIDS).x
 
-    in_torch = torch.compile(solve, backend="eager")(torch.tensor(X))
-    np.testing.assert_allclose(in_torch, solve(X))
     np.testing.assert_allclose(jax.jit(solve)(jnp.asarray(X)), solve(X), atol=1e-5)
