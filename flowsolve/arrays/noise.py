@@ -99,8 +99,8 @@ class Noise:
     def _draw_arrays(self, generator: Any, start: Time, end: Time, first_axis: int) -> list[Array]:
         """Return a draw for each array of the state, or with `first_axis=1` of one sample."""
         leaves = self._backend.leaves
-        is_idle = start == end
-        if is_idle is True or (isinstance(is_idle, np.ndarray) and is_idle.all()):
+        is_idle = (start == end).all() if isinstance(start, np.ndarray) else start == end
+        if is_idle:
             # Solved alone, this sample would not have advanced its generator.
             return [
                 leaf.cast(np.zeros(leaf.shape[first_axis:]), leaf.working_dtype) for leaf in leaves

@@ -10,7 +10,7 @@ is ignored. The steps between two such waits form a segment, which is planned by
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, MutableSequence, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -27,16 +27,20 @@ from flowsolve.plans import cache
 from flowsolve.plans.coefficients import ENTRIES_PER_CALL
 from flowsolve.plans.compiled import (
     NOISE_INDEX,
-    OUTPUT_INDEX,
     STATE_INDEX,
     CompiledPlan,
-    Difference,
     Instruction,
 )
 from flowsolve.plans.grids import GridSpec
 from flowsolve.plans.limiter import Limiter, limit_real, limiter_on
 from flowsolve.plans.solver import Solver
-from flowsolve.plans.tables import Table, history_width, indices_read, write_sum
+from flowsolve.plans.tables import (
+    Table,
+    history_width,
+    indices_read,
+    merged_instructions,
+    write_sum,
+)
 
 _CACHED_BATCHES = 8
 """A merged plan holds arrays for each sample or token, so few are kept."""
@@ -143,6 +147,9 @@ class _NodeState(NamedTuple):
 class MergedPlan(CompiledPlan):
     """The compiled plans of several grids, as one whose weights and times are arrays.
 
+    It has no coefficients of its own. It sets the attributes that a stepper reads, and overrides
+    the methods that would need them.
+
     Args:
         solver: The method.
         ode: The equation.
@@ -177,9 +184,8 @@ class MergedPlan(CompiledPlan):
         self._first_calls = []
         next_free_call: dict[int, int] = defaultdict(int)  # start="full" makes extra calls
         for segment in self._segments:
-            first_call = max(
-                segment.first_step * self._calls_per_step, next_free_call[segment.grid]
-            )
+            on_time = segment.first_step * self._calls_per_step
+            first_call = max(on_time, next_free_call[segment.grid])
             self._first_calls.append(first_call)
             next_free_call[segment.grid] = first_call + segment.calls
         steps = len(self.nodes) - 1
@@ -195,10 +201,9 @@ class MergedPlan(CompiledPlan):
         # An idle sample gets the time at which it waits.
         times = np.tile(self._grids[0], (self._call_count, 1))
         float32_times = times.copy()
-        for (grid, _, plan, table), first_call in zip(
-            self._segments, self._first_calls, strict=True
-        ):
-            calls = slice(first_call, first_call + len(plan.query_times))
+        for segment, first_call in zip(self._segments, self._first_calls, strict=True):
+            grid, _, plan, table = segment
+            calls = slice(first_call, first_call + segment.calls)
             self._table.enter(grid, calls, table)
             self._is_moving[calls, grid] = True
             times[calls, grid] = plan.query_times
@@ -260,42 +265,8 @@ class MergedPlan(CompiledPlan):
 
     def _merge(self, backend: Backend, is_recorded: bool) -> list[Instruction]:
         """Return the instructions for all samples, with their weights on the backend's device."""
-        table = self._table
         node_sums = self._node_sums() if is_recorded else {}
-        is_limited = np.isfinite(table.limit).any(axis=1)
-        weights = _WeightBatch(self._grid_of_sample)
-
-        # Going backwards, an entry of the history is released when it is first seen to be read.
-        instructions = []
-        read_later: set[int] = set()
-        for call in reversed(range(self._call_count)):
-            next_state = weights.add_sum(table.next_state[call])
-            node_states = [
-                None if sums is None else weights.add_sum(sums) for sums in node_sums.get(call, ())
-            ]
-            difference = None
-            if is_limited[call]:
-                terms = weights.add_sum(table.difference[call])
-                difference = Difference(terms, weights.add(table.limit[call]))
-            stored_output = None
-            if OUTPUT_INDEX in read_later or not _is_identity(table.stored_output[call]):
-                stored_output = weights.add_sum(table.stored_output[call])
-
-            sums = [next_state, *node_states, difference and difference.terms]
-            read = {index for terms in sums for index, _ in terms or ()}
-            in_use = (read - {NOISE_INDEX}) | {OUTPUT_INDEX, STATE_INDEX}
-            instruction = Instruction(
-                stored_output=stored_output,
-                difference=difference,
-                next_state=next_state,
-                node_states=tuple(node_states),
-                release=tuple(in_use - read_later),
-                draws=NOISE_INDEX in read,
-            )
-            instructions.append(instruction)
-            older = [index for index in in_use | read_later if index < STATE_INDEX]
-            read_later = {index + ENTRIES_PER_CALL for index in older}
-        return weights.move(instructions[::-1], backend)
+        return merged_instructions(self._table, node_sums, self._grid_of_sample, backend)
 
     def _node_sums(self) -> dict[int, list[Array | None]]:
         """Return for each call the sums of the nodes that it completes. None is its next state.
@@ -303,6 +274,7 @@ class MergedPlan(CompiledPlan):
         A node is complete once all grids have reached it. A corrector reaches it one call later
         than a last step does.
         """
+        # A sum that is taken later reads further back in the history.
         calls_behind = self._call_count if self._is_unaligned() else 1
         width = self._table.width + ENTRIES_PER_CALL * calls_behind
 
@@ -351,40 +323,6 @@ class MergedPlan(CompiledPlan):
         return grids
 
 
-class _WeightBatch:
-    """Collects weights that differ between grids, to send them to the device in one array.
-
-    Until then, a weight is represented by its index in that array.
-    """
-
-    def __init__(self, grid_of_sample: Array) -> None:
-        self._grid_of_sample = grid_of_sample
-        self._rows: list[Array] = []
-
-    def add(self, weights: Array) -> int:
-        """Take a weight for each grid, and return its index."""
-        self._rows.append(weights)
-        return len(self._rows) - 1
-
-    def add_sum(self, sums: Array) -> Terms:
-        """Return a table's sums as terms. A weight that all grids share stays a float."""
-        is_shared = (sums == sums[:, :1]).all(axis=1).tolist()
-        return tuple(
-            (index, float(sums[index, 0]) if is_shared[index] else self.add(sums[index]))
-            for index in indices_read(sums)
-        )
-
-    def move(self, instructions: list[Instruction], backend: Backend) -> list[Instruction]:
-        """Return the instructions with arrays on the device in place of the indices."""
-        if not self._rows:
-            return instructions
-        arrays = spread_each(backend, np.array(self._rows).take(self._grid_of_sample, axis=1))
-        return [
-            each.map_weights(lambda weight: arrays[weight] if type(weight) is int else weight)
-            for each in instructions
-        ]
-
-
 def _distinct_grids(nodes: Array) -> tuple[Array, Array]:
     """Return the distinct grids as columns, and for each sample or token the index of its own."""
     grids = np.ascontiguousarray(nodes.reshape(len(nodes), -1).T)
@@ -397,17 +335,17 @@ def _distinct_grids(nodes: Array) -> tuple[Array, Array]:
 def _plan_segments(solver: Solver, ode: ODE, grids: Array) -> Iterator[_Segment]:
     """Plan the segments of each grid. `grids` has one in each column."""
     steps = np.diff(grids, axis=0)
-    # Tokens often wait, and then move alike.
-    planned = lru_cache(maxsize=None)(
-        partial(_plan_and_table, solver, ode, _cache_key(solver, ode))
-    )
+    key = _cache_key(solver, ode)
+    planned = {}  # tokens often wait, and then move alike
     for grid, nodes in enumerate(grids.T.tolist()):
         first_step = 0
         for is_moving, run in groupby((steps[:, grid] != 0).tolist()):
             count = len(list(run))
             if is_moving:
                 times = tuple(nodes[first_step : first_step + count + 1])
-                yield _Segment(grid, first_step, *planned(times))
+                if times not in planned:
+                    planned[times] = _plan_and_table(solver, ode, key, times)
+                yield _Segment(grid, first_step, *planned[times])
             first_step += count
 
 
@@ -429,12 +367,6 @@ def _cache_key(solver: Solver, ode: ODE) -> Hashable | None:
     """Return all that a plan depends on besides its nodes, or None if it may not be cached."""
     ode_key = ode.cache_key()
     return (ode_key, solver) if ode_key is not None and cache.is_pure(solver) else None
-
-
-def _is_identity(stored_output: Array) -> bool:
-    """Return whether all grids leave the output as it is."""
-    is_output_alone = list(indices_read(stored_output)) == [OUTPUT_INDEX]
-    return is_output_alone and bool((stored_output[OUTPUT_INDEX] == 1).all())
 
 
 def _without_idle_outputs(

@@ -56,15 +56,15 @@ class ScanningStepper(Stepper):
     """Scans over the calls at which the host has nothing to do, and takes the others one by one."""
 
     def run(self, model: Model, until: int | None = None) -> None:
-        """Make all the model calls. `solve` is the only caller, and gives no `until`."""
-        for calls in self._stretches():
+        stretches = self._stretches() if until is None else ()
+        for calls in stretches:
             super().run(model, until=calls.start)
             try:
                 self._scan(model, calls)
             except Exception:
                 # The model cannot take a traced t. Any other fault is raised again by the loop.
                 break
-        super().run(model)
+        super().run(model, until)
 
     def _stretches(self) -> Iterator[range]:
         """Yield the runs of consecutive calls that can be scanned."""
@@ -94,6 +94,7 @@ class ScanningStepper(Stepper):
         saves_nodes = self._recorder is not None and self._recorder.saves_nodes
         draws = sum(instruction.draws for instruction in instructions)
 
+        # JAX carries lists of arrays, so each state is split, and joined again inside.
         def body(carry: tuple[list[Any], Any], row: _Row) -> tuple[tuple[list[Any], Any], Any]:
             entries, arrays = carry
             x = backend.join(arrays)
@@ -110,15 +111,15 @@ class ScanningStepper(Stepper):
 
             node = None
             if saves_nodes:
-                node = backend.split(
-                    backend.combine(_sum(row.node_state, rows.node_state), history)
-                )
+                node_terms = _sum(row.node_state, rows.node_state)
+                node = backend.split(backend.combine(node_terms, history))
             kept = history[1 + ENTRIES_PER_CALL :]
             return ([backend.split(entry) for entry in kept], backend.split(x)), node
 
         start = (self._latest_entries(width - 1 - ENTRIES_PER_CALL), backend.split(self.state))
         (entries, arrays), node_arrays = sys.modules["jax"].lax.scan(body, start, rows)
 
+        # Leave the stepper as these calls of `advance` would have.
         if draws:
             self._noise.skip(draws)
         if self._recorder:

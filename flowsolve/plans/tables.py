@@ -5,12 +5,13 @@ then follow different plans (per_sample.py), and a JAX loop can have one body (s
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from flowsolve.arrays.backend import Terms
+from flowsolve.arrays.backend import Backend, Terms
+from flowsolve.arrays.broadcasting import spread_each
 from flowsolve.arrays.types import Array
 from flowsolve.plans.coefficients import ENTRIES_PER_CALL
 from flowsolve.plans.compiled import (
@@ -18,6 +19,7 @@ from flowsolve.plans.compiled import (
     OUTPUT_INDEX,
     PREVIOUS_OUTPUT_INDEX,
     STATE_INDEX,
+    Difference,
     Instruction,
 )
 
@@ -100,3 +102,94 @@ def indices_read(sums: Array) -> Sequence[int]:
     outputs = range(OUTPUT_INDEX, -width, -ENTRIES_PER_CALL)
     is_read = sums.any(axis=1).tolist()
     return [index for index in (*states, *outputs, NOISE_INDEX) if is_read[index]]
+
+
+def merged_instructions(
+    table: Table,
+    node_sums: Mapping[int, Sequence[Array | None]],
+    grid_of_sample: Array,
+    backend: Backend,
+) -> list[Instruction]:
+    """Return the instructions in which each sample has its own plan's weights, on the device.
+
+    Args:
+        table: The plans.
+        node_sums: For a call that completes nodes, their sums in the table's form. None stands
+            for the call's next state.
+        grid_of_sample: For each sample or token, the index of its plan.
+        backend: The backend of the state.
+    """
+    is_limited = np.isfinite(table.limit).any(axis=1)
+    weights = _WeightBatch(grid_of_sample)
+
+    # Going backwards, an entry of the history is released when it is first seen to be read.
+    instructions = []
+    read_later: set[int] = set()
+    for call in reversed(range(len(table.limit))):
+        next_state = weights.add_sum(table.next_state[call])
+        node_states = [
+            None if sums is None else weights.add_sum(sums) for sums in node_sums.get(call, ())
+        ]
+        difference = None
+        if is_limited[call]:
+            terms = weights.add_sum(table.difference[call])
+            difference = Difference(terms, weights.add(table.limit[call]))
+        stored_output = None
+        if OUTPUT_INDEX in read_later or not _is_identity(table.stored_output[call]):
+            stored_output = weights.add_sum(table.stored_output[call])
+
+        sums = [next_state, *node_states, difference and difference.terms]
+        read = {index for terms in sums for index, _ in terms or ()}
+        in_use = (read - {NOISE_INDEX}) | {OUTPUT_INDEX, STATE_INDEX}
+        instruction = Instruction(
+            stored_output=stored_output,
+            difference=difference,
+            next_state=next_state,
+            node_states=tuple(node_states),
+            release=tuple(in_use - read_later),
+            draws=NOISE_INDEX in read,
+        )
+        instructions.append(instruction)
+        older = [index for index in in_use | read_later if index < STATE_INDEX]
+        read_later = {index + ENTRIES_PER_CALL for index in older}
+    return weights.move(instructions[::-1], backend)
+
+
+class _WeightBatch:
+    """Collects weights that differ between grids, to send them to the device in one array.
+
+    Until then, a weight is represented by its index in that array.
+    """
+
+    def __init__(self, grid_of_sample: Array) -> None:
+        self._grid_of_sample = grid_of_sample
+        self._rows: list[Array] = []
+
+    def add(self, weights: Array) -> int:
+        """Take a weight for each grid, and return its index."""
+        self._rows.append(weights)
+        return len(self._rows) - 1
+
+    def add_sum(self, sums: Array) -> Terms:
+        """Return a table's sums as terms. A weight that all grids share stays a float."""
+        is_shared = (sums == sums[:, :1]).all(axis=1).tolist()
+        return tuple(
+            (index, float(sums[index, 0]) if is_shared[index] else self.add(sums[index]))
+            for index in indices_read(sums)
+        )
+
+    def move(self, instructions: list[Instruction], backend: Backend) -> list[Instruction]:
+        """Return the instructions with arrays on the device in place of the indices."""
+        if not self._rows:
+            return instructions
+        arrays = spread_each(backend, np.array(self._rows).take(self._grid_of_sample, axis=1))
+        return [
+            each.map_weights(lambda weight: arrays[weight] if type(weight) is int else weight)
+            for each in instructions
+        ]
+
+
+def _is_identity(stored_output: Array) -> bool:
+    """Return whether all grids leave the output as it is."""
+    is_output_alone = list(indices_read(stored_output)) == [OUTPUT_INDEX]
+    return is_output_alone and bool((stored_output[OUTPUT_INDEX] == 1).all())
