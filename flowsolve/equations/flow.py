@@ -85,6 +85,10 @@ class FlowODE(ODE):
     """
 
     kind = "flow"
+    has_guessed_scale = False
+    """Whether `shift` comes from the state's shape, and not from the user."""
+    may_delay_first_call = True
+    """Whether a solver may make its first model call a little after the first node."""
 
     def __init__(
         self,
@@ -193,7 +197,9 @@ class FlowODE(ODE):
         size = math.prod(shape[1:])
         if size <= _UNIT_SIZE:
             return self
-        return self.with_shift(min(math.sqrt(size / _UNIT_SIZE), _CIFAR_SCALE))
+        guess = self.with_shift(min(math.sqrt(size / _UNIT_SIZE), _CIFAR_SCALE))
+        guess.has_guessed_scale = True
+        return guess
 
     def with_shift(self, shift: float) -> "FlowODE":
         """Return a copy of this ODE with another `shift`."""
@@ -202,7 +208,7 @@ class FlowODE(ODE):
         return clone
 
     def cache_key(self) -> Hashable:
-        return self.schedule.cache_key(), self.prediction, self.shift
+        return self.schedule.cache_key(), self.prediction, self.shift, self.has_guessed_scale
 
     def check_metadata(self, metadata: Metadata) -> None:
         for name, value in self._read_from_metadata.items():

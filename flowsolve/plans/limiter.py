@@ -33,16 +33,16 @@ def with_limit(coefficients: Coefficients, limit: float) -> Coefficients:
 
     All earlier calls whose outputs the step reads must have a limit too, except for the oldest.
     """
-    node_states = [terms and _over_differences(terms) for terms in coefficients.node_states]
+    node_states = [terms and over_differences(terms) for terms in coefficients.node_states]
     return replace(
         coefficients,
-        next_state=_over_differences(coefficients.next_state),
+        next_state=over_differences(coefficients.next_state),
         node_states=tuple(node_states),
         limit=limit,
     )
 
 
-def _over_differences(terms: Terms) -> Terms:
+def over_differences(terms: Terms) -> Terms:
     """Return a sum with the weights W_j in place of the weights w_j of its outputs."""
     states = [(lag, weight) for lag, weight in terms if lag % ENTRIES_PER_CALL != OUTPUT_LAG]
     weights = {lag: weight for lag, weight in terms if lag % ENTRIES_PER_CALL == OUTPUT_LAG}

@@ -89,6 +89,8 @@ class CalledAtNodes(_Adapter):
     Solvers delay the first call where the model's errors are magnified. Here they cannot.
     """
 
+    may_delay_first_call = False
+
     def magnifies_errors(self, t: float) -> bool:
         return False
 

@@ -85,7 +85,8 @@ def _trained(name, net, data, labels, **options):
     def train():
         conditions = None if labels is None else {"label": torch.as_tensor(labels)}
         with torch.enable_grad():
-            ft.train(net, torch.as_tensor(data).float(), conditions=conditions, **options)
+            rows = torch.as_tensor(data).float()
+            ft.train(net, rows, conditions=conditions, optimizer="adamw", **options)
         return net.state_dict()
 
     net.load_state_dict(cached(f"net {name}", train))

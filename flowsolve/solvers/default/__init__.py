@@ -6,10 +6,12 @@
 | a bare callable | Adams with a wide region of stability              | plain.py, adams.py  |
 | a `LinearODE`   | UniPC                                              | here                |
 | any, with `eta` | DDIM with corrections that restore the variance    | variance_matched.py |
+
+With few steps, all but the `LinearODE`'s method limit what they extrapolate; see limits.py.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from flowsolve.equations.ode import ODE
 from flowsolve.plans.cache import pure
@@ -18,6 +20,7 @@ from flowsolve.plans.plan import Plan, PlannedSolver
 from flowsolve.plans.solver import Eta, Solver
 from flowsolve.solvers.default.adams import is_rough
 from flowsolve.solvers.default.flows import FlowDefault, correct_for_late_first_call
+from flowsolve.solvers.default.limits import LIMITS, Limits, limited
 from flowsolve.solvers.default.plain import PlainDefault
 from flowsolve.solvers.default.variance_matched import VarianceMatched
 from flowsolve.solvers.unipc import UniPC
@@ -40,7 +43,25 @@ class LinearDefault(PlannedSolver):
         return method.plan(ode, times)
 
 
-_METHOD_FOR_KIND = {"flow": FlowDefault(), "bare": PlainDefault(), "linear": LinearDefault()}
+@dataclass(frozen=True)
+class LimitedFlowDefault(PlannedSolver):
+    """The whole method for a flow. The fields exist so that the constants can be fitted."""
+
+    linear: FlowDefault = field(default_factory=FlowDefault)
+    limits: Limits = LIMITS
+
+    convergence_order = 2
+
+    def default_grid(self, ode: ODE) -> Grid:
+        return self.linear.default_grid(ode)
+
+    def plan(self, ode: ODE, times: Sequence[float]) -> Plan:
+        """Return the plan for these nodes."""
+        plan = correct_for_late_first_call(self.linear.plan(ode, times), ode.schedule)
+        return limited(plan, ode.schedule, self.limits)
+
+
+_METHOD_FOR_KIND = {"flow": LimitedFlowDefault(), "bare": PlainDefault(), "linear": LinearDefault()}
 
 
 @pure
@@ -59,5 +80,4 @@ class Default(PlannedSolver):
 
     def plan(self, ode: ODE, times: Sequence[float]) -> Plan:
         """Return the plan for these nodes."""
-        plan = _METHOD_FOR_KIND[ode.kind].plan(ode, times)
-        return correct_for_late_first_call(plan, ode.schedule)
+        return _METHOD_FOR_KIND[ode.kind].plan(ode, times)

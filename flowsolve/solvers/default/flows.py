@@ -8,14 +8,16 @@ Let r = sigma / (alpha scale), where `scale` is the data's scale. The method has
 
        r = (1 - s)^data_power / s^noise_power
 
-3. Each step is an Adams predictor-corrector (adams.py). Extrapolating over a long step is what
-   fails under guidance, so each divided difference is damped by
+3. Each step is an Adams predictor-corrector (adams.py). A polynomial extrapolates badly over a long
+   step, so each divided difference is damped by
 
        1 / (1 + (length / cutoff)^3)
 
    A step's length is the fraction of the data's detail that emerges from the noise during it.
 
-The method is this library's own, and its constants are fitted. See docs/derivations.md.
+The plan that is made here is linear in the outputs, as calibration needs. limits.py then makes it
+safe under guidance. The method is this library's own, and its constants are fitted. See
+docs/derivations.md.
 """
 
 import math
@@ -47,10 +49,8 @@ class Tuning(NamedTuple):
     """Near the data, r is (1 - s) to this power. More moves the last nodes towards the data."""
     middle_density: float
     """log r gains this times (s - 1/2). More draws the nodes together in the middle."""
-    few_steps_power: float
-    """What `noise_power` gains at 4 steps or fewer. The gain fades as 4 / steps."""
-    few_steps_offset: float
-    """What log r gains at 4 steps or fewer, and fades likewise. It moves nodes to the noise."""
+    offset: float
+    """log r gains this times 4 / steps, which moves a coarse grid towards the noise."""
 
     # The change of variables.
     midpoint_ratio: float
@@ -62,7 +62,8 @@ class Tuning(NamedTuple):
     second_step_factor: float
     """The predictor counts the second step this much longer, as its slope starts at pure noise."""
     last_step_factor: float
-    """The predictor counts the last step this much longer, as no corrector follows it."""
+    """The predictor counts the last step this much shorter, and leaves it to the limiter. Only
+    its slope can restore the detail that is finer than the last call's noise."""
 
     # The damping.
     predictor_cutoff: float
@@ -71,13 +72,12 @@ class Tuning(NamedTuple):
     """The step length at which the corrector's second difference, the curvature, is halved."""
     cutoff_ratio: float
     """Each further difference has this times the cutoff of the one before."""
-    third_difference: float
-    """The damping factor of the predictor's third difference, on a very short step."""
     fourth_difference: float
-    """The same for the fourth. It is negative, which keeps fine grids stable under guidance."""
-    curvature_boost: float
-    """The corrector's curvature is multiplied by 1 + this times the step's length. That makes up
-    for what the damping took from the predictor."""
+    """The damping factor of the predictor's fourth difference, on a very short step. It is
+    negative, which keeps fine grids stable under guidance."""
+    last_correction: float
+    """A step onto the data keeps this fraction of the correction to the state that it starts
+    from. A model that saw that correction would have taken the rest for noise."""
 
     # The first step's corrector, which is the trapezoid rule.
     first_output_bonus: float
@@ -88,38 +88,34 @@ class Tuning(NamedTuple):
 
 
 SMALL = Tuning(
-    noise_power=1.13,
-    data_power=1.82,
-    middle_density=1.08,
-    few_steps_power=0.22,
-    few_steps_offset=0.1,
-    midpoint_ratio=0.7,
-    finest_detail=0.1,
+    noise_power=1.12,
+    data_power=1.93,
+    middle_density=1.16,
+    offset=0.481,
+    midpoint_ratio=0.57,
+    finest_detail=0.112,
     second_step_factor=1.0,
-    last_step_factor=1.14,
-    predictor_cutoff=0.134,
-    corrector_cutoff=0.59,
-    cutoff_ratio=0.55,
-    third_difference=0.74,
-    fourth_difference=-0.6,
-    curvature_boost=2.3,
+    last_step_factor=0.326,
+    predictor_cutoff=0.133,
+    corrector_cutoff=0.289,
+    cutoff_ratio=0.484,
+    fourth_difference=-0.541,
+    last_correction=0.9,
     first_output_bonus=0.0,
-    first_output_penalty=0.0,
+    first_output_penalty=1.0,
 )
-"""The constants for data of scale 1 or less. They were fitted on small networks."""
+"""The constants for data of scale 1 or less."""
 
 IMAGE_SCALE = 3
 IMAGES = SMALL._replace(
-    noise_power=1.14,
-    data_power=2.86,
-    middle_density=0.617,
-    few_steps_offset=1.4,
-    midpoint_ratio=2.85,
-    finest_detail=0.0302,
-    second_step_factor=2.01,
-    last_step_factor=3.72,
-    first_output_bonus=0.336,
-    first_output_penalty=1.49,
+    data_power=2.38,
+    middle_density=0.578,
+    offset=1.19,
+    midpoint_ratio=IMAGE_SCALE * SMALL.midpoint_ratio,
+    second_step_factor=1.66,
+    predictor_cutoff=0.211,
+    corrector_cutoff=IMAGE_SCALE * SMALL.corrector_cutoff,
+    first_output_bonus=0.3,
 )
 """The constants for data of `IMAGE_SCALE` or more. An image's detail spans more octaves."""
 
@@ -129,6 +125,11 @@ _R_OFFSET = 0.002
 _MAX_STEPS_INSIDE_TABLE = 100
 """Up to this many steps, no call has less noise than a table of betas was trained on. Finer grids
 go further, so that they converge."""
+_MAX_FIRST_CALL_GAIN = 3.0
+"""How much the first call's error may be magnified in the predicted data. It is relative to
+sigma / alpha at the first step's end, or to the data's scale if that is larger."""
+_MIN_FIRST_CALL_SIGMA = 0.9
+"""The first call may be moved to a time whose sigma is this fraction of the start's, or more."""
 _NEWTON_ITERATIONS = 7
 _PREDICTOR_DIFFERENCES = 4
 _NEGLIGIBLE_FACTOR = 0.02
@@ -152,7 +153,24 @@ class FlowDefault(PlannedSolver):
         return Tuning._make(small + fraction * (image - small) for small, image in pairs)
 
     def default_grid(self, ode: ODE) -> Grid:
-        return partial(_nodes, self.tuning(ode.scale), ode.scale)
+        return partial(self._grid, ode.scale, getattr(ode, "has_guessed_scale", False))
+
+    def _grid(
+        self, scale: float, is_guess: bool, steps: int, span: Span, schedule: Schedule
+    ) -> list[float]:
+        """Return the nodes. The fewer the steps, the nearer they stay to the model's usual ones.
+
+        Under guidance, a long step can throw the state far off, and no weights bring it back.
+        """
+        if steps <= 2 and scale == 1:  # on a table of betas, this keeps the first step short
+            return np.linspace(*span, steps + 1).tolist()
+        if steps < _FEW_STEPS and not is_guess:
+            return _shifted_nodes(scale, steps, span, schedule)
+
+        tuning = self.tuning(scale)
+        if steps <= _FEW_STEPS:
+            tuning = tuning._replace(offset=self.small.offset)
+        return _nodes(tuning, scale, steps, span, schedule)
 
     def plan(self, ode: ODE, times: Sequence[float]) -> Plan:
         """Return the plan for these nodes."""
@@ -169,32 +187,35 @@ class FlowDefault(PlannedSolver):
         form = StraightCoordinates(ode.schedule, tuning.midpoint_ratio * ode.scale).form
 
         lengths = _step_lengths(tuning, signal, sigma)
-        has_few_steps = len(lengths) < _FEW_STEPS
 
         def damping_for(steps: slice) -> Damping:
             damping = _damping(tuning, lengths, steps)
             if steps.start == 0:
                 damping.corrector[0, 0] += _first_output_adjustment(tuning, u)
-            if has_few_steps and ode.prediction in ("noise", "score"):
-                # The first call's error is magnified by r. With so few steps, the last correction
-                # would carry that error into the sample.
-                ends_at_data = sigma[1:][steps, None] == 0
-                kept = 1 - min(tuning.first_output_penalty, 1)
-                return damping._replace(correction=np.where(ends_at_data, kept, 1.0))
-            return damping
+            ends_at_data = sigma[1:][steps, None] == 0
+            return damping._replace(correction=np.where(ends_at_data, tuning.last_correction, 1.0))
 
         coefficients = adams_coefficients(u, scales, form, damping_for, _PREDICTOR_DIFFERENCES)
-        return self.build_plan(ode, times, query_times(ode, times), coefficients)
+        queries = query_times(ode, times, avoids_noisy_start=ode.scale > 1)
+        return self.build_plan(ode, times, queries, coefficients)
+
+
+def _shifted_nodes(scale: float, steps: int, span: Span, schedule: Schedule) -> list[float]:
+    """Return the grid that is usual for a flow with this shift, at its noise levels."""
+    coordinates = StraightCoordinates(schedule, scale)
+    first, last = map(coordinates.coordinate, span)
+    inner = np.linspace(first, last, steps + 1)[1:-1]
+    return [span[0], *map(coordinates.time_at, inner.tolist()), span[1]]
 
 
 def _nodes(tuning: Tuning, scale: float, steps: int, span: Span, schedule: Schedule) -> list[float]:
     """Return the default grid: equal steps in s, where `log_r` gives r as a function of s."""
-    coarseness = _FEW_STEPS / max(steps, _FEW_STEPS)
-    noise_power = tuning.noise_power + coarseness * tuning.few_steps_power
+    offset = tuning.offset * _FEW_STEPS / max(steps, _FEW_STEPS)
+    noise_power = tuning.noise_power
 
     def log_r(s: float) -> float:
         powers = tuning.data_power * math.log1p(-s) - noise_power * math.log(s)
-        return powers + tuning.middle_density * (s - 0.5) + coarseness * tuning.few_steps_offset
+        return powers + tuning.middle_density * (s - 0.5) + offset
 
     def s_at(t: float) -> float:
         """Invert `log_r` by Newton's method in log(s / (1 - s)), in which it is nearly linear."""
@@ -226,9 +247,9 @@ def _step_lengths(tuning: Tuning, signal: Array, sigma: Array) -> Array:
     emerged = np.log((sigma + tuning.finest_detail * signal) / (sigma + signal))
     lengths = abs(np.diff(emerged) / math.log(tuning.finest_detail))
 
-    # A short step among long ones extrapolates from the long ones. So each length is drawn a
-    # quarter of the way to the mean, in the logarithm.
-    return (lengths**3 * lengths.mean())[:, None] ** 0.25
+    # A short step among long ones extrapolates from the long ones. So each length is replaced by
+    # the geometric mean of itself and the mean length.
+    return np.sqrt(lengths * lengths.mean())[:, None]
 
 
 def _damping(tuning: Tuning, all_lengths: Array, steps: slice) -> Damping:
@@ -239,18 +260,16 @@ def _damping(tuning: Tuning, all_lengths: Array, steps: slice) -> Damping:
     predictor_lengths = lengths.copy()
     if steps.start == 0:
         predictor_lengths[1:2] *= tuning.second_step_factor
-    if steps.stop == len(all_lengths):
+    if steps.stop == len(all_lengths) > 2:  # a slope from pure noise gets no such trust
         predictor_lengths[-1] *= tuning.last_step_factor
     cutoffs = tuning.predictor_cutoff * cutoff_ratios[:3]
     slope, curvature, higher = (1 / (1 + (predictor_lengths / cutoffs) ** 3)).T
-    third = tuning.third_difference * curvature * higher
     fourth = tuning.fourth_difference * higher
-    predictor = np.array([slope, slope * curvature, third, fourth]).T
+    predictor = np.array([slope, slope * curvature, curvature * higher, fourth]).T
 
     # The corrector's slope is not damped, so the corrector is at least the trapezoid rule.
     corrector = np.ones((len(lengths), _PREDICTOR_DIFFERENCES + 1))
     corrector[:, 1:] /= 1 + (lengths / (tuning.corrector_cutoff * cutoff_ratios)) ** 3
-    corrector[:, 1:2] *= 1 + tuning.curvature_boost * lengths
 
     predictor[abs(predictor) < _NEGLIGIBLE_FACTOR] = 0
     corrector[abs(corrector) < _NEGLIGIBLE_FACTOR] = 0
@@ -265,16 +284,33 @@ def _first_output_adjustment(tuning: Tuning, u: Array) -> float:
     return float((1 - head_start) ** 2 * change)
 
 
-def query_times(ode: ODE, times: Sequence[float]) -> list[float]:
+def query_times(ode: ODE, times: Sequence[float], *, avoids_noisy_start: bool) -> list[float]:
     """Return the time of each model call. It is the step's start, except perhaps for the first.
 
     At pure noise, a predicted noise says next to nothing about the data. The step would multiply
     the model's error by r at the call over r at the step's end. So such a call is made a third of
     the way into the step.
+
+    With `avoids_noisy_start`, the call is also delayed until that factor is at most 3, if the
+    state is then still nearly all noise.
     """
     queries = list(times[:-1])
-    if times[0] < times[1] and ode.magnifies_errors(times[0]):
+    if times[0] > times[1]:
+        return queries
+    if ode.magnifies_errors(times[0]):
         queries[0] += (times[1] - times[0]) / 3
+    if not (avoids_noisy_start and getattr(ode, "may_delay_first_call", False)):
+        return queries
+
+    schedule = ode.schedule
+    _, gain = ode.data_weights(queries[0]) or (0, 0)
+    max_gain = _MAX_FIRST_CALL_GAIN * max(noise_ratio(schedule, times[1]), ode.scale)
+    if abs(gain) > max_gain:
+        late = schedule.time_at(-math.log(max_gain))
+        _, late_sigma = schedule.scales(late)
+        _, first_sigma = schedule.scales(times[0])
+        if late_sigma > _MIN_FIRST_CALL_SIGMA * first_sigma:
+            queries[0] = max(queries[0], late)
     return queries
 
 

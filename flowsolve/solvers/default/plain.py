@@ -19,6 +19,7 @@ from flowsolve.plans.coefficients import Coefficients, run_on_host
 from flowsolve.plans.grids import Grid
 from flowsolve.plans.plan import Plan, PlannedSolver
 from flowsolve.solvers.default.adams import Damping, adams_coefficients, is_rough
+from flowsolve.solvers.default.limits import limited
 
 
 class Formula(NamedTuple):
@@ -56,10 +57,13 @@ _WARM_UP_DIVISOR = 7
 """A formula takes over after its `min_steps` over this, when the start's errors have decayed."""
 _UNEVEN_STEP_RATIO = 1.02
 """The formulas are derived for equal steps. On a grid that is this rough, they are tested."""
+_MAX_FLOW_STEPS = 8
+"""Up to this many steps from 0 to 1 get a flow's limits. With more, a guided flow needs none."""
 
 # The fractions of the default grid over which its steps grow at the start, and shrink at the end.
 _RAMP = 1 / 30
 _TAPER = 1 / 8
+_MIN_TAPERED_STEPS = 4  # with fewer, the steps before the taper get too long for a guided flow
 LONGEST_STEP = 1 / (1 - _RAMP - _TAPER)
 """The default grid's longest step, over its mean step."""
 
@@ -89,7 +93,9 @@ class PlainDefault(PlannedSolver):
             while len(formulas) > 1 and not _is_stable(coefficients, nodes):
                 formulas = formulas[:-1]
                 coefficients = _coefficients(nodes, formulas)
-        return self.build_plan(ode, times, times[:-1], coefficients)
+        plan = self.build_plan(ode, times, times[:-1], coefficients)
+        may_be_a_guided_flow = plan.span == (0, 1) and steps <= _MAX_FLOW_STEPS
+        return limited(plan, ode.schedule) if may_be_a_guided_flow else plan
 
 
 def tapered(steps: int, span: Span, schedule: Schedule) -> Array:
@@ -98,6 +104,8 @@ def tapered(steps: int, span: Span, schedule: Schedule) -> Array:
     At the start, that keeps the first low-order steps from limiting the order. At the end, it
     serves a callable that is a rectified flow, whose velocity changes fastest near the data.
     """
+    if steps < _MIN_TAPERED_STEPS:
+        return np.linspace(*span, steps + 1)
     s = np.linspace(0, 1, steps + 1)
     progress = s - _RAMP * (1 - (1 - s) ** (1 / _RAMP)) - _TAPER * s ** (1 / _TAPER)
     return span[0] + (span[1] - span[0]) * progress / progress[-1]

@@ -16,7 +16,6 @@ The method is this library's own. Its constants were chosen on three Gaussian mi
 in the benchmark, on power-law spectra, and on four samples of the CIFAR-10 network.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -31,10 +30,11 @@ from flowsolve.equations.ode import ODE
 from flowsolve.equations.schedules import Schedule
 from flowsolve.plans.cache import pure
 from flowsolve.plans.coefficients import STATE_LAG, Coefficients, coefficient_sequence, output_lags
-from flowsolve.plans.grids import Grid, noise_ratio
+from flowsolve.plans.grids import Grid
 from flowsolve.plans.plan import Plan, PlannedSolver
 from flowsolve.plans.solver import Eta
 from flowsolve.solvers.default.flows import IMAGE_SCALE, query_times
+from flowsolve.solvers.default.limits import with_limits
 from flowsolve.solvers.stochastic import fresh_noise_std, kept_noise_fractions
 
 _DATA_REGULARISATION = 0.03
@@ -55,12 +55,12 @@ _STEPS_FOR_THIRD_DIFFERENCE = 15
 """With fewer steps than this there are two a_j, and otherwise three."""
 _GRID_POWERS = (1.5, 2.25)
 """How much the nodes crowd towards data of scale 1, and of `IMAGE_SCALE`."""
+_MIN_CROWDED_STEPS = 5
+"""Fewer steps stay on the model's usual grid, as a longer first step would lose under guidance."""
 
-_MAX_FIRST_CALL_GAIN = 3.0
-"""How much the first call's error may be magnified in the predicted data. It is relative to
-sigma / alpha at the first step's end, or to the data's scale if that is larger."""
-_MIN_FIRST_CALL_SIGMA = 0.9
-"""The first call may be moved to a time whose sigma is this fraction of the start's, or more."""
+_LIMIT_AT_DATA = 2.8
+"""The limit on a difference of predictions is this times (alpha / (alpha + sigma))^2. Guidance
+swings early, and the differences that restore the variance come late."""
 
 
 class _Step(NamedTuple):
@@ -88,7 +88,7 @@ class VarianceMatched(PlannedSolver):
         """Return the plan for these nodes."""
         schedule = ode.schedule
         rhos = kept_noise_fractions(ode, times, self.eta)
-        queries = _query_times(ode, times)
+        queries = query_times(ode, times, avoids_noisy_start=True)
         differences = 2 if len(rhos) < _STEPS_FOR_THIRD_DIFFERENCE else 3
         gaussians = _GaussianRun(
             stds=_matched_stds(ode, times),
@@ -123,35 +123,25 @@ class VarianceMatched(PlannedSolver):
             lookback=differences,
             is_noisy=True,
         )
-        return self.build_plan(ode, times, queries, coefficients)
+        plan = self.build_plan(ode, times, queries, coefficients)
+        return with_limits(plan, partial(_limits, schedule))
+
+
+def _limits(schedule: Schedule, plan: Plan) -> list[float]:
+    """Return the limit of each call after the first."""
+    coordinates = StraightCoordinates(schedule)
+    return [_LIMIT_AT_DATA * coordinates.coordinate(t) ** 2 for t in plan.times[1:-1]]
 
 
 def _nodes(scale: float, steps: int, span: Span, schedule: Schedule) -> list[float]:
     """Return nodes at equal steps in a root of sigma / (sigma + scale alpha)."""
     coordinates = StraightCoordinates(schedule, scale)
     power = np.interp(np.log(scale), (0, np.log(IMAGE_SCALE)), _GRID_POWERS)
+    if steps < _MIN_CROWDED_STEPS:
+        power = 1.0
     first, last = ((1 - coordinates.coordinate(t)) ** (1 / power) for t in span)
     inner = 1 - np.linspace(first, last, steps + 1)[1:-1] ** power
     return [span[0], *map(coordinates.time_at, inner.tolist()), span[1]]
-
-
-def _query_times(ode: ODE, times: Sequence[float]) -> list[float]:
-    """Return the time of each model call, with a later first call for a model that predicts noise.
-
-    Such a model's error enters the predicted data times sigma / alpha, and the next steps
-    extrapolate it. A somewhat later call is harmless, as the state is still nearly all noise.
-    """
-    schedule = ode.schedule
-    queries = query_times(ode, times)
-
-    _, gain = ode.data_weights(queries[0]) or (0, 0)
-    max_gain = _MAX_FIRST_CALL_GAIN * max(noise_ratio(schedule, times[1]), ode.scale)
-    late = schedule.time_at(-math.log(max_gain))
-    _, late_sigma = schedule.scales(late)
-    _, first_sigma = schedule.scales(times[0])
-    if abs(gain) > max_gain and late_sigma > _MIN_FIRST_CALL_SIGMA * first_sigma:
-        queries[0] = max(queries[0], late)
-    return queries
 
 
 def _matched_stds(ode: ODE, times: Sequence[float]) -> Array:

@@ -125,14 +125,14 @@ def test_a_fork_draws_what_its_origin_does():
     assert (stepper.x == twin.x).all()
 
 
-def test_a_noisy_plan_is_stored_in_version_2(tmp_path):
-    plan = fs.make_plan(FLOW, steps=5, eta=1.0)
+@pytest.mark.parametrize(("solver", "version"), [("ddim", 2), ("default", 3)])
+def test_a_noisy_plan_is_stored_whole(tmp_path, solver, version):
+    plan = fs.make_plan(FLOW, solver=solver, steps=5, eta=1.0)
     plan.save(tmp_path / "plan.json")
     loaded, document = fs.Plan.load(tmp_path / "plan.json"), plan.to_dict()
-    assert (loaded, document["version"]) == (plan, 2)
-    assert (
-        fs.solve(FLOW, 1.0, solver=loaded, rng=3).x == fs.solve(FLOW, 1.0, steps=5, eta=1, rng=3).x
-    )
+    assert (loaded, document["version"]) == (plan, version)
+    direct = fs.solve(FLOW, 1.0, solver=solver, steps=5, eta=1, rng=3).x
+    assert fs.solve(FLOW, 1.0, solver=loaded, rng=3).x == direct
     for damage in ({"noise": [0.5] * 5}, {"noise": []}, {"version": 1}):
         with pytest.raises(ValueError, match="damaged"):
             fs.Plan.from_dict(json.loads(json.dumps({**document, **damage})))

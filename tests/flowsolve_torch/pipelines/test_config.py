@@ -342,6 +342,8 @@ def test_classes_with_the_same_keys_need_a_name_or_the_scheduler_itself(name, tm
 
 
 VERSION_2 = json.loads((STORED / "version_2.json").read_text())
+# The default solver improves between releases, so the release sampled these with a fixed one.
+ON_THE_DEFAULT_SOLVER = {"ddpm", "euler", "sd3", "wan with noise", "inverse", "edm", "svd"}
 
 
 @pytest.mark.parametrize("name", VERSION_2)
@@ -350,6 +352,7 @@ def test_version_2_gives_the_samples_that_it_gave(name):
         "flow map": {"sigmas": [1, 0.9, 0.7, 0.4, 0.1]},
         "ltx": {"sigmas": [1, 0.9, 0.7, 0.4, 0.1, 0]},
     }.get(name, {"num_inference_steps": 12})
-    scheduler = Scheduler.from_config(VERSION_2[name]["config"])
+    options = {"solver": "dpmpp", "grid": "uniform"} if name in ON_THE_DEFAULT_SOLVER else {}
+    scheduler = Scheduler.from_config(VERSION_2[name]["config"], **options)
     result = sample(scheduler, arguments).flatten()[:4]
     assert result.tolist() == pytest.approx(VERSION_2[name]["sample"], rel=2e-3, abs=2e-3)
