@@ -10,7 +10,6 @@ go through the steps themselves. Those steps are then halved until the derivativ
 
 import math
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -125,6 +124,7 @@ class _Adjoint:
         self._finder = finder
         self._inputs = list(self._backend.split(x)) + finder.parameters
 
+        # Autograd runs a backward pass outside the autocast of its forward pass.
         device_type = self._backend.device.type
         self._autocast = partial(
             torch.autocast,
@@ -150,7 +150,7 @@ class _Adjoint:
         self._caller.max_calls = self._caller.calls + self._problem.settings.max_calls
         parameters = self._finder.parameters
 
-        with self._in_forward_context(), stop_gradients_at(parameters), torch.no_grad():
+        with self._autocast(), stop_gradients_at(parameters), torch.no_grad():
             self._finder.check_unchanged()
             try:
                 gradients = _BackwardSolve(self._loop, parameters).run(
@@ -163,16 +163,12 @@ class _Adjoint:
         if not wants_graph:
             return gradients
 
-        with self._in_forward_context():
+        with self._autocast():
             recorded = self._backward_with_graph(times, cotangents)
         return [
             value + (other - other.detach())
             for value, other in zip(gradients, recorded, strict=True)
         ]
-
-    def _in_forward_context(self) -> AbstractContextManager[object]:
-        """Autograd runs a backward pass outside the autocast of its forward pass."""
-        return self._autocast()
 
     def _backward_with_graph(
         self, times: Sequence[Value], cotangents: Sequence[Tensor]
@@ -335,7 +331,8 @@ class _BackwardSolve:
 
     def _join(self, tensors: Sequence[Tensor], like: Tensor) -> Tensor:
         """Return tensors as one vector, on the device of `like` and at least as precise."""
-        rows = [tensor.reshape(-1).to(like.device) for tensor in tensors]
+        device = like.device
+        rows = [(t if t.device == device else t.to(device)).reshape(-1) for t in tensors]
         return torch.cat([like.real.new_empty(0), *rows])
 
     def _to_block(self, vector: Tensor) -> Array:

@@ -70,6 +70,7 @@ def log_likelihood(
     solver: str | Solver = "adams",
     rtol: float | None = None,
     max_calls: int = 100_000,
+    grad: bool = False,
 ) -> Tensor:
     """Return the log-density of each sample under a flow, in nats.
 
@@ -89,14 +90,16 @@ def log_likelihood(
         rtol: The tolerance of the path, and of the result in nats for each value. The default is
             1e-5, or more if the dtypes show half precision.
         max_calls: The most evaluations of the velocity and its divergence.
+        grad: Whether the result has gradients, to the data and to all that the model depends on.
+            That is how a continuous normalising flow is trained.
 
     Returns:
-        A tensor with one entry for each sample. It has no gradient.
+        A tensor with one entry for each sample. It has a gradient only with `grad=True`.
 
     Raises:
         TypeError: If the data are not float tensors, or the model is a `LinearODE`.
         ValueError: If the solver is not adaptive, or the model hides from autograd and is too
-            coarse for finite differences.
+            coarse for finite differences, or needs them although `grad` is set.
         SolveError: If the solve fails.
 
     Example:
@@ -109,10 +112,11 @@ def log_likelihood(
         tensor([-0.2300, -2.2300])
     """
     ode = _with_gradients(as_flow(model))
+    grad = grad and torch.is_grad_enabled()
     if not choose_solver(ode, solver).is_adaptive:
         raise ValueError('log_likelihood needs an adaptive solver, such as "adams" or "dopri5"')
 
-    with torch.inference_mode(False), torch.no_grad():
+    with torch.inference_mode(False), torch.set_grad_enabled(grad):
         flow = _StraightFlow(ode, data, kwargs or {})
         x = flow.data
         size = x.shape[1]
@@ -124,7 +128,13 @@ def log_likelihood(
         if divergence == "hutchinson":
             signs = _random_signs(whole_number("probes", probes), x, rng)
 
-        differentiate = _choose_differentiator(flow)
+        with torch.no_grad():
+            differentiate = _choose_differentiator(flow)
+        if grad and differentiate is _by_differences:
+            raise ValueError(
+                "a part of this model records no gradient, so grad=True cannot train it; take out "
+                "its no_grad or detach"
+            )
         if rtol is None:
             rtol = Adams().default_rtol(flow.roundoff)
 
@@ -177,7 +187,7 @@ class _StraightFlow:
 
     def __init__(self, ode: ODE, data: State, kwargs: Mapping[str, Any]) -> None:
         _check_data(data)
-        self._backend = backend_for(trees.map_leaves(Tensor.detach, data))
+        self._backend = backend_for(data)
         self._ode = ode.for_shape(self._backend.shape)
         self._bound = BoundODE(self._ode, self._backend, kwargs)
         self._has_called = False
@@ -272,20 +282,22 @@ def _random_signs(count: int, x: Tensor, rng: int | torch.Generator | None) -> T
 
 
 def _by_autograd(function: Function, x: Tensor) -> tuple[Tensor, Function]:
-    """Differentiate with one backward pass for each direction."""
+    """Differentiate with one backward pass for each direction, which autograd may record too."""
+    is_recorded = torch.is_grad_enabled()
     with torch.enable_grad():
-        x = x.detach().requires_grad_()
+        if not (is_recorded and x.requires_grad):
+            x = x.detach().requires_grad_()
         value = function(x)
 
     def quadratic_form(direction: Tensor) -> Tensor:
         if not value.requires_grad:
             return x.new_zeros(len(x))
         (gradient,) = torch.autograd.grad(
-            value, x, direction, retain_graph=True, materialize_grads=True
+            value, x, direction, retain_graph=True, create_graph=is_recorded, materialize_grads=True
         )
         return torch.sum(gradient * direction, 1)
 
-    return value.detach(), quadratic_form
+    return value if is_recorded else value.detach(), quadratic_form
 
 
 def _by_differences(function: Function, x: Tensor) -> tuple[Tensor, Function]:

@@ -105,7 +105,7 @@ class ParameterFinder:
         )
         outputs = self._detached(output)
         del output
-        return outputs, [leaf for reference in leaves if (leaf := reference()) is not None]
+        return outputs, _survivors(leaves)
 
     def _add(self, leaves: list[Tensor], call: Callable[[], State]) -> None:
         """Add the tensors through which a call depends on these leaves.
@@ -122,9 +122,14 @@ class ParameterFinder:
         used += [weakref.ref(leaf) for leaf in missed if any(leaf is other for other in leaves)]
         del output, inputs, ancestors, missed, recorder
 
-        found = [tensor for reference in used if (tensor := reference()) is not None]
-        self.parameters = list(dict.fromkeys(self.parameters + found))
+        self.parameters = list(dict.fromkeys(self.parameters + _survivors(used)))
         self._known_nodes = _nodes_of(self.parameters)
+
+
+def _survivors(references: Sequence[weakref.ref[Tensor]]) -> list[Tensor]:
+    """Return the tensors that have outlived the graph in which they were found."""
+    tensors = [reference() for reference in references]
+    return [tensor for tensor in tensors if tensor is not None]
 
 
 class _InputRecorder(TorchFunctionMode):

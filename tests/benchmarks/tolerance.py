@@ -149,7 +149,7 @@ def training(saves=1):
     )
 
 
-def jax_network(with_gradient=False, width=128, values=16, samples=128):
+def jax_network(with_gradient=False, is_flow=False, width=128, values=16, samples=128):
     """Time a network under `jit`, or its gradient, beside diffrax's Tsit5 and its default adjoint."""
     import diffrax
     import jax
@@ -160,9 +160,21 @@ def jax_network(with_gradient=False, width=128, values=16, samples=128):
     weights = [jnp.array(1.5 * rng.normal(size=shape) / shape[0] ** 0.5) for shape in shapes]
     start = jnp.array(rng.normal(size=(samples, values)))
 
-    def f(x, t, weights):
+    def network(x, t, weights):
         first, second, last = weights
         return jnp.tanh(jnp.tanh(x @ first + t) @ second) @ last
+
+    def mixture_flow(x, t, weights):
+        """The exact rectified flow of Gaussians of deviation 0.2. Its time runs up to 4."""
+        means, t = weights[2], t / 4
+        variance = (1 - t) ** 2 + (0.2 * t) ** 2
+        logits = t * (x @ means.T - t * jnp.sum(means**2, 1) / 2) / variance
+        mean = jax.nn.softmax(logits) @ means
+        return (mean + (1.04 * t - 1) * (x - t * mean) / variance) / 4
+
+    f = mixture_flow if is_flow else network
+    if is_flow:
+        weights[2] = jnp.array(rng.normal(size=(1024, values)) / 2)
 
     def end_by_diffrax(tolerance, weights):
         term = diffrax.ODETerm(lambda t, x, weights: f(x, t, weights))
@@ -361,6 +373,7 @@ PARTS = {
     "training": training,
     "training-saves": partial(training, saves=20),
     "jax": jax_network,
+    "jax-flow": partial(jax_network, is_flow=True),
     "jax-gradient": partial(jax_network, with_gradient=True),
     "implicit": implicit,
     "many-samples": many_samples,

@@ -1,4 +1,5 @@
 import math
+import tracemalloc
 
 import pytest
 import torch
@@ -69,3 +70,169 @@ def test_a_parameter_that_changed_since_the_solve_raises():
         net.rate += 1
     with pytest.raises(RuntimeError, match="inplace"):
         end.backward()
+
+
+def spring_at_rest(u, **options):
+    def f(x, t):
+        return torch.stack([x[1], u - 25 * x[0]])
+
+    return fs.solve(f, torch.zeros(2, dtype=u.dtype), span=(0, 10), **options).x[0]
+
+
+def fast_forcing(p, **options):
+    x = torch.ones((), dtype=p.dtype)
+    return fs.solve(lambda x, t: p * torch.sin(30 * t) - x, x, **options).x
+
+
+def unexcited_mode(second, **options):
+    rates = torch.tensor([-1.0, -100.0], dtype=second.dtype)
+    return fs.solve(
+        lambda x, t: rates * x, torch.stack([1 + 0 * second, second]), **options
+    ).x.sum()
+
+
+DERIVATIVES_AT_ZERO = {
+    spring_at_rest: (1 - math.cos(50)) / 25,
+    fast_forcing: (math.sin(30) - 30 * math.cos(30) + 30 / math.e) / 901,
+    unexcited_mode: 0,
+}
+
+
+@pytest.mark.parametrize("problem", DERIVATIVES_AT_ZERO)
+@pytest.mark.parametrize(
+    ("options", "dtype"),
+    [
+        ({}, torch.float32),
+        ({}, torch.float64),
+        ({"solver": "dopri5"}, torch.float32),
+        ({"adjoint": False}, torch.float64),
+    ],
+)
+def test_a_gradient_that_the_states_steps_do_not_resolve(problem, options, dtype):
+    zero = torch.zeros((), dtype=dtype, requires_grad=True)
+    problem(zero, rtol=1e-5, **options).backward()
+    assert zero.grad.item() == pytest.approx(DERIVATIVES_AT_ZERO[problem], abs=1e-5)
+
+
+@pytest.mark.parametrize("transform", [torch.func.grad, torch.func.jacfwd])
+def test_the_same_under_torch_func(transform):
+    derivative = transform(fast_forcing)(torch.zeros((), dtype=torch.float64))
+    assert derivative.item() == pytest.approx(DERIVATIVES_AT_ZERO[fast_forcing], abs=1e-5)
+
+
+def test_a_second_derivative():
+    rate, x = leaf(0.5), leaf([2.0])
+    end = fs.solve(lambda x, t: rate * x, rate * x, rtol=1e-6).x
+    (slope,) = torch.autograd.grad(end, rate, create_graph=True)
+    second = torch.autograd.grad(slope, (rate, x))
+    assert slope.item() == pytest.approx(3 * math.exp(0.5), rel=1e-5)
+    assert [each.item() for each in second] == pytest.approx(
+        [5 * math.e**0.5, 1.5 * math.e**0.5], 1e-4
+    )
+
+
+def test_a_closures_tensor_gets_its_gradient_and_its_encoder_runs_backwards_once():
+    weight, passes = leaf(0.25), []
+    hidden = 2 * weight
+    hidden.register_hook(passes.append)
+    code = hidden + 0
+    end = fs.solve(lambda x, t: code * x, torch.ones(1, dtype=torch.float64)).x
+    gradients = torch.autograd.grad(end, (code, weight))
+    assert [each.item() for each in gradients] == pytest.approx(
+        [math.e**0.5, 2 * math.e**0.5], 1e-4
+    )
+    assert len(passes) == 1
+
+
+def test_a_model_that_differentiates_itself():
+    stiffness = leaf(4.0)
+
+    def hamiltonian_flow(x, t):
+        x = x.requires_grad_()
+        (slope,) = torch.autograd.grad(
+            (stiffness * x[0] ** 2 + x[1] ** 2) / 2, x, create_graph=True
+        )
+        return torch.stack([slope[1], -slope[0]])
+
+    solution = fs.solve(hamiltonian_flow, leaf([1.0, 0.0]), rtol=1e-6)
+    solution.x[0].backward()
+    assert stiffness.grad.item() == pytest.approx(-math.sin(2) / 4, rel=1e-4)
+    assert solution.calls < 1.3 * len(solution.times)
+
+
+@pytest.mark.parametrize("adjoint", [None, False])
+def test_a_model_that_changed_since_the_solve_is_right_or_raises(adjoint):
+    rates = leaf([1.0, -2.0])
+    x = torch.ones(1, dtype=torch.float64)
+    for rate in rates:
+        x = fs.solve(lambda x, t: rate * x, x, adjoint=adjoint).x  # noqa: B023
+    if adjoint is None:
+        with pytest.raises(RuntimeError, match="adjoint=False"):
+            x.backward()
+    else:
+        x.backward()
+        assert rates.grad.tolist() == pytest.approx([1 / math.e] * 2, rel=1e-4)
+
+
+def test_a_long_solve_with_the_adjoint_holds_few_steps():
+    k, x = leaf(1.0), torch.ones(20, 500, dtype=torch.float64)
+    tracemalloc.start()
+    solution = fs.solve(lambda x, t: k * (torch.cos(9 * t) - x), x, span=(0, 9), adjoint=[k])
+    solution.x.mean().backward()
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+
+    truth = (k * k * math.cos(81) + 9 * k * math.sin(81) + 81 * torch.exp(-9 * k)) / (k * k + 81)
+    assert k.grad.item() == pytest.approx(torch.autograd.grad(truth, k)[0].item(), abs=1e-4)
+    assert peak < 2 * len(solution.times) * x.nbytes
+
+
+def test_a_stiff_problem_has_a_gradient():
+    k = leaf(1e5)
+    solution = fs.solve(lambda x, t: k * (torch.cos(t) - x), leaf([1.0]), span=(0, 2), rtol=1e-8)
+    solution.x.backward()
+    assert k.grad.item() == pytest.approx(-math.sin(2) / 1e10, rel=0.02)
+    assert solution.calls < 1000
+
+
+@pytest.mark.parametrize("per_sample", [False, True])
+def test_save_times_and_dense_output_have_gradients(per_sample):
+    rates, start = leaf([1.0, 3.0]), leaf(0.1)
+    times = leaf([[0.9, 0.2], [0.1, 0.7], [0.4, 1.0]] if per_sample else [0.9, 0.1, 0.4])
+    options = {"span": (start, 1), "save_at": times, "dense": True, "breaks": [0.5], "rtol": 1e-7}
+    solution = fs.solve(
+        lambda x, t, rate: -rate * x,
+        torch.ones(2, dtype=torch.float64),
+        kwargs={"rate": rates},
+        per_sample=per_sample,
+        **options,
+    )
+    ours = solution.trajectory.square().sum() + solution.at(0.3).sum()
+    truth = torch.exp(-2 * rates * (times.reshape(3, -1) - start)).sum()
+    truth = truth + torch.exp(-rates * (0.3 - start)).sum()
+    gradients = [torch.autograd.grad(y, (rates, start, times)) for y in (ours, truth)]
+    torch.testing.assert_close(*gradients, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_an_end_or_an_event_on_a_jump_moves_with_the_velocity_on_arrival(dtype):
+    q, x = torch.tensor(0.7, dtype=dtype, requires_grad=True), torch.zeros(1, dtype=dtype)
+    end = fs.solve(lambda x, t: 0 * x + (t < q), x, span=(0, q)).x
+    stopped = fs.solve(lambda x, t: 0 * x + (t < q), x, event=lambda x, t: t - q).x
+    hit = fs.solve(lambda x, t: 0 * x + torch.where(x < q, 1.0, 0.1), x, event=lambda x, t: x - q).t
+    for result in (end, stopped, hit):
+        assert torch.autograd.grad(result, q)[0].item() == pytest.approx(1, rel=1e-3)
+
+
+def test_a_flows_gradient_passes_through_its_coordinates():
+    std, noise, schedule = leaf(0.5), leaf([[1.0, -2.0]]), fs.VP()
+
+    def predict_noise(x, t):
+        alpha, sigma = schedule.scales(float(t))
+        return sigma * x / ((alpha * std) ** 2 + sigma**2)
+
+    ours = fs.solve(fs.FlowODE(predict_noise, schedule, "noise", shift=3), noise, rtol=1e-6).x
+    alpha, sigma = schedule.scales(0.0)
+    truth = noise * std / ((alpha * std) ** 2 + sigma**2).sqrt()
+    gradients = [torch.autograd.grad(y.sum(), (std, noise)) for y in (ours, truth)]
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-5)

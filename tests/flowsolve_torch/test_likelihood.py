@@ -138,3 +138,20 @@ def test_each_call_draws_its_own_probes_unless_seeded():
     torch.manual_seed(0)
     assert not torch.equal(run(), run())
     assert torch.equal(run(rng=3), run(rng=np.int64(3)))
+
+
+@pytest.mark.parametrize("divergence", ["exact", "hutchinson"])
+def test_the_gradient_trains_a_normalising_flow(divergence):
+    std = torch.tensor(0.7, dtype=torch.float64, requires_grad=True)
+    x = torch.tensor([[0.2, -0.9], [1.0, 0.4]], dtype=torch.float64, requires_grad=True)
+
+    def velocity(x, t):
+        return (std**2 * t - 1 + t) * x / ((1 - t) ** 2 + (std * t) ** 2)
+
+    ours = ft.log_likelihood(velocity, x, divergence=divergence, grad=True)
+    truth = torch.distributions.Normal(0, std).log_prob(x)
+    gradients = [torch.autograd.grad(y.sum(), (std, x)) for y in (ours, truth)]
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-4)
+    assert not ft.log_likelihood(velocity, x).requires_grad
+    with pytest.raises(ValueError, match="grad=True"):
+        ft.log_likelihood(lambda x, t: velocity(x, t).detach(), x, grad=True)

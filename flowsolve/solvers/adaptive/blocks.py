@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from flowsolve.arrays.backend import Backend
+from flowsolve.arrays.host import to_host
 from flowsolve.arrays.numpy_backend import NumberBackend
 from flowsolve.arrays.types import Array, DType, State
 from flowsolve.solvers.adaptive.control import Value
@@ -57,6 +58,13 @@ class ArrayBlocks:
     def to_arrays(self, blocks: Blocks) -> Sequence[Array]:
         """Undo `from_arrays`."""
         return blocks
+
+    def magnitudes(self, states: Sequence[Blocks]) -> list[Array]:
+        """Return the absolute values of each array on the host, with the states on a first axis."""
+        columns = zip(*map(self.to_arrays, states), strict=True)
+        if self.on_host:
+            return [abs(np.array(column)) for column in columns]
+        return [abs(np.array([to_host(array) for array in column])) for column in columns]
 
     def from_host(self, arrays: Sequence[Array]) -> Blocks:
         """Return the blocks of real NumPy arrays that have the state's shapes."""
@@ -154,6 +162,9 @@ class NumberBlocks(ArrayBlocks):
 
     def to_arrays(self, blocks: Blocks) -> Sequence[Array]:
         return [np.array(blocks).reshape(self.backend.shape)]
+
+    def magnitudes(self, states: Sequence[Blocks]) -> list[Array]:
+        return [abs(np.array(states)).reshape(-1, *self.backend.shape)]
 
     def norms(self, errors: Sequence[Blocks], x: Blocks, floors: Blocks) -> list[Value]:
         worst = [0.0] * len(errors)

@@ -26,10 +26,22 @@ class Control:
 
     eps: float = sys.float_info.epsilon
     """The relative precision of a position."""
-    minimum: Any = min
-    maximum: Any = max
     power: Any = pow
     any: Any = bool
+
+    def minimum(self, a: Value, b: Value) -> Value:
+        """Return the smaller of two values. Python's own `min` takes twice as long."""
+        return b if b < a else a
+
+    def maximum(self, a: Value, b: Value) -> Value:
+        """Return the larger of two values."""
+        return b if b > a else a
+
+    def clip(self, value: Value, low: Value, high: Value) -> Value:
+        """Return the value, or the bound that it lies beyond."""
+        if value < low:
+            return low
+        return high if value > high else value
 
     def where(self, condition: Value, if_true: Value, if_false: Value) -> Value:
         """Return one of two values."""
@@ -78,6 +90,9 @@ class ArrayControl(Control):
     ) -> Result:
         return self.select(condition, if_true(*arguments), if_false(*arguments))
 
+    def clip(self, value: Value, low: Value, high: Value) -> Value:
+        return self.minimum(self.maximum(value, low), high)
+
     def select(self, condition: Value, if_true: Any, if_false: Any) -> Any:
         """Apply `where` to each pair of arrays in two records or lists."""
         if if_true is if_false:
@@ -105,8 +120,8 @@ class SampleControl(ArrayControl):
         backend: The state's backend, if the blocks are torch tensors and not NumPy arrays.
     """
 
-    minimum = np.minimum
-    maximum = np.maximum
+    minimum: Any = np.minimum
+    maximum: Any = np.maximum
     power = np.float_power  # unlike `np.power`, it rounds as Python does
     any = staticmethod(np.count_nonzero)
 

@@ -98,9 +98,12 @@ class DenseOutput:
             self._hold(window)
             window.solve_again()
 
+        # A node's time may miss its position by round-off.
         s -= window.offset
-        index = bisect_left(window.steps, s, key=lambda step: step.end)
-        return window.steps[min(index, len(window.steps) - 1)].at(window.system, s)
+        slack = 2 * math.ulp(u)
+        index = bisect_left(window.steps, s - slack, key=lambda step: step.end)
+        step = window.steps[min(index, len(window.steps) - 1)]
+        return step.x if s + slack >= step.end else step.at(window.system, s)
 
     def _hold(self, window: _Window) -> None:
         self._held.append(window)

@@ -159,7 +159,7 @@ class Field:
         xp = self.xp
 
         def plain(y: Blocks, s: Value) -> Blocks:
-            return self.output(y, xp.minimum(xp.maximum(origin + direction * s, low), high))
+            return self.output(y, xp.clip(origin + direction * s, low, high))
 
         def transformed(y: Blocks, s: Value) -> Blocks:
             t, *weights = xp.apply(self._query, 4, origin + direction * s, low, high)

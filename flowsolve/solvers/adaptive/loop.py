@@ -5,6 +5,7 @@ It cuts the span at the breaks, chooses the tolerance, and has the method cross 
 """
 
 import math
+from collections import deque
 from collections.abc import Sequence
 from contextlib import closing, nullcontext
 from dataclasses import replace
@@ -27,8 +28,13 @@ from flowsolve.solvers.adaptive.method import Step, StepTooSmall, System
 from flowsolve.solvers.adaptive.problem import Problem, clip_to_span
 from flowsolve.solvers.adaptive.tolerance import PROBE_FRACTIONS, Defaults, Dips, Tolerance
 
-_STEPS_BETWEEN_DIP_TESTS = 8
+# The steps from one test for dips to the next.
+_DIP_STRIDE_IF_SMALL = 32
+_DIP_STRIDE_IF_LARGE = 4
+_MAX_SMALL_SIZE = 1000
 _MAX_REPEATS = 8
+_MAX_REPEAT_COST = 30
+"""A repeat is given up when it has cost this many times all that came before."""
 _AGREEMENT = 30
 """Two solves agree if their results differ by at most this many tolerances."""
 
@@ -51,7 +57,8 @@ def integrate(field: Field, x: State, **options: Any) -> "Loop":
     If an entry dipped under the default atol and grew back, the solve is repeated. See `Dips`.
     """
     loop_type = Loop if field.problem.samples is None else SampleLoop
-    with field.caller.prepared():
+    caller = field.caller
+    with caller.prepared():
         loop = loop_type(field, x, **options)
         loop.run()
         for _ in range(_MAX_REPEATS):
@@ -59,10 +66,14 @@ def integrate(field: Field, x: State, **options: Any) -> "Loop":
             if floors is None:
                 break
             repeat = loop_type(field, x, floors=floors, **options)
+            budget = caller.max_calls
+            caller.max_calls = min(budget, _MAX_REPEAT_COST * caller.calls)
             try:
                 repeat.run()
             except SolveError:
-                break  # no step is short enough for that atol, so a jump drove the entry back up
+                break  # that atol cannot be met, so a jump or round-off drove the entry back up
+            finally:
+                caller.max_calls = budget
             previous, loop = loop, repeat
             if loop.agrees_with(previous):
                 break
@@ -108,6 +119,10 @@ class Loop:
         self._may_switch = may_switch and not (field.is_exponential or self.problem.samples)
         self._floors = floors
         self._dips: Dips | None = None
+        is_small = field.blocks.on_host and math.prod(self.problem.backend.shape) <= _MAX_SMALL_SIZE
+        self._dip_stride = _DIP_STRIDE_IF_SMALL if is_small else _DIP_STRIDE_IF_LARGE
+        self._recent: deque[Blocks] = deque(maxlen=self._dip_stride if is_small else 1)
+        """The nodes for the next test for dips. Of a large state, only the latest is held."""
 
         self.t = self.problem.start.values
         self.y = field.to_blocks(x, self.t)
@@ -181,10 +196,13 @@ class Loop:
                 self.y = step.x
                 self.steps += 1
                 positions.append(step.end)
-                if self._dips and self.steps % _STEPS_BETWEEN_DIP_TESTS == 0:
-                    self._test_dips()
+                self._recent.append(step.x)
+                if self._dips and self.steps % self._dip_stride == 0:
+                    self._test_dips(system, step.end)
                 if is_watched and self._observe(segment, system, step):
                     return
+        if self._dips:
+            self._test_dips(system, system.length)
         self._finish_segment(segment)
 
     def _finish_segment(self, segment: Segment) -> None:
@@ -207,12 +225,13 @@ class Loop:
 
     # The tolerance
 
-    def _magnitudes(self, blocks: Blocks) -> list[Array]:
-        """Return the absolute values of each array of a state, on the host."""
+    def _arrays(self, blocks: Blocks) -> list[Array]:
+        """Return each array of a state, on the host."""
         arrays = self.field.blocks.to_arrays(blocks)
-        if self.field.blocks.on_host:
-            return [np.abs(array) for array in arrays]
-        return [np.abs(to_host(array)) for array in arrays]
+        return list(map(np.asarray if self.field.blocks.on_host else to_host, arrays))
+
+    def _magnitudes(self, blocks: Blocks) -> list[Array]:
+        return list(map(np.abs, self._arrays(blocks)))
 
     def _choose_tolerance(self, segment: Segment, slope: Blocks) -> None:
         problem, field = self.problem, self.field
@@ -241,25 +260,34 @@ class Loop:
         if problem.watches_dips(roundoff):
             self._dips = Dips.begin(np, y, reach)
 
-    def _test_dips(self) -> None:
-        assert self._dips is not None and self._floors is not None
-        self._dips = self._dips.after(
-            np, self._magnitudes(self.y), self._floors, self.tolerance.rtol
-        )
+    def _test_dips(self, system: System, s: Value) -> None:
+        """Note the sizes of the entries. If some are lost, one model call tells whether they grow."""
+        assert self._dips is not None
+        assert self._floors is not None
+        if self._recent:
+            self._dips = self._dips.after(np, self.field.blocks.magnitudes(self._recent))
+            self._recent.clear()
+        lost = self._dips.lost(self._floors, system.rtol)
+        if self.field.is_exponential or not any(each.any() for each in lost):
+            return
+
+        slope = system.f(self.y, s)
+        changes = [(array.T * system.direction * system.length).T for array in self._arrays(slope)]
+        self._dips = self._dips.with_growth(np, lost, self._arrays(self.y), changes)
 
     def lower_floors(self) -> list[Array] | None:
         """Return the floors for a repeat of this solve, or None if it needs none."""
         if self._dips is None or self._floors is None:
             return None
-        self._test_dips()
-        if not any(regrew.any() for regrew in self._dips.regrew):
+        rtol = self.tolerance.rtol
+        if not any(each.any() for each in self._dips.regrew(np, self._floors, rtol)):
             return None
-        return self._dips.lower_floors(np, self._floors, self.tolerance.rtol)
+        return self._dips.lower_floors(np, self._floors, rtol)
 
     def agrees_with(self, other: "Loop") -> bool:
-        """Return whether two solves ended on the same state, within the other's tolerance."""
+        """Return whether two solves ended on the same state, within this one's tolerance."""
         difference = [a - b for a, b in zip(self.y, other.y, strict=True)]
-        (size,) = self.field.blocks.norms([difference], self.y, other.tolerance.floors)
+        (size,) = self.field.blocks.norms([difference], self.y, self.tolerance.floors)
         return bool(np.max(size) <= _AGREEMENT * self.tolerance.rtol)
 
     # Watching the steps

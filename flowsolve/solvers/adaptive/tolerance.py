@@ -30,6 +30,8 @@ _SMALLEST_SIZE = 1e-7
 """Beside the largest. A smaller atol could not be met where the entry's velocity jumps."""
 
 _MIN_REGROWTH = 100.0
+_NOISE = 100.0
+"""An entry under this many times its atol is mostly error."""
 _FEW_VALUES = 100
 # How far under its floor an entry must have been. Of many entries, some pass near zero by chance.
 _DIP_AMONG_FEW = 1e-2
@@ -180,47 +182,82 @@ class Dips(NamedTuple):
         previous: |x| at the node before.
         highest: The highest level so far.
         lowest: The lowest level after a fall, or that of an entry that began small but not at zero.
-        regrew: Whether the entry has grown back from a dip.
+        rebound: The highest level since then, or infinity if the entry was seen to be unstable.
     """
 
     previous: list[Array]
     highest: list[Array]
     lowest: list[Array]
-    regrew: list[Array]
+    rebound: list[Array]
 
     @classmethod
     def begin(cls, xp: Any, x: Sequence[Array], reach: Sequence[Array]) -> "Dips":
         """Return the record for the absolute values of the initial state."""
         lowest = [xp.where(a > 0, a + b, math.inf) for a, b in zip(x, reach, strict=True)]
-        return cls(list(x), list(x), lowest, [array < 0 for array in x])
+        return cls([xp.asarray(array) for array in x], list(x), lowest, [0 * array for array in x])
 
-    def after(
-        self,
-        xp: Any,
-        x: Sequence[Array],
-        floors: Sequence[Array],
-        rtol: float,
-        is_new: Value = True,
-    ) -> "Dips":
-        """Return the record after a node with the absolute values x, unless it is no new node."""
-        dips = Dips(list(x), [], [], [])
-        for i, floor in enumerate(floors):
-            level = x[i] + self.previous[i]
-            has_fallen = is_new & (_MIN_REGROWTH * level < self.highest[i])
-            lowest = xp.where(has_fallen, xp.minimum(self.lowest[i], level), self.lowest[i])
+    def after(self, xp: Any, nodes: Sequence[Array], is_new: Value = True) -> "Dips":
+        """Return the record after some nodes, unless they are not new.
 
-            depth = _DIP_AMONG_FEW if math.prod(floor.shape) <= _FEW_VALUES else _DIP_AMONG_MANY
-            has_grown = level > _MIN_REGROWTH * (lowest + 10 * rtol * floor)
-            dips.highest.append(xp.maximum(self.highest[i], level))
-            dips.lowest.append(lowest)
-            dips.regrew.append(self.regrew[i] | (has_grown & (lowest < depth * floor)))
+        `nodes` has |x| for each array of the state, with the nodes along a first axis.
+        """
+        dips = Dips([], [], [], [])
+        for i, magnitudes in enumerate(nodes):
+            levels = magnitudes + xp.concatenate([self.previous[i][None], magnitudes[:-1]])
+            least = levels.min(0)
+            has_fallen = is_new & (_MIN_REGROWTH * least < self.highest[i])
+            is_settled = self.rebound[i] >= _MIN_REGROWTH**2 * self.lowest[i]
+            is_lower = has_fallen & (least < self.lowest[i]) & ~is_settled
+
+            rebound = xp.where(is_lower, levels[-1], xp.maximum(self.rebound[i], levels.max(0)))
+            dips.previous.append(magnitudes[-1])
+            dips.highest.append(xp.maximum(self.highest[i], levels.max(0)))
+            dips.lowest.append(xp.where(is_lower, least, self.lowest[i]))
+            dips.rebound.append(rebound)
         return dips
+
+    def lost(self, floors: Sequence[Array], rtol: float) -> list[Array]:
+        """Return, for each entry, whether it has fallen so far that it is mostly error."""
+        noise = [min(_NOISE * rtol, _DIP_AMONG_FEW) * floor for floor in floors]
+        return [(self.previous[i] < n) & (self.highest[i] > n) for i, n in enumerate(noise)]
+
+    def with_growth(
+        self, xp: Any, lost: Sequence[Array], x: Sequence[Array], changes: Sequence[Array]
+    ) -> "Dips":
+        """Return the record in which the lost entries are marked, if the ODE makes them grow.
+
+        Long steps can damp such entries, so their values need not show the growth. `changes` is
+        the velocity at the state x, times the length of the span.
+        """
+        rebound = []
+        for i, is_lost in enumerate(lost):
+            scale = xp.where(is_lost, abs(x[i]), 0).max(initial=xp.finfo(x[i].dtype).tiny)
+            direction = xp.where(is_lost, x[i], 0) / scale
+            growth = (direction.conj() * changes[i]).real.sum() / scale
+            is_unstable = growth > math.log(_MIN_REGROWTH) * (abs(direction) ** 2).sum()
+            rebound.append(xp.where(is_lost & is_unstable, math.inf, self.rebound[i]))
+        return self._replace(rebound=rebound)
+
+    def regrew(self, xp: Any, floors: Sequence[Array], rtol: float) -> list[Array]:
+        """Return, for each entry, whether it has grown back from a dip."""
+        flags = []
+        for i, floor in enumerate(floors):
+            lowest = self.lowest[i]
+            is_shallow_dip = lowest < _DIP_AMONG_FEW * floor
+            is_no_chance = (is_shallow_dip | (self.highest[i] == 0)).all()
+            is_no_chance = is_no_chance | (math.prod(floor.shape) <= _FEW_VALUES)
+            has_dipped = xp.where(is_no_chance, is_shallow_dip, lowest < _DIP_AMONG_MANY * floor)
+            has_grown = self.rebound[i] > _MIN_REGROWTH * (lowest + 10 * rtol * floor)
+            flags.append((has_dipped & has_grown) | (self.rebound[i] == math.inf))
+        return flags
 
     def lower_floors(self, xp: Any, floors: Sequence[Array], rtol: float) -> list[Array]:
         """Return floors under each dip. A dip's true depth is unknown if it lay in the noise."""
         lowered = []
-        for floor, lowest, regrew in zip(floors, self.lowest, self.regrew, strict=True):
-            under_dip = _DIP_AMONG_FEW * xp.maximum(lowest, rtol**2 * floor)
-            smallest = xp.finfo(floor.dtype).tiny / rtol
-            lowered.append(xp.where(regrew, xp.maximum(under_dip, smallest), floor))
+        for i, regrew in enumerate(self.regrew(xp, floors, rtol)):
+            depth = xp.minimum(xp.maximum(self.lowest[i], rtol**2 * floors[i]), floors[i])
+            smallest = xp.finfo(floors[i].dtype).tiny / rtol
+            lowered.append(
+                xp.where(regrew, xp.maximum(_DIP_AMONG_FEW * depth, smallest), floors[i])
+            )
         return lowered

@@ -29,8 +29,8 @@ _EVENT_SAMPLES = 8
 class TracedControl(ArrayControl):
     """The operations on traced scalars of one dtype."""
 
-    minimum = staticmethod(jnp.minimum)
-    maximum = staticmethod(jnp.maximum)
+    minimum: Any = staticmethod(jnp.minimum)
+    maximum: Any = staticmethod(jnp.maximum)
     power = staticmethod(jnp.power)
 
     def __init__(self, dtype: DType) -> None:
@@ -254,8 +254,8 @@ class TracedLoop:
             )
             progress = progress._replace(buffer=buffer)
         if progress.dips:
-            magnitudes = [abs(block) for block in after.x]
-            dips = progress.dips.after(jnp, magnitudes, system.floors, system.rtol, is_accepted)
+            magnitudes = [abs(block)[None] for block in after.x]
+            dips = progress.dips.after(jnp, magnitudes, is_accepted)
             progress = progress._replace(dips=dips)
         if progress.bracket:
             bracket = self._search(index, progress.bracket, interpolant, at, before.s, after.s)

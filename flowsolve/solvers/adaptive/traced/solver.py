@@ -63,7 +63,8 @@ class _Outcome(NamedTuple):
 def solve(problem: Problem) -> Solution:
     """Solve a problem under a JAX transform."""
     _check_traceable(problem)
-    outcome = _solve_any(problem)
+    # Outside of any `jit`, this compiles one program and not each small operation.
+    outcome = jax.jit(lambda: _solve_any(problem))()
     ends = jnp.stack([problem.start.values + 0 * outcome.t, outcome.t], -1)
 
     # Under `jax.grad` alone, the values are known.
@@ -373,18 +374,25 @@ class _Solve:
             return loop, loop.run(begun, slope), floors
 
         def needs_repeat(carry: tuple[Value, Progress, Blocks]) -> Value:
-            count, progress, _ = carry
+            count, progress, floors = carry
             assert progress.dips is not None
-            regrew = jnp.array([each.any() for each in progress.dips.regrew]).any()
+            flags = progress.dips.regrew(jnp, floors, defaults.rtol)
+            regrew = jnp.array([each.any() for each in flags]).any()
             return (count == 0) | (regrew & ~progress.failed & (count <= _MAX_REPEATS))
 
         def solve_once(carry: tuple[Value, Progress, Blocks]) -> tuple[Value, Progress, Blocks]:
             count, progress, floors = carry
             assert progress.dips is not None
             floors = progress.dips.lower_floors(jnp, floors, defaults.rtol)
-            buffer = progress.buffer and progress.buffer._replace(ends=begun.buffer.ends)  # type: ignore[union-attr]
-            again = begun._replace(calls=progress.calls, buffer=buffer)
-            return count + 1, loop_with(floors).run(again, slope), floors
+            progress = loop_with(floors).run(begun._replace(calls=progress.calls), slope)
+
+            assert progress.dips is not None
+            last = loop.segment(jnp.argmax(jnp.where(segments.length > 0, loop.origins, -1)))
+            rates = equation.f(constants, last, progress.x, last.length)
+            changes = [last.direction * length * rate for rate in rates]
+            lost = progress.dips.lost(floors, defaults.rtol)
+            dips = progress.dips.with_growth(jnp, lost, progress.x, changes)
+            return count + 1, progress._replace(dips=dips, calls=progress.calls + 1), floors
 
         _, progress, floors = lax.while_loop(needs_repeat, solve_once, (0, begun, floors))
         return loop, progress, floors
@@ -438,7 +446,7 @@ class _Solve:
         entry = jnp.argmax(loop.crossed(bracket.values, loop.event_values(at(high), segment, high)))
         select: Callable[..., Any] = lambda a, b: field.xp.branch(
             bracket.found, lambda: a, lambda: b
-        )  # noqa: E731
+        )
 
         before = jnp.maximum(low - _EVENT_ROUNDOFF_IN_ULPS * field.xp.eps * high, bracket.low)
         stop = _Stop(

@@ -215,3 +215,27 @@ def test_a_saved_state_is_as_good_as_a_node(method):
         abs(solution.at(t) - np.exp(-t)).max() for t in (nodes, nodes[1:] - np.diff(nodes) / 2)
     )
     assert between < 1.5 * on
+
+
+def test_a_users_pair_whose_last_stage_is_not_at_the_end():
+    """This is the pair of Cash and Karp."""
+    pair = fs.EmbeddedRungeKutta(
+        a=[
+            [1 / 5],
+            [3 / 40, 9 / 40],
+            [3 / 10, -9 / 10, 6 / 5],
+            [-11 / 54, 5 / 2, -70 / 27, 35 / 27],
+            [1631 / 55296, 175 / 512, 575 / 13824, 44275 / 110592, 253 / 4096],
+        ],
+        b=[37 / 378, 0, 250 / 621, 125 / 594, 0, 512 / 1771],
+        b_embedded=[2825 / 27648, 0, 18575 / 48384, 13525 / 55296, 277 / 14336, 1 / 4],
+        c=[0, 1 / 5, 3 / 10, 3 / 5, 1, 7 / 8],
+        order=5,
+    )
+    times = np.linspace(0, 10, 8)
+    options = {"solver": pair, "rtol": 1e-8, "span": (0, 10), "save_at": times}
+    solution = fs.solve(oscillator, np.array([1.0, 0]), **options)
+    np.testing.assert_allclose(solution.trajectory[:, 0], np.cos(times), atol=3e-7)
+    assert solution.calls < 800
+    with pytest.raises(ValueError, match="n entries"):
+        fs.EmbeddedRungeKutta(a=[[1]], b=[1], b_embedded=[1, 0], c=[0, 1], order=2)

@@ -66,3 +66,30 @@ def test_a_time_after_the_event_leaves_the_gradient_finite():
     options = {"event": lambda x, t: x - 0.5, "save_at": [0.1, 0.9]}
     fs.solve(lambda x, t: -rate * x, torch.ones(1), **options).trajectory.nansum().backward()
     assert rate.grad.item() == pytest.approx(-0.1 * math.exp(-0.2), rel=1e-3)
+
+
+@pytest.mark.parametrize("solver", ["adams", "dopri5", "lsoda"])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_several_events_with_directions_and_a_count(solver, sign):
+    events = [
+        fs.Event(lambda x, t: x[0], direction=-1, terminal=False),
+        fs.Event(lambda x, t: x[0] - 0.5, direction=1, terminal=2),
+    ]
+    options = {"span": (0, 50 * sign), "solver": solver, "rtol": 1e-7, "event": events}
+    solution = fs.solve(lambda x, t: (x[1], -x[0]), [1.0, 0], **options)
+    assert [event.index for event in solution.events] == [0, 1, 0, 1]
+    times = sign * np.pi * np.array([1 / 2, 5 / 3, 5 / 2, 11 / 3])
+    assert [event.t for event in solution.events] == pytest.approx(times, abs=1e-4)
+    assert [event.x[0] for event in solution.events] == pytest.approx([0, 0.5, 0, 0.5], abs=1e-9)
+    assert solution.t == solution.events[-1].t
+
+
+@pytest.mark.parametrize("per_sample", [False, True])
+def test_an_event_that_does_not_stop_the_solve_has_a_gradient(per_sample):
+    rate = torch.tensor([2.0, 4.0], requires_grad=True)
+    options = {"kwargs": {"rate": rate}, "per_sample": per_sample}
+    halving = fs.Event(lambda x, t: x - 0.5, terminal=False)
+    solution = fs.solve(lambda x, t, rate: -rate * x, torch.ones(2), event=halving, **options)
+    sum(event.t for event in solution.events).backward()
+    assert rate.grad.tolist() == pytest.approx([-math.log(2) / 4, -math.log(2) / 16], rel=1e-3)
+    assert [event.sample for event in solution.events] == ([0, 1] if per_sample else [None] * 2)

@@ -326,3 +326,19 @@ def test_a_second_derivative_of_a_time_is_right_or_refused():
     (slope,) = torch.autograd.grad(end(T, rate / 4), T, create_graph=True)
     mixed = torch.autograd.grad(slope, rate)[0].item()
     assert mixed == pytest.approx(-0.75 * math.exp(-0.25) / 4, rel=1e-3)
+
+
+@pytest.mark.parametrize("options", [{}, {"solver": "lsoda"}, {"per_sample": True}])
+def test_an_error_holds_what_was_solved(options):
+    with pytest.raises(fs.SolveError) as caught:
+        fs.solve(lambda x, t: 2 * x * x, np.ones(1), save_at=[0.25, 0.75], **options)
+    solution = caught.value.solution
+    assert solution.t == pytest.approx(0.5, abs=1e-3)
+    assert solution.x > 1e6
+    np.testing.assert_allclose(solution.trajectory[:, 0], [2, math.nan], rtol=1e-3)
+
+
+def test_an_error_on_a_grid_holds_what_was_solved():
+    with pytest.raises(fs.SolveError) as caught:
+        fs.solve(lambda x, t: math.nan if t >= 0.5 else 1.0, 0.0, solver="euler", steps=4)
+    assert (caught.value.solution.x, caught.value.solution.t) == (0.5, 0.5)

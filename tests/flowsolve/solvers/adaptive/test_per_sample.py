@@ -130,3 +130,14 @@ def test_a_span_far_from_zero(xp):
     options = {"span": (starts, starts + 10), "kwargs": {"start": starts}, "per_sample": True}
     end = fs.solve(lambda x, t, start: np.cos(np.asarray(t) - start), xp.ones(2), **options).x
     np.testing.assert_allclose(end, 1 + math.sin(10), atol=1e-3)
+
+
+def test_a_stiff_linear_part_costs_no_steps():
+    ode = fs.LinearODE(np.array([[-1e5, 1], [0, -1]]), lambda x, t: 0 * x + t[:, None])
+    ends = np.array([1.0, 2.0])
+    solution = fs.solve(ode, np.ones((2, 2)), span=(0, ends), per_sample=True, save_at=[ends / 2])
+    np.testing.assert_allclose(solution.x[:, 1], ends - 1 + 2 * np.exp(-ends), atol=1e-5)
+    np.testing.assert_allclose(
+        solution.trajectory[0, :, 1], ends / 2 - 1 + 2 * np.exp(-ends / 2), atol=1e-5
+    )
+    assert solution.calls < 50

@@ -84,7 +84,7 @@ def test_a_flow_with_steps_for_each_sample():
 def test_a_dip_is_followed_and_a_failure_gives_nan():
     @jax.jit
     def end(square):
-        return fs.solve(lambda x, t: (t - 7) * x + square * x * x, jnp.ones(()), span=(0, 14)).x
+        return fs.solve(lambda x, t: (t - 8) * x + square * x * x, jnp.ones(()), span=(0, 16)).x
 
     assert end(0.0) == pytest.approx(1, abs=2e-3)
     assert math.isnan(end(20.0))
