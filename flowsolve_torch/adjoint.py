@@ -36,9 +36,10 @@ from flowsolve.solvers.adaptive.method import ExplicitMethod, StepTooSmall
 from flowsolve.solvers.adaptive.problem import Problem
 from flowsolve.solvers.adaptive.results import Results, moved_start
 from flowsolve_torch.parameters import (
-    HasTangent,
     ParameterFinder,
+    Transformed,
     graph_leaves,
+    is_transformed,
     listed_parameters,
     stop_gradients_at,
 )
@@ -67,11 +68,14 @@ def solve(problem: Problem, caller: Caller) -> Solution:
     x = moved_start(problem, caller)
     # The adjoint of a stiff A would need a method of its own, but its steps are as cheap as any.
     is_exponential = coordinates_for(problem).form == "forcing" and not settings.asks_for_adjoint
-    is_transformed = _is_wrapped(torch.empty(0)) or any(map(_has_tangent, backend.split(x)))
-    if not (settings.adjoint is False or is_exponential or is_transformed):
+    # Most transforms wrap every new tensor.
+    in_transform = any(map(is_transformed, [torch.empty(0), *backend.split(x)]))
+    keeps_graph = settings.adjoint is False and torch.is_grad_enabled()
+    keeps_graph = keeps_graph and isinstance(problem.method, ExplicitMethod)
+    if not (keeps_graph or is_exponential or in_transform):
         try:
             return _solve_with_adjoint(problem, caller, x)
-        except HasTangent:
+        except Transformed:
             pass
     return Results(_solve_through_steps(problem, caller, x)).solution()
 
@@ -203,9 +207,14 @@ class _AdjointFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
         ctx.saved_tensors  # noqa: B018 (raises if an input was changed in place)
-        if _is_wrapped(cotangents[0]):
-            raise TypeError("the adjoint cannot run under vmap; solve with adjoint=False")
-        return None, None, None, *ctx.adjoint.backward(ctx.times, cotangents)
+        try:
+            return None, None, None, *ctx.adjoint.backward(ctx.times, cotangents)
+        except RuntimeError as error:
+            error.add_note(
+                "This happened in the adjoint of an adaptive solve. With adjoint=False, autograd "
+                "goes through the steps instead, which also allows batched gradients."
+            )
+            raise
 
 
 class _BackwardSolve:
@@ -396,7 +405,7 @@ def _some_derivative(loop: Loop) -> Array | None:
 
     derivatives = [forward_ad.unpack_dual(mix).tangent] if _has_tangent(mix) else []
     if mix.requires_grad:
-        leaves = graph_leaves([mix], known=[])
+        leaves = graph_leaves(mix)
         derivatives += torch.autograd.grad(mix, leaves, retain_graph=True, materialize_grads=True)
     # Under `torch.func.jacfwd` the tangents of all directions lie inside a wrapper.
     unwrapped = [torch.func.debug_unwrap(tensor).reshape(-1).tolist() for tensor in derivatives]
@@ -415,11 +424,6 @@ def _agree(derivative: Array, previous: Array, loop: Loop) -> bool:
 
 def _has_tangent(tensor: Tensor) -> bool:
     return forward_ad.unpack_dual(tensor).tangent is not None
-
-
-def _is_wrapped(tensor: Tensor) -> bool:
-    """Return whether a tensor belongs to a `torch.func` transform."""
-    return torch.func.debug_unwrap(tensor) is not tensor
 
 
 def _vmap_error() -> TypeError:

@@ -21,12 +21,21 @@ from flowsolve.arrays.backend import Backend
 from flowsolve.arrays.types import State, Time
 from flowsolve.solvers.adaptive.calls import Caller
 
+_Edge = tuple[Any, int]
+"""A tensor's place in a graph: the node that made it, and which of that node's outputs it is."""
+
 _MAX_CHANGE = 1e-3
 """By how much of its size a model's output may differ between two calls with the same input."""
 
 
-class HasTangent(Exception):
-    """The model's output carries a derivative in forward mode, which the adjoint would lose."""
+class Transformed(Exception):
+    """The model's output has a forward-mode tangent, or belongs to a `torch.func` transform."""
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    """Return whether a tensor carries something that the adjoint would lose."""
+    is_wrapped = torch.func.debug_unwrap(tensor) is not tensor
+    return is_wrapped or forward_ad.unpack_dual(tensor).tangent is not None
 
 
 class ParameterFinder:
@@ -49,20 +58,20 @@ class ParameterFinder:
         self._backend = backend
         self._searches = searches
         self.parameters = known
-        self._known_nodes = _nodes_of(known) if searches else set()
+        self._known_edges = _edges_of(known) if searches else set()
         self._first_call: tuple[State, Time, bool, list[Tensor]] | None = None
 
     def evaluate(self, x: State, t: Time, with_linear_term: bool) -> State:
         """Return the model's output, without a graph."""
         call = partial(self._caller.output, x, t, with_linear_term)
         is_first = self._first_call is None
-        if not self._searches:
-            outputs, unknown = self._detached(call()), []
-        else:
+        if self._searches:
             outputs, unknown = self._call_with_graph(call)
+            if unknown:
+                self._add(unknown, call)
+        else:
+            outputs = self._detached(call())
 
-        if unknown:
-            self._add(unknown, call)
         if is_first:
             x = self._backend.join([tensor.clone() for tensor in self._backend.split(x)])
             self._first_call = (x, t, with_linear_term, [tensor.clone() for tensor in outputs])
@@ -89,19 +98,19 @@ class ParameterFinder:
 
     def _detached(self, output: State) -> list[Tensor]:
         tensors = self._backend.split(output)
-        if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
-            raise HasTangent
+        if any(map(is_transformed, tensors)):
+            raise Transformed
         return [tensor.detach() if tensor.requires_grad else tensor for tensor in tensors]
 
     def _call_with_graph(self, call: Callable[[], State]) -> tuple[list[Tensor], list[Tensor]]:
         """Return a call's outputs, and the leaves of its graph that are not yet known.
 
-        A leaf that the model makes for itself, as for a Hamiltonian's gradient, goes with the graph.
+        A leaf that the model makes for itself, as to differentiate an energy, goes with the graph.
         """
         with torch.enable_grad():
             output = call()
         leaves = list(
-            map(weakref.ref, _leaves_beyond(self._backend.split(output), self._known_nodes))
+            map(weakref.ref, _leaves_beyond(self._backend.split(output), self._known_edges))
         )
         outputs = self._detached(output)
         del output
@@ -116,14 +125,14 @@ class ParameterFinder:
         with torch.enable_grad(), _InputRecorder() as recorder:
             output = call()
         inputs = recorder.inputs()
-        ancestors = _ancestors(self._backend.split(output))
-        used = [weakref.ref(tensor) for tensor in inputs if _nodes_of([tensor]) <= ancestors]
-        missed = _leaves_beyond(self._backend.split(output), self._known_nodes | _nodes_of(inputs))
+        ancestors = set(_walk(self._backend.split(output), set()))
+        used = [weakref.ref(tensor) for tensor in inputs if _edge_of(tensor) in ancestors]
+        missed = _leaves_beyond(self._backend.split(output), self._known_edges | _edges_of(inputs))
         used += [weakref.ref(leaf) for leaf in missed if any(leaf is other for other in leaves)]
         del output, inputs, ancestors, missed, recorder
 
         self.parameters = list(dict.fromkeys(self.parameters + _survivors(used)))
-        self._known_nodes = _nodes_of(self.parameters)
+        self._known_edges = _edges_of(self.parameters)
 
 
 def _survivors(references: Sequence[weakref.ref[Tensor]]) -> list[Tensor]:
@@ -133,7 +142,7 @@ def _survivors(references: Sequence[weakref.ref[Tensor]]) -> list[Tensor]:
 
 
 class _InputRecorder(TorchFunctionMode):
-    """Notes the tensors with gradients that torch's functions receive, and those that they return."""
+    """Notes the tensors with gradients that torch's functions receive and return."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -182,38 +191,37 @@ def listed_parameters(adjoint: Any, sources: Sequence[object]) -> list[Tensor]:
     return [tensor for tensor in dict.fromkeys(found) if tensor.requires_grad]
 
 
-def graph_leaves(outputs: Sequence[Tensor], known: Sequence[Tensor]) -> list[Tensor]:
-    """Return the leaf tensors that the outputs depend on, other than through those known."""
-    return _leaves_beyond(outputs, _nodes_of(known))
+def graph_leaves(output: Tensor) -> list[Tensor]:
+    """Return the leaf tensors that an output depends on."""
+    return _leaves_beyond([output], set())
 
 
-def _leaves_beyond(outputs: Sequence[Tensor], known_nodes: set[Any]) -> list[Tensor]:
-    return [node.variable for node in _walk(outputs, known_nodes) if hasattr(node, "variable")]
+def _leaves_beyond(outputs: Sequence[Tensor], known_edges: set[_Edge]) -> list[Tensor]:
+    return [node.variable for node, _ in _walk(outputs, known_edges) if hasattr(node, "variable")]
 
 
-def _ancestors(outputs: Sequence[Tensor]) -> set[Any]:
-    return set(_walk(outputs, set()))
-
-
-def _walk(outputs: Sequence[Tensor], known_nodes: set[Any]) -> Iterator[Any]:
-    """Yield each node of the outputs' graph once, without passing through the known nodes."""
-    visited = {None}
-    pending = [_node_of(output) for output in outputs if output.requires_grad]
+def _walk(outputs: Sequence[Tensor], known_edges: set[_Edge]) -> Iterator[_Edge]:
+    """Yield each edge of the outputs' graph once, without passing through the known edges."""
+    visited = set()
+    pending = [_edge_of(output) for output in outputs if output.requires_grad]
     while pending:
-        node = pending.pop()
-        if node not in visited and node not in known_nodes:
-            visited.add(node)
-            pending += [parent for parent, _ in node.next_functions]
-            yield node
+        edge = pending.pop()
+        node, _ = edge
+        if node is not None and edge not in visited and edge not in known_edges:
+            visited.add(edge)
+            pending += node.next_functions
+            yield edge
 
 
-def _node_of(tensor: Tensor) -> Any:
+def _edge_of(tensor: Tensor) -> _Edge:
+    if tensor.grad_fn is not None:
+        return tensor.grad_fn, tensor.output_nr
     with torch.enable_grad():
-        return tensor.grad_fn or get_gradient_edge(tensor).node
+        return get_gradient_edge(tensor).node, 0
 
 
-def _nodes_of(tensors: Sequence[Tensor]) -> set[Any]:
-    return set(map(_node_of, tensors))
+def _edges_of(tensors: Sequence[Tensor]) -> set[_Edge]:
+    return set(map(_edge_of, tensors))
 
 
 def stop_gradients_at(parameters: Sequence[Tensor], also: Sequence[Tensor] = ()) -> ExitStack:

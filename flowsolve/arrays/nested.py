@@ -262,7 +262,7 @@ class PytreeBackend(NestedBackend):
         return self._treedef.unflatten(arrays)
 
     def split(self, x: State) -> Sequence[Array]:
-        return x.arrays if isinstance(x, NestedState) else self._treedef.flatten_up_to(x)  # type: ignore[no-any-return]
+        return x.arrays if isinstance(x, NestedState) else self._treedef.flatten_up_to(x)
 
     def accept(self, output: State, source: str = "model") -> State:
         return super().accept(self.join(self.split(output)), source)

@@ -232,7 +232,7 @@ class FlowODE(ODE):
     def straight_coordinates(self) -> Coordinates:
         return StraightCoordinates(self.schedule)
 
-    def adaptive_coordinates(self, t: float) -> Coordinates:
+    def adaptive_coordinates(self, span: Span) -> Coordinates:
         return StraightCoordinates(self.schedule, self.scale)
 
     def data_weights(self, t: float) -> tuple[float, float]:

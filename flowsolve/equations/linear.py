@@ -13,6 +13,7 @@ from flowsolve.arrays.dispatch import backend_for
 from flowsolve.arrays.host import to_host, untraced, wants_gradient
 from flowsolve.arrays.operators import (
     Diagonal,
+    Matrix,
     Sparse,
     Weight,
     as_weight,
@@ -24,7 +25,7 @@ from flowsolve.arrays.operators import (
     with_entries,
 )
 from flowsolve.arrays.torch_backend import DeviceCache
-from flowsolve.arrays.types import Model, State, Times, VectorField
+from flowsolve.arrays.types import Model, Span, State, Times, VectorField
 from flowsolve.checks import check_no_gradient
 from flowsolve.equations.breaks import Breaks
 from flowsolve.equations.coordinates import (
@@ -43,6 +44,10 @@ from flowsolve.equations.time_ordered import TimeOrderedGreen
 _MAX_TINY_ROWS = 32  # a dense product costs less than calling a sparse one, at any stiffness
 _MAX_SYMMETRIC_ROWS = 512  # diagonalising costs about as much as ten stiff steps by products
 _MAX_VARYING_ROWS = 700  # the propagator of an A(t) solves dense systems of seven times this size
+
+# Explicit steps follow a decay of this many e-folds in less time than the propagator of an A(t).
+_MAX_EXPLICIT_DECAY = 300
+_STIFFNESS_PROBES = (0.03, 0.41, 0.97)  # fractions of the span
 
 
 class LinearODE(ODE):
@@ -210,13 +215,32 @@ class LinearODE(ODE):
             return DeferredCoordinates(green)
         return coordinates
 
-    def adaptive_coordinates(self, t: float) -> Coordinates:
-        """Return `LinearCoordinates`, or plain ones if A's Green's function cannot be used."""
-        A = as_weight(self._A_at(t))
+    def adaptive_coordinates(self, span: Span) -> Coordinates:
+        """Return `LinearCoordinates`, or plain ones if A's Green's function is of no use."""
+        A = as_weight(self._A_at(sum(span) / 2))
         is_large = isinstance(A, Sparse) and A.values.shape[0] > _MAX_VARYING_ROWS
         if wants_gradient(entries(A)) or (is_large and not self._is_constant):
             return self.straight_coordinates()
+        if self._A_varies and not self._closed_form and not self._is_stiff_on(span):
+            return self.straight_coordinates()
         return LinearCoordinates(self.green(), cache_steps=False)
+
+    def _is_stiff_on(self, span: Span) -> bool:
+        """Return whether A(t) has a fast decay, by Gershgorin's bound on its Hermitian part.
+
+        An oscillation does not count, as the propagator would have to follow it step by step too.
+        """
+        start, end = span
+        for fraction in _STIFFNESS_PROBES:
+            A = self._A_on_host(start + fraction * (end - start))
+            exponent = (end - start) * np.asarray(entries(A))
+            if isinstance(A, Matrix):
+                hermitian = (exponent + exponent.conj().T) / 2
+                diagonal = hermitian.diagonal().real
+                exponent = diagonal + abs(diagonal) - abs(hermitian).sum(1)
+            if exponent.real.min() < -_MAX_EXPLICIT_DECAY:
+                return True
+        return False
 
     def check_metadata(self, metadata: Metadata) -> None:
         """Accept any network as b."""

@@ -134,8 +134,8 @@ class ODE:
         """Return the coordinates in which the ODE's paths are closest to straight lines."""
         return PlainCoordinates()
 
-    def adaptive_coordinates(self, t: float) -> Coordinates:
-        """Return the coordinates for an adaptive solver, on a span that contains t."""
+    def adaptive_coordinates(self, span: Span) -> Coordinates:
+        """Return the coordinates for an adaptive solver on this span."""
         return self.straight_coordinates()
 
     def check_metadata(self, metadata: Metadata) -> None:

@@ -1,6 +1,7 @@
 """The built-in solvers. Importing this package registers their names."""
 
 from flowsolve.plans.solver import SOLVERS
+from flowsolve.solvers.adaptive.adams import Adams
 from flowsolve.solvers.adaptive.embedded import Pair
 from flowsolve.solvers.adaptive.solver import AdamsSolver, Adaptive
 from flowsolve.solvers.adaptive.stiff import LSODA, Implicit
@@ -31,7 +32,7 @@ SOLVERS.entries.update(
     res_2m=RES2M,
     res_2s=RES2S(),
     unipc=UniPC(),
-    adams=AdamsSolver(),
+    adams=AdamsSolver(Adams()),
     adaptive_heun=Adaptive(Pair(TABLEAUS["adaptive_heun"], 2)),
     fehlberg2=Adaptive(Pair(TABLEAUS["fehlberg2"], 2, underestimation=100.0)),
     bosh3=Adaptive(Pair(TABLEAUS["bosh3"], 3)),

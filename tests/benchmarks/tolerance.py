@@ -150,7 +150,7 @@ def training(saves=1):
 
 
 def jax_network(with_gradient=False, is_flow=False, width=128, values=16, samples=128):
-    """Time a network under `jit`, or its gradient, beside diffrax's Tsit5 and its default adjoint."""
+    """Time a network under `jit`, or its gradient, beside diffrax's Tsit5."""
     import diffrax
     import jax
     import jax.numpy as jnp
@@ -266,6 +266,30 @@ def _time_beside_lsoda(f, start, end, band):
     )
 
 
+def schroedinger(levels=16):
+    """Time a driven quantum system as a `LinearODE`, beside DOP853."""
+    rng = np.random.default_rng(0)
+    static, drive = (-0.5j * (m + m.T) for m in rng.normal(size=(2, levels, levels)))
+    start = np.eye(levels, dtype=complex)[0]
+
+    def A(t):
+        return static + np.cos(3 * t) * drive
+
+    def run_scipy(tolerance):
+        options = {"rtol": tolerance, "atol": tolerance}
+        return solve_ivp(lambda t, x: A(t) @ x, SPAN, start, "DOP853", **options).y[:, -1]
+
+    def run_flowsolve(tolerance):
+        return fs.solve(fs.LinearODE(A), start, span=SPAN, rtol=tolerance).x
+
+    print_times_at_errors(
+        {OURS: run_flowsolve, "DOP853": run_scipy},
+        all_digits=(3, 5, 7, 9),
+        error_of=partial(relative_error, truth=run_scipy(1e-13)),
+        errors=(1e-4, 1e-7),
+    )
+
+
 def heat(points=48):
     """Time the sparse heat equation on the unit square, beside `expm_multiply`."""
     line = (points + 1) ** 2 * sparse.diags([1.0, -2, 1], [-1, 0, 1], shape=(points, points))
@@ -369,6 +393,7 @@ def half_precision():
 PARTS = {
     "lotka-volterra": lotka_volterra,
     "heat": heat,
+    "schroedinger": schroedinger,
     "network": network,
     "training": training,
     "training-saves": partial(training, saves=20),

@@ -236,3 +236,16 @@ def test_a_flows_gradient_passes_through_its_coordinates():
     truth = noise * std / ((alpha * std) ** 2 + sigma**2).sqrt()
     gradients = [torch.autograd.grad(y.sum(), (std, noise)) for y in (ours, truth)]
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-5)
+
+
+def test_controls_that_come_from_one_operation_each_get_their_gradient():
+    controls = leaf([1.0, 1.0])
+    early, late = (2 * controls).unbind()
+    x = torch.zeros(1, dtype=torch.float64)
+    fs.solve(lambda x, t: x * 0 + (early if t < 0.5 else 3 * late), x, breaks=[0.5]).x.backward()
+    assert controls.grad.tolist() == pytest.approx([1, 3])
+
+
+def test_vmap_raises_and_names_per_sample():
+    with pytest.raises(TypeError, match="per_sample"):
+        torch.vmap(lambda rate: fs.solve(lambda x, t: rate * x, torch.ones(2)).x)(torch.ones(2))

@@ -158,7 +158,7 @@ class NumberBlocks(ArrayBlocks):
         return super().unpack(blocks)
 
     def from_arrays(self, arrays: Sequence[Array]) -> Blocks:
-        return np.ravel(arrays[0]).tolist()
+        return list(np.ravel(arrays[0]).tolist())
 
     def to_arrays(self, blocks: Blocks) -> Sequence[Array]:
         return [np.array(blocks).reshape(self.backend.shape)]

@@ -74,7 +74,7 @@ class Caller:
         return self._ode.linear_term(self._backend)
 
     def output(self, x: State, t: Value, with_linear_term: bool) -> State:
-        """Return the model's checked output, to which A x is added if there is one and it is wanted."""
+        """Return the model's checked output, with or without a `LinearODE`'s A x added."""
         if self.calls >= self.max_calls:
             raise OutOfCalls
         self.calls += 1

@@ -88,7 +88,8 @@ class ArrayControl(Control):
         if_false: Callable[..., Result],
         *arguments: Any,
     ) -> Result:
-        return self.select(condition, if_true(*arguments), if_false(*arguments))
+        selected: Result = self.select(condition, if_true(*arguments), if_false(*arguments))
+        return selected
 
     def clip(self, value: Value, low: Value, high: Value) -> Value:
         return self.minimum(self.maximum(value, low), high)

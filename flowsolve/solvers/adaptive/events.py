@@ -255,7 +255,7 @@ class Detector:
         h = self._eps ** (1 / 3) * 4 * self._interval
         ahead = self._values(crossing.x + h * velocity, crossing.t + h)
         behind = self._values(crossing.x - h * velocity, crossing.t - h)
-        return float(ahead[crossing.entry] - behind[crossing.entry]) / (2 * h)
+        return float((ahead[crossing.entry] - behind[crossing.entry]) / (2 * h))
 
     def _values(self, x: State, t: float) -> Array:
         """Return the values of all events as one vector."""

@@ -35,8 +35,11 @@ def coordinates_for(problem: Problem) -> Coordinates:
     """Return the coordinates in which the problem's method is to step."""
     if not problem.method.is_exponential:
         return problem.ode.straight_coordinates()
-    middle = (problem.start.values + problem.end.values) / 2
-    return problem.ode.adaptive_coordinates(float(np.ravel(middle)[0]))
+    start, end = problem.start.values, problem.end.values
+    if problem.samples:
+        longest = np.argmax(abs(end - start))
+        start, end = float(start[longest]), float(end[longest])
+    return problem.ode.adaptive_coordinates((start, end))
 
 
 class Segment(NamedTuple):
@@ -122,7 +125,7 @@ class Field:
         breaks = self.problem.breaks
         if not breaks.times:
             return self.xp.minimum(start, end), self.xp.maximum(start, end)
-        window: Sequence[Value] = self.xp.apply(lambda *ends: breaks.inside(ends), 2, start, end)  # type: ignore[arg-type]
+        window: Sequence[Value] = self.xp.apply(lambda *ends: breaks.inside(ends), 2, start, end)
         return window
 
     def position(self, segment: Segment, t: Value) -> Value:
@@ -175,7 +178,7 @@ class Field:
         return blocks.pack(self.caller.evaluate(blocks.unpack(x), t, not self.is_exponential))
 
     def _query(self, u: float, low: float, high: float) -> tuple[float, float, float, float]:
-        """Return the time at which to call the model, x / y, and the (c, d) of N = c x + d output."""
+        """Return the model's time, x / y there, and the (c, d) of N = c x + d output."""
         if math.isnan(u):
             return u, 0.0, 0.0, 0.0
         t = min(max(self._time_at(u), self._earliest), self._latest)

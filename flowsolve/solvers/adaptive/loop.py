@@ -1,7 +1,7 @@
 """The integration loop on the host: it takes a state from the start to the end, with any method.
 
-It cuts the span at the breaks, chooses the tolerance, and has the method cross each segment. Events,
-`save_at`, the callback and dense output read only the accepted steps.
+It cuts the span at the breaks, chooses the tolerance, and has the method cross each segment.
+Events, `save_at`, the callback and dense output read only the accepted steps.
 """
 
 import math
@@ -261,7 +261,7 @@ class Loop:
             self._dips = Dips.begin(np, y, reach)
 
     def _test_dips(self, system: System, s: Value) -> None:
-        """Note the sizes of the entries. If some are lost, one model call tells whether they grow."""
+        """Note the entries' sizes. If some are lost, one model call tells whether they grow."""
         assert self._dips is not None
         assert self._floors is not None
         if self._recent:
@@ -414,7 +414,7 @@ class SampleLoop(Loop):
 
         starts, ends = self.t, self.field.time(segment, step.end)
         self.t = np.where(step.end > step.start, ends, starts)
-        for i in np.flatnonzero(step.end > step.start):
+        for i in np.flatnonzero(step.end > step.start).tolist():
             detector = self.detectors[i]
             detector.search(self._path_of(i, segment, system, step), starts[i], float(ends[i]))
             if detector.stop:

@@ -87,8 +87,8 @@ class Problem:
 
     def _read_span(self, span: Any) -> tuple[Times, Times]:
         if self.samples is None and not _needs_gradient(span, self.backend):
-            start, end = self.ode.choose_span(span)
-            return Times(start), Times(end)
+            first, last = self.ode.choose_span(span)
+            return Times(first), Times(last)
 
         if span is None:
             span = self.ode.choose_span(None)
@@ -139,7 +139,7 @@ class Problem:
 
 
 def clip_to_span(times: Array, start: Value, end: Value, xp: Any = np) -> tuple[Array, Array]:
-    """Return the times clipped to a span, and whether each lay in it, apart from float32's rounding.
+    """Return the times clipped to a span, and whether each lay in it but for float32's rounding.
 
     Far from zero that rounding may exceed the span, so it counts for at most 1e-3 of it.
     """
@@ -163,12 +163,7 @@ def _read_times(name: str, times: Any, backend: Backend) -> Times:
     if not _needs_gradient(times, backend):
         if not hasattr(times, "shape") and hasattr(times, "__iter__"):
             times = list(times)
-        rows = times if len(shape_of(times)) and shape_of(next(iter(times), 0)) else None
-        if rows is not None:
-            return Times(np.array([finite_numbers(name, row) for row in rows]))
-        if shape_of(times):
-            return Times(np.array(finite_numbers(name, times)))
-        return Times(np.array(finite_numbers(name, [times])[0]))
+        return Times(np.array(_finite_times(name, times)))
 
     source = _stack(times, backend.leaves[0])
     if backend.library == "jax":
@@ -179,6 +174,14 @@ def _read_times(name: str, times: Any, backend: Backend) -> Times:
     )
     finite_numbers(name, values.ravel())
     return Times(values, source)
+
+
+def _finite_times(name: str, times: Any) -> Any:
+    if not shape_of(times):
+        return finite_numbers(name, [times])[0]
+    if len(times) and shape_of(times[0]):
+        return [finite_numbers(name, row) for row in times]
+    return finite_numbers(name, times)
 
 
 def _stack(times: Any, backend: Backend) -> Array:

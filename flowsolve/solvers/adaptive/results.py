@@ -125,14 +125,14 @@ class Results:
         start = problem.start.values
         wanted, is_in_span = clip_to_span(problem.save_times.values, start, problem.end.values)
         is_reached = is_in_span & ((wanted - start) * (loop.t - wanted) >= 0)
-        times = np.where(is_reached, wanted, start)
-        times = times.tolist() if problem.samples is None else list(times)
+        reached_times: Array = np.where(is_reached, wanted, start)
+        times = reached_times.tolist() if problem.samples is None else list(reached_times)
         return times, list(is_reached), [loop.saved_state(t) for t in times]
 
-    def _move_saved(self, states: Sequence[State], times: Sequence[Value]) -> Sequence[State]:
+    def _move_saved(self, states: Sequence[State], times: Sequence[Value]) -> list[State]:
         problem = self._problem
         if not self._moves_times or not problem.save_times or problem.save_times.source is None:
-            return states
+            return list(states)
 
         moved = []
         shifts = _shift_of(problem.save_times.source, self._backend)

@@ -21,7 +21,6 @@ from flowsolve.errors import SolveError, non_finite_start_error
 from flowsolve.plans.ivp import IVP
 from flowsolve.plans.solver import Solver
 from flowsolve.solution import Solution
-from flowsolve.solvers.adaptive.adams import Adams
 from flowsolve.solvers.adaptive.calls import Caller, SampleCaller
 from flowsolve.solvers.adaptive.control import Value
 from flowsolve.solvers.adaptive.embedded import Pair
@@ -73,17 +72,15 @@ class Adaptive(Solver):
 class AdamsSolver(Adaptive):
     """The solver "adams", which is the only one that takes `per_sample`."""
 
-    method: Method = Adams()
-
     options = OPTIONS
 
 
 class EmbeddedRungeKutta(Adaptive):
     """An adaptive solver from the tableau of an explicit Runge-Kutta pair.
 
-    A step takes the stages k_i = f(x + h sum_j a_ij k_j, t + c_i h). It moves on by h sum_i b_i k_i,
-    and estimates its error by the difference from the same sum with `b_embedded`. See Hairer,
-    Norsett and Wanner, "Solving Ordinary Differential Equations I", section II.4.
+    A step takes the stages k_i = f(x + h sum_j a_ij k_j, t + c_i h). It moves on by
+    h sum_i b_i k_i, and estimates its error by the difference from the same sum with `b_embedded`.
+    See Hairer, Norsett and Wanner, "Solving Ordinary Differential Equations I", section II.4.
 
     Args:
         a: The rows of the tableau below the diagonal, one for each stage after the first.
@@ -142,7 +139,7 @@ class _Traced(Exception):
 
 
 def _solve_in_jax(problem: Problem) -> Solution:
-    """Solve on the host, unless anything is traced. Only a call shows what the model closes over."""
+    """Solve on the host, unless anything is traced. A call shows what the model closes over."""
     backend = problem.backend
     times = [problem.start.values, problem.end.values, problem.save_times]
     if not any(map(wants_gradient, trees.leaves([list(backend.split(backend.start)), times]))):

@@ -157,6 +157,7 @@ class _BackwardSolve:
         state = [jnp.zeros_like(jumps[0])]
         if g.size:
             state.append(jnp.zeros_like(g, jnp.result_type(g, positions)))
+        assert self._forward.buffer is not None
         first = (jnp.max(positions), state, self._forward.buffer)
         _, state, _ = lax.while_loop(lambda carry: carry[0] > 0, cross_buffer, first)
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from flowsolve.arrays.types import Array, DType
@@ -35,7 +36,7 @@ class TracedControl(ArrayControl):
 
     def __init__(self, dtype: DType) -> None:
         self.dtype = dtype
-        self.eps = float(jnp.finfo(dtype).eps)
+        self.eps = float(np.finfo(dtype).eps)
 
     def where(self, condition: Value, if_true: Value, if_false: Value) -> Value:
         return jnp.where(condition, if_true, if_false)
@@ -52,7 +53,7 @@ class TracedControl(ArrayControl):
             return [each.astype(self.dtype) for each in apply_to_each(function, results, *arrays)]
 
         arrays = [lax.stop_gradient(jnp.asarray(value, self.dtype)) for value in arguments]
-        shapes = [jax.ShapeDtypeStruct((), self.dtype)] * results
+        shapes = [np.zeros((), self.dtype)] * results
         return jax.pure_callback(on_host, shapes, *arrays, vmap_method="broadcast_all")
 
 
@@ -76,7 +77,7 @@ class Bracket(NamedTuple):
     """The search for the first event.
 
     Attributes:
-        values: The events' values at `low`. They are 0 until they have left their start's round-off.
+        values: The events' values at `low`. They are 0 while within `event_roundoff` of it.
         found: Whether one changes its sign between `low` and `high`.
         low: A position in the latest step.
         high: A later one.
@@ -177,9 +178,8 @@ class TracedLoop:
             buffer = StepBuffer(empty, empty, empty, zeros(buffer_size))
         bracket = None
         if self.event_values:
-            values = jnp.zeros_like(self.event_roundoff)
             first = self.event_values(x, segment, zero)
-            values = jnp.where(abs(first) <= self.event_roundoff, values, first)
+            values = jnp.where(abs(first) <= self.event_roundoff, 0, first)
             bracket = Bracket(values, no, zero, zero, zeros(), count)
 
         saves = 0 if self.save_positions is None else len(self.save_positions)
@@ -258,9 +258,10 @@ class TracedLoop:
             dips = progress.dips.after(jnp, magnitudes, is_accepted)
             progress = progress._replace(dips=dips)
         if progress.bracket:
+            unchanged = progress.bracket
             bracket = self._search(index, progress.bracket, interpolant, at, before.s, after.s)
             progress = progress._replace(
-                bracket=system.xp.select(is_accepted, bracket, progress.bracket)
+                bracket=system.xp.branch(is_accepted, lambda: bracket, lambda: unchanged)
             )
         if self.save_positions is not None and len(self.save_positions):
             # Round-off may put the last save position just beyond the end.
@@ -314,7 +315,7 @@ class TracedLoop:
         return Bracket(latest, found, positions[part], positions[part + 1], interpolant, index)
 
     def locate(self, bracket: Bracket) -> tuple[Value, Value, Callable[[Value], Blocks]]:
-        """Return the positions just before and after the event, by bisection, and its step's path."""
+        """Return the positions just before and after the event, and the path of its step."""
         event_values = self.event_values
         assert event_values is not None
         segment = self.segment(bracket.segment)
@@ -326,7 +327,7 @@ class TracedLoop:
             is_past = self.crossed(bracket.values, event_values(at(middle), segment, middle)).any()
             return jnp.where(is_past, low, middle), jnp.where(is_past, middle, high)
 
-        bits = jnp.finfo(bracket.low.dtype).nmant
+        bits = np.finfo(bracket.low.dtype).nmant
         low, high = lax.fori_loop(0, bits, halve, (bracket.low, bracket.high))
         return low, high, at
 

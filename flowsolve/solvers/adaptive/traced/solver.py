@@ -5,7 +5,7 @@ The loop itself is never differentiated. Its results get their derivatives from 
 
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -222,7 +222,7 @@ class _Solve:
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
         self._backend = backend = problem.backend
-        xp = TracedControl(jnp.finfo(backend.working_dtype).dtype)
+        xp = TracedControl(np.finfo(backend.working_dtype).dtype)
         self._start = jnp.asarray(problem.start.values, xp.dtype)
         self._end = jnp.asarray(problem.end.values, xp.dtype)
 
@@ -230,7 +230,7 @@ class _Solve:
         ode = problem.ode
         coordinates = PlainCoordinates() if ode.kind == "linear" else ode.straight_coordinates()
         if ode.kind == "flow" and problem.method.is_exponential:
-            coordinates = ode.adaptive_coordinates(0.5)
+            coordinates = ode.adaptive_coordinates((0.0, 1.0))
         self._caller = _TracedCaller(problem, xp)
         self._blocks = _TracedBlocks(backend, xp)
         self._field = Field(problem, self._caller, self._blocks, xp, coordinates)
@@ -444,9 +444,9 @@ class _Solve:
         segment = loop.segment(bracket.segment)
         low, high, at = loop.locate(bracket)
         entry = jnp.argmax(loop.crossed(bracket.values, loop.event_values(at(high), segment, high)))
-        select: Callable[..., Any] = lambda a, b: field.xp.branch(
-            bracket.found, lambda: a, lambda: b
-        )
+
+        def select(at_event: Any, otherwise: Any) -> Any:
+            return field.xp.branch(bracket.found, lambda: at_event, lambda: otherwise)
 
         before = jnp.maximum(low - _EVENT_ROUNDOFF_IN_ULPS * field.xp.eps * high, bracket.low)
         stop = _Stop(

@@ -163,3 +163,15 @@ def test_a_gradient_that_appears_on_the_way():
     solution.x.backward()
     assert weight.grad.item() == pytest.approx(1.25 - 2 * math.exp(-0.5), rel=1e-2)
     assert solution.at(0.3).item() == pytest.approx(math.exp(-0.3), rel=1e-4)
+
+
+def test_an_A_that_varies_but_does_not_decay_is_applied_explicitly():
+    times = []
+
+    def A(t):
+        times.append(t)
+        return -1j * math.cos(t) * np.array([[0, 5], [5, 0]])
+
+    solution = fs.solve(fs.LinearODE(A), np.array([1, 0j]), span=(0, 10), rtol=1e-8)
+    assert solution.x[0] == pytest.approx(math.cos(5 * math.sin(10)), abs=1e-6)
+    assert len(times) < solution.calls + 10

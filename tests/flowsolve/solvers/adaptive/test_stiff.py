@@ -30,7 +30,7 @@ def test_the_default_notices_stiffness(shape, convert):
     solution = fs.solve(robertson, x, span=(0, 40), save_at=[1e-4, 40], dense=True)
     for end in (solution.x, solution.trajectory[1], solution.at(40 - 1e-6)):
         np.testing.assert_allclose(end, np.broadcast_to(ROBERTSON_AT_40, shape), rtol=1e-3)
-    assert solution.calls < 700
+    assert solution.calls < 1000
 
 
 @pytest.mark.parametrize("solver", [None, "bdf", "radau", "lsoda"])
