@@ -3,6 +3,8 @@
     python -m tests.benchmarks.sampling [features] [grids] [jax] [comfyui]
 
 In the first two parts the model is one multiplication, so the times are nearly all the loop's own.
+Set MALLOC_MMAP_THRESHOLD_ and MALLOC_TRIM_THRESHOLD_ to 1000000000. Otherwise page faults change a
+video's times up to sixfold from run to run.
 """
 
 import argparse
@@ -212,8 +214,9 @@ def jax_compile():
         gc.collect()  # or a full collection, of 0.2 s, may fall into the measurement
         solve = jax.jit(lambda x: fs.solve(fs.FlowODE(function), x, solver=solver, steps=steps).x)
         compiled, seconds = timed(lambda: solve.lower(x).compile())
-        run = best_times({"run": lambda: compiled(x).block_until_ready()}, seconds=0.1)["run"]
-        return f"{seconds:.2f} s, {1000 * run:.1f} ms"
+        # JAX's threads report their CPU time late, so one run alone cannot be timed.
+        _, ten_runs = timed(lambda: [compiled(x).block_until_ready() for _ in range(10)])
+        return f"{seconds:.2f} s, {100 * ten_runs:.1f} ms"
 
     measure(network, "default", 5)
     print_header("Compile, run", "10 steps", "100 steps", "1,000 steps", "100 steps, unrolled")
