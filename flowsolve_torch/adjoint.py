@@ -315,8 +315,7 @@ class _BackwardSolve:
         assert loop.dense is not None
         s = (1 - fraction) * segment.length
         y_state = loop.field.blocks.unpack(loop.dense.at(segment.origin + segment.direction * s))
-        a = torch.from_numpy(state[0]) if self._on_host else state[0]
-        a_state = scale_samples(backend, segment.direction * segment.length, backend.unflatten(a))
+        a_state = self._adjoint_state(state[0], segment.direction * segment.length)
 
         with torch.enable_grad():
             y = [tensor.detach().requires_grad_() for tensor in backend.split(y_state)]
@@ -336,7 +335,22 @@ class _BackwardSolve:
             products = tuple(torch.zeros_like(tensor) for tensor in inputs)
 
         parts = (products[: len(y)], products[len(y) :])
-        return [self._to_block(self._join(part, a)) for part in parts[: len(state)]]
+        return [self._joined_block(part) for part in parts[: len(state)]]
+
+    def _adjoint_state(self, block: Array, factor: Value) -> State:
+        """Return the vector a as a state, times a number or a number for each sample."""
+        backend = self._backend
+        if backend.is_nested or self._loop.problem.samples:
+            a = torch.from_numpy(block) if self._on_host else block
+            return scale_samples(backend, factor, backend.unflatten(a))
+        a = (factor * block).reshape(backend.shape)
+        return torch.as_tensor(a, device=backend.device) if self._on_host else a
+
+    def _joined_block(self, tensors: Sequence[Tensor]) -> Array:
+        """Return tensors as one block. On small arrays, NumPy does that several times as fast."""
+        if self._on_host and all(tensor.dtype is self._backend.working_dtype for tensor in tensors):
+            return np.concatenate([tensor.numpy(force=True) for tensor in tensors], axis=None)
+        return self._to_block(self._join(tensors, self._backend.split(self._backend.start)[0]))
 
     def _join(self, tensors: Sequence[Tensor], like: Tensor) -> Tensor:
         """Return tensors as one vector, on the device of `like` and at least as precise."""

@@ -94,7 +94,7 @@ class Backend:
     @property
     def is_complex(self) -> bool:
         """Whether the state is complex."""
-        return "complex" in str(self.working_dtype)
+        return self.working_dtype in (self.xp.complex64, self.xp.complex128)
 
     @property
     def is_double(self) -> bool:

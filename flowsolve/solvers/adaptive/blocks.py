@@ -39,7 +39,9 @@ class ArrayBlocks:
         self.backend = backend
         self.on_host = on_host
         self.xp = np if on_host else backend.xp
+        self._largest = np.maximum.reduce if on_host else backend.xp.amax
         self._leaves = backend.leaves
+        self._are_complex = [leaf.is_complex for leaf in self._leaves]
         self._dtypes = [_numpy_dtype(leaf) for leaf in self._leaves]
 
     def pack(self, x: State) -> Blocks:
@@ -88,7 +90,9 @@ class ArrayBlocks:
                 np.array([e[i] for e in errors]) if xp is np else xp.stack([e[i] for e in errors])
             )
             ratios = rows / (abs(x[i]) + floors[i])
-            squares = self._mean_squares(abs(ratios) if leaf.is_complex else ratios, leaf.shape)
+            squares = self._mean_squares(
+                abs(ratios) if self._are_complex[i] else ratios, leaf.shape
+            )
             worst = squares if worst is None else xp.maximum(worst, squares)
         return self._control_values(worst if xp is np else self.backend.detach(worst))
 
@@ -96,7 +100,7 @@ class ArrayBlocks:
         """Return the worst sample's mean square, for each row of `ratios`."""
         values = math.prod(shape[1:])
         ratios = ratios.reshape(len(ratios), -1, values)
-        return self.xp.amax(self._sum_squares(ratios, "esv,esv->es"), 1) / values
+        return self._largest(self._sum_squares(ratios, "esv,esv->es"), 1) / values
 
     def _sum_squares(self, ratios: Array, subscripts: str) -> Array:
         if self.xp is np:  # NumPy's `sum` is slow along a short axis

@@ -267,7 +267,7 @@ class Loop:
         if self._recent:
             self._dips = self._dips.after(np, self.field.blocks.magnitudes(self._recent))
             self._recent.clear()
-        lost = self._dips.lost(self._floors, system.rtol)
+        lost = self._dips.lost(np, self._floors, system.rtol)
         if self.field.is_exponential or not any(each.any() for each in lost):
             return
 

@@ -216,10 +216,23 @@ class Dips(NamedTuple):
             dips.rebound.append(rebound)
         return dips
 
-    def lost(self, floors: Sequence[Array], rtol: float) -> list[Array]:
+    def has_dipped(self, xp: Any, floors: Sequence[Array]) -> list[Array]:
+        """Return, for each entry, whether it has been farther under its floor than by chance."""
+        flags = []
+        for lowest, highest, floor in zip(self.lowest, self.highest, floors, strict=True):
+            is_under = lowest < _DIP_AMONG_FEW * floor
+            is_no_chance = (is_under | (highest == 0)).all()
+            is_no_chance = is_no_chance | (math.prod(floor.shape) <= _FEW_VALUES)
+            flags.append(xp.where(is_no_chance, is_under, lowest < _DIP_AMONG_MANY * floor))
+        return flags
+
+    def lost(self, xp: Any, floors: Sequence[Array], rtol: float) -> list[Array]:
         """Return, for each entry, whether it has fallen so far that it is mostly error."""
-        noise = [min(_NOISE * rtol, _DIP_AMONG_FEW) * floor for floor in floors]
-        return [(self.previous[i] < n) & (self.highest[i] > n) for i, n in enumerate(noise)]
+        flags = []
+        for i, has_dipped in enumerate(self.has_dipped(xp, floors)):
+            noise = min(_NOISE * rtol, _DIP_AMONG_FEW) * floors[i]
+            flags.append(has_dipped & (self.previous[i] < noise) & (self.highest[i] > noise))
+        return flags
 
     def with_growth(
         self, xp: Any, lost: Sequence[Array], x: Sequence[Array], changes: Sequence[Array]
@@ -241,13 +254,8 @@ class Dips(NamedTuple):
     def regrew(self, xp: Any, floors: Sequence[Array], rtol: float) -> list[Array]:
         """Return, for each entry, whether it has grown back from a dip."""
         flags = []
-        for i, floor in enumerate(floors):
-            lowest = self.lowest[i]
-            is_shallow_dip = lowest < _DIP_AMONG_FEW * floor
-            is_no_chance = (is_shallow_dip | (self.highest[i] == 0)).all()
-            is_no_chance = is_no_chance | (math.prod(floor.shape) <= _FEW_VALUES)
-            has_dipped = xp.where(is_no_chance, is_shallow_dip, lowest < _DIP_AMONG_MANY * floor)
-            has_grown = self.rebound[i] > _MIN_REGROWTH * (lowest + 10 * rtol * floor)
+        for i, has_dipped in enumerate(self.has_dipped(xp, floors)):
+            has_grown = self.rebound[i] > _MIN_REGROWTH * (self.lowest[i] + 10 * rtol * floors[i])
             flags.append((has_dipped & has_grown) | (self.rebound[i] == math.inf))
         return flags
 

@@ -41,6 +41,11 @@ class TracedControl(ArrayControl):
     def where(self, condition: Value, if_true: Value, if_false: Value) -> Value:
         return jnp.where(condition, if_true, if_false)
 
+    def first(self, weights: list[Value], count: Value) -> list[Value]:
+        # As one vector, they are computed once. XLA would repeat them in each of their users.
+        vector = jnp.where(jnp.arange(len(weights)) < count, jnp.array(weights, self.dtype), 0)
+        return list(lax.optimization_barrier(vector))
+
     def pick(self, values: Sequence[Value], index: Value) -> Value:
         if isinstance(values[-1], float):
             return jnp.array(values, self.dtype)[index]

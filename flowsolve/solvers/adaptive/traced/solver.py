@@ -390,7 +390,7 @@ class _Solve:
             last = loop.segment(jnp.argmax(jnp.where(segments.length > 0, loop.origins, -1)))
             rates = equation.f(constants, last, progress.x, last.length)
             changes = [last.direction * length * rate for rate in rates]
-            lost = progress.dips.lost(floors, defaults.rtol)
+            lost = progress.dips.lost(jnp, floors, defaults.rtol)
             dips = progress.dips.with_growth(jnp, lost, progress.x, changes)
             return count + 1, progress._replace(dips=dips, calls=progress.calls + 1), floors
 

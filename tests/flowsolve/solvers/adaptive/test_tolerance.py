@@ -58,3 +58,12 @@ def test_pulses_are_missed_no_more_often_than_by_scipy(start, rate, width):
         result = solve_ivp(lambda t, x, f=f: f(x, t), (0, 10), [start], rtol=1e-5, atol=1e-7)
         theirs += result.y[0, -1] < threshold
     assert ours <= theirs
+
+
+@pytest.mark.parametrize("shape", [(128, 16), (1000, 2), (20, 2)])
+@pytest.mark.parametrize("rtol", [1e-3, 1e-5])
+def test_entries_that_pass_through_zero_cause_no_repeat(shape, rtol):
+    rng = np.random.default_rng(0)
+    x, matrix = rng.normal(size=shape), rng.normal(size=(shape[1], shape[1])) / shape[1] ** 0.5
+    solution = fs.solve(lambda x, t: np.tanh(x @ matrix + t), x, span=(0, 4), rtol=rtol)
+    assert solution.calls < 1.3 * len(solution.times)
