@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import Any, TypedDict
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from flowsolve.checks import one_of, positive_number, whole_number
 from flowsolve.plans.grids import shift_levels
 from flowsolve_torch.training.history import Trackers, check_trackers
 from flowsolve_torch.training.losses import Loss, Times, resolve_loss, resolve_times
-from flowsolve_torch.training.optimizers import OPTIMIZERS, MakeOptimizer, default_optimizer
+from flowsolve_torch.training.optimizers import OPTIMIZERS, MakeOptimizer
 from flowsolve_torch.training.processes import processes
 
 # Limits that no real run reaches, so that a mistyped number raises at once.
@@ -141,20 +141,19 @@ class ShiftedTimes:
 
 
 def make_config(
-    steps: int, options: Mapping[str, Any], net: nn.Module, *, shift: float | None, is_of_0_2: bool
+    steps: int, options: Mapping[str, Any], optimizer: str, shift: float | None
 ) -> TrainingConfig:
     """Return the config made of those options that concern the training loop.
 
     Args:
         steps: The number of optimizer steps.
         options: The user's options, with the stage's own defaults.
-        net: The network, on which the default optimizer depends.
+        optimizer: The optimizer to take if they name none.
         shift: That of a pretrained flow's grid, by which a named distribution of times is moved.
-        is_of_0_2: Whether flowsolve 0.2 began the run, which then keeps that version's optimizer.
     """
     chosen = {name: options[name] for name in options.keys() & TrainOptions.__optional_keys__}
     if chosen.get("optimizer") is None:
-        chosen["optimizer"] = "adamw" if is_of_0_2 else default_optimizer(net)
+        chosen["optimizer"] = optimizer
 
     config = TrainingConfig(steps, **chosen)
     if shift and isinstance(config.times, str):

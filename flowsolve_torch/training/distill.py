@@ -8,15 +8,16 @@ from flowsolve.checks import finite_numbers, one_of, whole_number
 from flowsolve.equations.metadata import Metadata
 from flowsolve.equations.ode import ODE
 from flowsolve.plans.grids import Grid, GridSpec, Shifted, uniform
+from flowsolve_torch.training.adversarial import Critic
 from flowsolve_torch.training.config import GridTimes, make_config
-from flowsolve_torch.training.inputs import Folder, check_option_names
+from flowsolve_torch.training.inputs import Folder, Rows, check_option_names
 from flowsolve_torch.training.optimizers import default_learning_rate
 from flowsolve_torch.training.pairs import Pairs
-from flowsolve_torch.training.resume import is_run_of_0_2
 from flowsolve_torch.training.students import (
     Student,
     StudentOptions,
     choose_student,
+    student_optimizer,
     train_student,
 )
 from flowsolve_torch.training.teachers import Teacher
@@ -27,6 +28,7 @@ _RATE_DIVISORS = {
     "muon": 2,
     "adamw": 3,
 }  # a student starts near its goal, and its targets are exact
+_ADVERSARIAL_DIVISOR = 4  # so that the critic keeps up with the student
 
 
 def distill(
@@ -37,6 +39,7 @@ def distill(
     sample_steps: int | Literal["any"] = 1,
     grid: str | Grid | None = None,
     clip: tuple[float, float] | None = None,
+    real: Rows | None = None,
     student: Student | None = None,
     out: Folder = None,
     resume: bool = False,
@@ -62,6 +65,9 @@ def distill(
             moved by the `shift` of a pretrained rectified flow.
         clip: For one step, the range of the data, such as (-1, 1) for pixels. `wrap` then clips the
             student's samples to it, so the student need not hit a saturated value exactly.
+        real: For one step, real images of the shape (count, channels, height, width). A critic
+            then pushes the student's images towards them. Use it to refine a distilled student,
+            passed as the teacher along with its pairs.
         student: The network to start from, as in `reflow`.
         out: A folder for the pairs, checkpoints and result, as in `reflow`.
         resume: Not needed to resume. True says that a run in `out` is this one, as in `reflow`.
@@ -69,7 +75,9 @@ def distill(
         mask, validation: As in `reflow`.
         loss: As in `train`, but by default "keep-spread" for one step and "pseudo-huber" for more.
         learning_rate: As in `train`, but by default half of that for Muon, and a third for AdamW.
-        batch_size, accumulate, optimizer, weight_decay, ema, seed: As in `train`.
+            With `real` it is a further 4 times lower.
+        optimizer: As in `train`, but by default "muon" for an `MLP` too.
+        batch_size, accumulate, weight_decay, ema, seed: As in `train`.
         validate_every, checkpoint_every, log_with, progress, callback: As in `train`.
 
     Returns:
@@ -100,16 +108,21 @@ def distill(
     check_option_names(options, StudentOptions)
     options.setdefault("loss", "keep-spread" if sample_steps == 1 else "pseudo-huber")
 
+    if sample_steps != 1 and (clip is not None or real is not None):
+        raise ValueError("clip= and real= are for a student of one step; leave them out")
+
     is_flow_map = isinstance(sample_steps, str)
     if is_flow_map:
         one_of("sample_steps", sample_steps, ["any"])
         _check_flow_map_options(pairs, grid, options)
     trainable = choose_student(teacher, student, options, is_flow_map)
 
-    config = make_config(steps, options, trainable.net, shift=None, is_of_0_2=is_run_of_0_2(out))
+    config = make_config(steps, options, student_optimizer(trainable, out), shift=None)
     if isinstance(config.optimizer, str) and not config.learning_rate:
         rate = default_learning_rate(trainable.net, config.optimizer)
         config.learning_rate = rate / _RATE_DIVISORS[config.optimizer]
+        if real is not None:
+            config.learning_rate /= _ADVERSARIAL_DIVISOR
 
     sampling = Metadata()
     if not is_flow_map:
@@ -121,7 +134,7 @@ def distill(
             sampling["sample_times"] = list(nodes)
 
     if clip is not None:
-        sampling["clip"] = _checked_range(clip, sample_steps)
+        sampling["clip"] = _checked_range(clip)
 
     train_student(
         "distill",
@@ -134,6 +147,7 @@ def distill(
         resume=resume,
         is_teachers_copy=student is None,
         sampling=sampling,
+        critic=None if real is None else Critic(real, config.seed),
     )
     return trainable.net
 
@@ -145,12 +159,10 @@ def _nodes(student: Trainable, steps: int, grid: str | Grid | None) -> tuple[flo
     return tuple(GridSpec(steps, grid=grid).nodes(flow, lambda _: default_grid))
 
 
-def _checked_range(clip: tuple[float, float], sample_steps: int | str) -> list[float]:
+def _checked_range(clip: tuple[float, float]) -> list[float]:
     bounds = list(finite_numbers("clip", clip))
     if len(bounds) != 2 or bounds[0] >= bounds[1]:
         raise ValueError(f"clip must be the data's range as (low, high), not {clip}")
-    if sample_steps != 1:
-        raise ValueError("clip= is for a student of one step; leave it out")
     return bounds
 
 

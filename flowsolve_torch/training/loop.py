@@ -59,7 +59,7 @@ class Validation:
         parser: BatchParser,
         source: Source | None = None,
     ) -> None:
-        self.objective = replace(objective, uncond=None)
+        self.objective = replace(objective, uncond=None, critic=None)
         self.source = source
         self.batch_size = config.batch_size
         self.example: Columns | None = None

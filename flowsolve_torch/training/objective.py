@@ -12,6 +12,7 @@ from flowsolve.checks import one_of
 from flowsolve.equations.schedules import Schedule
 from flowsolve_torch.models.built_in import Network, built_in, uncompiled
 from flowsolve_torch.models.conditions import encode_uncond
+from flowsolve_torch.training.adversarial import Critic
 from flowsolve_torch.training.checkpoints import digest
 from flowsolve_torch.training.conditioning import Mask, drop_conditions, resolve_mask
 from flowsolve_torch.training.couplings import optimal_transport
@@ -26,6 +27,7 @@ from flowsolve_torch.training.inputs import (
 from flowsolve_torch.training.losses import (
     Loss,
     Times,
+    along_first_axes,
     compute_loss,
     forgive_overshoot,
     resolve_times,
@@ -48,6 +50,8 @@ class Objective:
     uncond_share: float = UNCOND_SHARE
     clip: Sequence[float] | None = None
     """The range to which the student's samples will be clipped. `distill` documents it."""
+    critic: Critic | None = None
+    """Judges the samples of a one-step student."""
 
     def __post_init__(self) -> None:
         one_of("coupling", self.coupling, ("independent", "ot", "given"))
@@ -86,9 +90,15 @@ class Objective:
         with _without_label_dropout(net) if self.uncond else nullcontext():
             output = output_of(net(x, t, **conditions), x)
         output, target, x, t = self.target.compare(output, target, x, t)
+        compared = (output, target)
         if self.clip:
-            output, target = forgive_overshoot(output, target, x, t, self.clip)
-        return compute_loss(self.loss, output, target, x=x, t=t, mask=real)
+            compared = forgive_overshoot(output, target, x, t, self.clip)
+        loss = compute_loss(self.loss, *compared, x=x, t=t, mask=real)
+        if self.critic is None:
+            return loss
+
+        samples = x + (1 - along_first_axes(t, x)) * output
+        return loss + self.critic(samples.clamp(*self.clip) if self.clip else samples)
 
     def _draw_times(self, count: int) -> Tensor:
         if isinstance(self.times, Tensor):

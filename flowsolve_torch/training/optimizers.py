@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from flowsolve.arrays import trees
 from flowsolve_torch.models.built_in import built_in
+from flowsolve_torch.models.unet import UNet
 
 MakeOptimizer = Callable[[list[nn.Parameter]], Optimizer]
 
@@ -43,9 +44,15 @@ def check_trainable(net: object) -> None:
         )
 
 
-def default_optimizer(net: nn.Module) -> str:
-    """Return "muon" for a built-in network, on which it was measured to win, and else "adamw"."""
-    return "adamw" if built_in(net) is None else "muon"
+def default_optimizer(net: nn.Module, is_student: bool) -> str:
+    """Return "muon" where it was measured to win, and else "adamw".
+
+    It wins for a `UNet`, and for an `MLP` that learns a teacher's pairs. An `MLP` that it trains on
+    a small table is no better in the same time, and memorises the rows sooner.
+    """
+    network = built_in(net)
+    wins = isinstance(network, UNet) or (network is not None and is_student)
+    return "muon" if wins else "adamw"
 
 
 def default_learning_rate(net: nn.Module, optimizer: str) -> float:

@@ -49,6 +49,13 @@ class Processes:
         if self.count > 1:
             distributed.barrier()
 
+    def average(self, tensor: Tensor) -> Tensor:
+        """Replace a tensor by its mean over the processes, and return it."""
+        if self.count > 1:
+            distributed.all_reduce(tensor)
+            tensor /= self.count
+        return tensor
+
     def mean(self, value: Tensor) -> float:
         """Return the mean of a scalar over the processes."""
         total = value.detach().clone()

@@ -46,6 +46,7 @@ from flowsolve_torch.training.train import train
 
 _UNITS_FILE = "units.safetensors"
 _STUDENT = "distilled"
+_UNREFINED = "regressed"  # the student before it meets the critic
 _MAX_SMALL_DIM = 8
 _BYTES_PER_SAMPLED_VALUE = 24  # the noise and the sample in float32, and two copies in float64
 
@@ -61,6 +62,7 @@ class _Config:
         steps: The training steps of the first flow.
         reflow_ratio: The steps of each reflow, as a multiple of `steps`.
         distill_ratio: The steps of distillation, as a multiple of `steps`.
+        refine_ratio: The steps with a critic after that, as a multiple of `steps`. It may be 0.
         batch_size: The batch size of all stages.
         pairs: The number of pairs that a teacher makes.
         solver_steps: The solver steps for each pair.
@@ -79,6 +81,7 @@ class _Config:
     steps: int = 6000
     reflow_ratio: float = 2 / 3
     distill_ratio: float = 1 / 3
+    refine_ratio: float = 0
     batch_size: int = 256
     pairs: int = 100_000
     solver_steps: int = SOLVER_STEPS
@@ -96,6 +99,10 @@ class _Config:
     @property
     def distill_steps(self) -> int:
         return math.ceil(self.steps * self.distill_ratio)
+
+    @property
+    def refine_steps(self) -> int:
+        return math.ceil(self.steps * self.refine_ratio)
 
 
 def _build_mlp(shape: tuple[int, ...], small_width: int, small_depth: int) -> nn.Module:
@@ -118,7 +125,8 @@ _IMAGES = _Config(
     _build_unet,
     steps=8000,
     reflow_ratio=1 / 8,
-    distill_ratio=15 / 8,
+    distill_ratio=1,
+    refine_ratio=1 / 2,
     batch_size=64,
     pairs=80_000,
     solver_steps=16,
@@ -254,9 +262,15 @@ def _run_stages(samples: Tensor, units: Units, out: Path, config: _Config) -> No
     flows = [net]  # flows[k] is the flow after k reflows
 
     def teach(
-        stage: Callable[..., nn.Module], name: str, *, steps: int, seed: int, teacher: int
+        stage: Callable[..., nn.Module],
+        start: nn.Module,
+        name: str,
+        *,
+        steps: int,
+        seed: int,
+        teacher: int,
     ) -> nn.Module:
-        """Return a copy of the latest flow, trained on the pairs of `flows[teacher]`."""
+        """Return a copy of `start`, trained on the pairs of `flows[teacher]`."""
         if is_finished(out / name):
             return load(out / name).to(processes().device)
 
@@ -269,7 +283,7 @@ def _run_stages(samples: Tensor, units: Units, out: Path, config: _Config) -> No
             out=out / name,
         )
         if not config.reuses_pairs:
-            return run(flows[-1], shape=shape, pairs=config.pairs, solver_steps=config.solver_steps)
+            return run(start, shape=shape, pairs=config.pairs, solver_steps=config.solver_steps)
         pairs = make_pairs(
             flows[teacher],
             shape=shape,
@@ -278,26 +292,34 @@ def _run_stages(samples: Tensor, units: Units, out: Path, config: _Config) -> No
             seed=config.seed + teacher,
             out=out / f"pairs-{teacher}",
         )
-        return run(flows[-1], pairs=pairs)
+        return run(start, pairs=pairs)
 
     for number in range(1, config.rounds + 1):
         name = _flow_name(number)
         seed = config.seed + number
-        flows.append(teach(reflow, name, steps=config.reflow_steps, seed=seed, teacher=number - 1))
+        flows.append(
+            teach(reflow, flows[-1], name, steps=config.reflow_steps, seed=seed, teacher=number - 1)
+        )
         report.add(name, flows[-1])
         if number < config.rounds:
             _remove_pairs(out / f"pairs-{number - 1}")
         _remove_pairs(out / name / "round-1")
 
     last_teacher = max(0, config.rounds - 1)
+    name = _UNREFINED if config.refine_steps else _STUDENT
+    regress = partial(distill, clip=config.clip)
     student = teach(
-        partial(distill, clip=config.clip),
-        _STUDENT,
-        steps=config.distill_steps,
-        seed=config.seed,
-        teacher=last_teacher,
+        regress, flows[-1], name, steps=config.distill_steps, seed=config.seed, teacher=last_teacher
     )
-    report.add(_STUDENT, student)
+    report.add(name, student)
+
+    if config.refine_steps:
+        refine = partial(regress, real=samples)
+        seed = config.seed + 1
+        student = teach(
+            refine, student, _STUDENT, steps=config.refine_steps, seed=seed, teacher=last_teacher
+        )
+        report.add(_STUDENT, student)
     _remove_pairs(out / f"pairs-{last_teacher}")
     _remove_pairs(out / _STUDENT / "round-1")
 
@@ -305,6 +327,7 @@ def _run_stages(samples: Tensor, units: Units, out: Path, config: _Config) -> No
 def _announce_cost(net: nn.Module, samples: Tensor, config: _Config) -> None:
     """Print the time and the disk space that the whole run will take."""
     steps = config.steps + config.rounds * config.reflow_steps + config.distill_steps
+    steps += config.refine_steps
     calls = max(1, config.rounds) * config.pairs * config.solver_steps
     batch = samples[torch.arange(config.batch_size) % len(samples)]
     seconds = estimate_seconds(net, batch, steps, calls)

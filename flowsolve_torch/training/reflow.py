@@ -8,11 +8,11 @@ from flowsolve.checks import whole_number
 from flowsolve_torch.training.config import TrainOptions, make_config
 from flowsolve_torch.training.inputs import Folder, check_option_names
 from flowsolve_torch.training.pairs import Pairs
-from flowsolve_torch.training.resume import is_run_of_0_2
 from flowsolve_torch.training.students import (
     Student,
     StudentOptions,
     choose_student,
+    student_optimizer,
     train_student,
 )
 from flowsolve_torch.training.teachers import Teacher
@@ -59,7 +59,8 @@ def reflow(
         times: As in `train`, but by default "early".
         loss: As in `train`, but by default "pseudo-huber".
         validation: Held-out `Pairs`, or a function from the network to a number.
-        batch_size, accumulate, optimizer, learning_rate, weight_decay, ema, seed: As in `train`.
+        optimizer: As in `train`, but by default "muon" for an `MLP` too.
+        batch_size, accumulate, learning_rate, weight_decay, ema, seed: As in `train`.
         validate_every, checkpoint_every, log_with, progress, callback: As in `train`.
 
     Returns:
@@ -89,9 +90,7 @@ def reflow(
     options.setdefault("loss", "pseudo-huber")
 
     trainable = choose_student(teacher, student, options)
-    config = make_config(
-        steps, options, trainable.net, shift=trainable.shift, is_of_0_2=is_run_of_0_2(out)
-    )
+    config = make_config(steps, options, student_optimizer(trainable, out), trainable.shift)
     train_student(
         "reflow",
         teacher,

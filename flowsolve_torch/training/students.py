@@ -28,7 +28,8 @@ from torch import nn
 
 from flowsolve.equations.flow import FlowODE
 from flowsolve.equations.metadata import Metadata
-from flowsolve_torch.training.checkpoints import is_finished
+from flowsolve_torch.training.adversarial import Critic
+from flowsolve_torch.training.checkpoints import digest, is_finished
 from flowsolve_torch.training.conditioning import AcceptedConditions, Mask, resolve_mask
 from flowsolve_torch.training.config import LoopOptions, TrainingConfig
 from flowsolve_torch.training.data import BatchParser
@@ -47,12 +48,14 @@ from flowsolve_torch.training.loop import (
     fit,
 )
 from flowsolve_torch.training.objective import Objective
+from flowsolve_torch.training.optimizers import default_optimizer
 from flowsolve_torch.training.pairs import PairOptions, Pairs
 from flowsolve_torch.training.randomness import derive_seed
 from flowsolve_torch.training.resume import (
     check_resume,
     claim_folder,
     is_complete,
+    is_run_of_0_2,
     original_steps,
 )
 from flowsolve_torch.training.student_pairs import StudentPairs, stop_dropping_conditions
@@ -103,6 +106,7 @@ def train_student(
     is_teachers_copy: bool,
     rounds: int = 1,
     sampling: Metadata | None = None,
+    critic: Critic | None = None,
 ) -> None:
     """Train the student in place on the teacher's pairs.
 
@@ -113,7 +117,7 @@ def train_student(
     net = student.net
     sampling = sampling or Metadata()
     pair_options, mask = _read_pair_options(options, net, pairs, rounds)
-    objective = _objective(student, config, mask, sampling.get("clip"))
+    objective = replace(_objective(student, config, mask), clip=sampling.get("clip"), critic=critic)
     validation = None
     if config.validation is not None:
         parser = BatchParser(AcceptedConditions.of(net), mask=mask.name, is_paired=True)
@@ -136,7 +140,8 @@ def train_student(
         fingerprint |= student_fingerprint(net, student.model, example, is_teachers_copy)
         fingerprint |= data.fingerprint() | kwargs_fingerprint(student.kwargs)
         settings = {name: metadata.get(name) for name in _FINGERPRINTED_METADATA}
-        fingerprint |= Fingerprint({"rounds": rounds, **settings})
+        real = critic and digest([{"real": critic.real}])
+        fingerprint |= Fingerprint({"rounds": rounds, "real": real, **settings})
         claim = claim_folder(root, kind, fingerprint, resume)
 
     with claim:
@@ -162,14 +167,12 @@ def train_student(
                 fit(student, stage, replace(config, seed=seed), root)
 
 
-def _objective(
-    student: Trainable, config: TrainingConfig, mask: Mask, clip: list[float] | None
-) -> Objective:
+def _objective(student: Trainable, config: TrainingConfig, mask: Mask) -> Objective:
     """Return the loss of a student, which is a rectified flow unless it is pretrained."""
     if student.is_flow_map:
         return FlowMapObjective(config.times, config.loss, mask=mask, coupling="given")
     target = StudentTarget(student.pretrained) if student.pretrained else Target.of(None)
-    return Objective(config.times, config.loss, target, mask=mask, coupling="given", clip=clip)
+    return Objective(config.times, config.loss, target, mask=mask, coupling="given")
 
 
 def _read_pair_options(
@@ -192,3 +195,8 @@ def _read_pair_options(
     pair_options = cast(PairOptions, {name: options[name] for name in names})
     pair_options["conditions"] = conditions
     return pair_options, mask
+
+
+def student_optimizer(student: Trainable, out: Folder) -> str:
+    """Return the default optimizer of a student. A run that 0.2 began keeps that version's."""
+    return "adamw" if is_run_of_0_2(out) else default_optimizer(student.net, is_student=True)

@@ -31,7 +31,7 @@ from flowsolve_torch.training.loop import (
     fit,
 )
 from flowsolve_torch.training.objective import UNCOND_SHARE, Objective
-from flowsolve_torch.training.optimizers import check_trainable
+from flowsolve_torch.training.optimizers import check_trainable, default_optimizer
 from flowsolve_torch.training.pairs import Pairs
 from flowsolve_torch.training.resume import (
     check_resume,
@@ -103,7 +103,7 @@ def train(
         batch_size: The samples in one batch, over all processes. 256, or a DataLoader's own.
         accumulate: The number of batches in one step, by default 1.
         optimizer: "muon", "adamw", or a function from the list of weights to a torch optimizer.
-            By default "muon" for an `MLP` or `UNet`, and "adamw" for any other network.
+            By default "muon" for a `UNet`, and "adamw" for any other network.
         learning_rate: The peak rate. By default 0.004 for Muon, 2 / max(256, the largest fan-in)
             for AdamW, or the rate of your optimizer.
         times: How t is drawn, as in `flow_loss`. By default "uniform", or "early-logit-normal"
@@ -161,7 +161,8 @@ def train(
     learns_from_noise = target.is_rectified_velocity and not is_paired and source is None
     if isinstance(built_in(net), UNet) and learns_from_noise and not is_of_0_2:
         options.setdefault("times", "early-logit-normal")
-    config = make_config(steps, options, net, shift=trainable.shift, is_of_0_2=is_of_0_2)
+    optimizer = "adamw" if is_of_0_2 else default_optimizer(net, is_student=False)
+    config = make_config(steps, options, optimizer, trainable.shift)
 
     padding, conditions = resolve_mask(mask, net, conditions)
     objective = Objective(

@@ -71,6 +71,9 @@ class Trainer:
             config.learning_rate or float(group["lr"]) for group in self.optimizer.param_groups
         ]
 
+        if objective.critic:
+            objective.critic.start(like=self.weights[0])
+
         precision = mixed_precision()
         device_type = self.weights[0].device.type
         self.scaler = torch.amp.GradScaler(device_type, enabled=precision == torch.float16)
@@ -179,6 +182,11 @@ class Trainer:
         tensors |= {f"net/{name}": value for name, value in weights_to_store(self.net).items()}
         tensors |= {f"average/{index}": value for index, value in enumerate(self.average)}
         tensors |= self.history.tensors()
+
+        critic_layout = None
+        if self.objective.critic:
+            critic_tensors, critic_layout = self.objective.critic.state()
+            tensors |= {f"critic/{name}": value for name, value in critic_tensors.items()}
         save_tensors(
             path,
             "checkpoint",
@@ -186,6 +194,7 @@ class Trainer:
             step=self.history.steps,
             steps=self.config.steps,
             optimizer=optimizer_layout,
+            critic=critic_layout,
             scaler=self.scaler.state_dict(),
             shapes=sorted(self._shapes),
         )
@@ -203,20 +212,23 @@ class Trainer:
                 f"steps={header['steps']}, or name another folder"
             )
 
-        weights = {
-            name.removeprefix("net/"): value
-            for name, value in tensors.items()
-            if name.startswith("net/")
-        }
-        load_weights(self.net, weights, path)
+        load_weights(self.net, _under("net/", tensors), path)
         for index, average in enumerate(self.average):
             average.copy_(tensors[f"average/{index}"])
 
         restore_state(self.optimizer, tensors, header.get("optimizer"))
+        if self.objective.critic:
+            self.objective.critic.load_state(_under("critic/", tensors), header["critic"])
         if header["scaler"]:
             self.scaler.load_state_dict(header["scaler"])
         self._shapes = {tuple(shape) for shape in header.get("shapes", [])}
         self.history = History.from_tensors(tensors, header["step"])
+
+
+def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return the tensors whose names start with the prefix, without it."""
+    names = [name for name in tensors if name.startswith(prefix)]
+    return {name.removeprefix(prefix): tensors[name] for name in names}
 
 
 class _MixedPrecision(nn.Module):

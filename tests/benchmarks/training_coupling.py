@@ -23,7 +23,7 @@ from flowsolve_torch.training.optimizers import build_optimizer, default_learnin
 from tests.benchmarks.measuring import timed
 from tests.benchmarks.training_digits import digits
 
-# The defaults of `ft.train`. All take AdamW, whose short steps show the cost of the coupling best.
+# The defaults of `ft.train`.
 BATCH_SIZE = 256
 WEIGHT_DECAY = 0.05
 EMA_DECAY = 0.99
@@ -64,9 +64,9 @@ def train_with_torchcfm(net, data, steps, seed):
 
 
 TRAINERS = {
-    "independent": partial(ft.train, optimizer="adamw"),
+    "independent": ft.train,
     "torchcfm": train_with_torchcfm,
-    "flowsolve": partial(ft.train, optimizer="adamw", coupling="ot"),
+    "flowsolve": partial(ft.train, coupling="ot"),
 }
 
 

@@ -28,6 +28,7 @@ CONVERGED_CALLS = 50
 CALLS_BY_STAGE = {
     "trained": (1, 2, 4, 20, CONVERGED_CALLS),
     "reflow-1": (1, 2, 4, 20),
+    "regressed": (1,),
     "distilled": (1,),
 }
 

@@ -258,3 +258,17 @@ def test_a_flow_map_with_a_vector_condition_trains_and_samples_on_its_device(dev
 
     noise = normal(ROWS, 2, device=device)
     assert fs.solve(ft.wrap(student), noise, steps=2, kwargs=conditions).x.device == device
+
+
+def test_a_critic_follows_its_student_to_the_device_and_resumes_there(device, tmp_path):
+    def stop(step, loss):
+        if step == 2:
+            raise KeyboardInterrupt
+
+    images = normal(ROWS, 1, 2, 2)
+    options = {"pairs": ft.Pairs(images, images), "real": images, "checkpoint_every": 1, **SHORT}
+    teacher = ft.MLP(4, width=4, depth=1).to(device)
+    with pytest.raises(KeyboardInterrupt):
+        ft.distill(teacher, out=tmp_path, callback=stop, **options)
+    resumed = ft.distill(teacher, out=tmp_path, **options)
+    torch.testing.assert_close(weights_of(resumed), weights_of(ft.distill(teacher, **options)))

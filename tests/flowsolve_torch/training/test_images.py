@@ -2,6 +2,7 @@
 
 import struct
 import zlib
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from PIL import Image
 
 import flowsolve_torch as ft
 from flowsolve.cli import main
+from flowsolve_torch.training import rectify as rectifying
 from flowsolve_torch.training.images import ImageFormat, read_images
 from flowsolve_torch.training.plots import plot_samples
 from flowsolve_torch.training.rectify import rectify, sample_rectified
@@ -194,13 +196,15 @@ def test_the_command_passes_its_options_to_the_reader(options, message, tmp_path
     assert message in capsys.readouterr().err
 
 
-def test_a_folder_of_images_becomes_a_unet_whose_pairs_are_removed(tmp_path, capsys):
+def test_a_folder_of_images_becomes_a_unet_whose_pairs_are_removed(tmp_path, capsys, monkeypatch):
+    small = replace(rectifying._IMAGES, batch_size=8, report_samples=8, report_steps=4)
+    monkeypatch.setattr(rectifying, "_IMAGES", small)
     stripes = np.tile(np.array([[40], [200], [40], [200], [40]], "u1"), (1, 3))
     for index in range(3):
         Image.fromarray(stripes).save(tmp_path / f"{index}.png")
     out = tmp_path / "run"
-    rectify(str(tmp_path), out, rounds=0, steps=25, pairs=32)
-    assert capsys.readouterr().out.splitlines()[1].startswith("72 steps and their pairs will")
+    rectify(str(tmp_path), out, rounds=0, steps=110, pairs=32)
+    assert capsys.readouterr().out.splitlines()[1].startswith("275 steps and their pairs will")
     assert isinstance(ft.load(out / "distilled"), ft.UNet)
     assert not list(out.rglob("shard-*"))
     samples = sample_rectified(out, 20, steps=None, seed=0)

@@ -62,7 +62,7 @@ def test_muon_leaves_the_outer_layers_of_a_users_network_to_adamw():
 
 
 def test_a_run_resumes_only_with_its_own_optimizer(tmp_path):
-    options = {"data": points(50), "steps": 4, "checkpoint_every": 2, "optimizer": "adamw"}
+    options = {"data": points(50), "steps": 4, "checkpoint_every": 2, "optimizer": "muon"}
     with pytest.raises(Interrupt):
         ft.train(small_mlp(), out=tmp_path, callback=interrupt_at(3), **options)
     with pytest.raises(ValueError, match="differs in its optimizer"):

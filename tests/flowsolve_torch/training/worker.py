@@ -16,7 +16,14 @@ from torch.distributed.launcher import LaunchConfig, elastic_launch
 from torch.utils.data import TensorDataset
 
 import flowsolve_torch as ft
-from tests.flowsolve_torch.training.toys import Noisy, Watcher, points, small_mlp
+from tests.flowsolve_torch.training.toys import (
+    Interrupt,
+    Noisy,
+    Watcher,
+    interrupt_at,
+    points,
+    small_mlp,
+)
 
 
 class Labelled(Noisy):
@@ -72,6 +79,17 @@ def resumed(folder):
     return notes | {"steps": torch.tensor(steps)}
 
 
+def refined_twice(folder):
+    """Notes a student that met a critic, once without a break and once resumed."""
+    images = points(8, 4).reshape(8, 1, 2, 2)
+    options = {"pairs": 8, "solver_steps": 2, "steps": 4, "batch_size": 4, "checkpoint_every": 2}
+    refine = partial(ft.distill, small_mlp(4), shape=(1, 2, 2), real=images, **options)
+    with suppress(Interrupt):
+        refine(out=folder, callback=interrupt_at(3))
+    students = {"whole": refine(), "resumed": refine(out=folder)}
+    return {f"{run} refined": net.head.weight.detach() for run, net in students.items()}
+
+
 def together(folder):
     """Notes what this one of several processes saw and ended with."""
     notes, starts, rows = resumed(folder / "killed"), [], torch.arange(12)
@@ -103,6 +121,7 @@ def together(folder):
     notes |= student.state_dict()
     labelled = {"conditions": {"label": [0, 1]}, "shape": (2,), "pairs": 20, "steps": 6}
     notes["with extra pairs"] = ft.distill(small_mlp(classes=2), **labelled).labels.weight.detach()
+    notes |= refined_twice(folder / "refined")
     save_file(notes, folder / f"notes-{os.environ['RANK']}")
     torch.distributed.destroy_process_group()
 
