@@ -156,6 +156,7 @@ def _wrap_edm(net: nn.Module, model_type: EDMModel, options: WrapOptions) -> Flo
     wrapped = wrap(
         _PreconditionedInput(net, circle), schedule=schedule, prediction="data", **options
     )
+    cast(WrappedNetwork, wrapped.model).owner = net
 
     ode = Denoiser(wrapped.model, schedule, circle.output_coefficients, wrapped.shift)
     ode.project = wrapped.project

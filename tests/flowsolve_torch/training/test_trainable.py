@@ -196,6 +196,23 @@ def test_a_few_frozen_weights_are_stored_as_they_may_be_random(tmp_path):
     assert same_weights(ft.load(tmp_path, Featured()), net)
 
 
+def test_an_edm_network_is_its_own_student():
+    class Scaled(Gain):
+        def forward(self, x, timestep):
+            return super().forward(x, 500 + 0 * timestep)
+
+    scheduler = diffusers.EDMEulerScheduler()
+    teacher = ft.from_diffusers(Scaled(), scheduler)  # with no output, it is exact for STD
+    options = {"shape": (2,), "pairs": 256, "steps": 150, "learning_rate": 0.1, "weight_decay": 0}
+    student = ft.distill(teacher, **options)
+
+    assert isinstance(student, Scaled)
+    sample = fs.solve(ft.from_diffusers(student, scheduler), torch.ones(1, 2)).x
+    assert sample[0, 0] == pytest.approx(STD, abs=0.03)
+    with pytest.raises(ValueError, match="from_diffusers"):
+        ft.wrap(student)
+
+
 def test_a_student_asks_for_a_clock_that_was_a_function():
     student = ft.reflow(ft.wrap(Gain(), clock=lambda t: 1000 * t), shape=(2,), **TINY)
     with pytest.raises(ValueError, match="pass that clock="):
