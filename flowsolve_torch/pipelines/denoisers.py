@@ -65,7 +65,7 @@ class Denoiser(FlowODE):
         coefficients: Callable[[float, float], tuple[float, float]],
         shift: float | None,
     ) -> None:
-        super().__init__(model, schedule, shift=shift)
+        super().__init__(model, schedule, "data", shift=shift)
         self.prediction = "preconditioned"
         self._coefficients = coefficients
 

@@ -442,7 +442,7 @@ def test_a_network_of_0_2_that_learned_wide_data_is_not_standardised_afterwards(
     data = runpy.run_path(str(VERSION_2 / "more_calls.py"))["WIDE"]
     net = ft.load(VERSION_2 / "wide")
     student = ft.distill(net, pairs=500, steps=150)
-    ft.train(net, data, steps=2)
+    ft.train(net, data, steps=2, learning_rate=1e-4)
 
     for model, steps in ((net, 10), (student, 1)):
         assert model.moments is None
