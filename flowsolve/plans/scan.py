@@ -2,9 +2,14 @@
 
 A Python loop is unrolled there, so the model would be compiled once for each call. A scan has one
 body, whose weights and times are the rows of a table. It runs the stepper's own `take_step`.
+
+That body calls the model once, so it would freeze a model that keeps state in Python, such as a
+counter, a random key or a feature cache. The model is therefore traced twice beforehand, and must
+give the same program both times.
 """
 
 import copy
+import re
 import sys
 from collections.abc import Iterator
 from itertools import groupby
@@ -13,6 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flowsolve.arrays.backend import Terms
+from flowsolve.arrays.host import untraced
 from flowsolve.arrays.jax_backend import is_jitting
 from flowsolve.arrays.torch_backend import float32_resolves
 from flowsolve.arrays.types import Array, Model
@@ -26,6 +32,12 @@ from flowsolve.plans.tables import Table, history_width, indices_read, write_sum
 
 _MIN_SCANNED_CALLS = 4
 """Fewer calls compile about as quickly unrolled, and then run faster."""
+
+_KEEPS_STATE = (
+    "the model changes from one call to the next, as with a counter, a random key or a cache that "
+    "it keeps in Python, but under jax.jit one traced call serves all steps. Make it a pure "
+    "function, or set model.takes_float_time = True to have it called at each step"
+)
 
 
 def can_scan(ivp: IVP, compiled: CompiledPlan) -> bool:
@@ -56,15 +68,44 @@ class ScanningStepper(Stepper):
     """Scans over the calls at which the host has nothing to do, and takes the others one by one."""
 
     def run(self, model: Model, until: int | None = None) -> None:
-        stretches = self._stretches() if until is None else ()
-        for calls in stretches:
-            super().run(model, until=calls.start)
-            try:
-                self._scan(model, calls)
-            except Exception:
-                # The model cannot take a traced t. Any other fault is raised again by the loop.
-                break
+        stretches = list(self._stretches()) if until is None else []
+        if stretches and self._is_traceable(model):
+            for calls in stretches:
+                super().run(model, until=calls.start)
+                try:
+                    self._scan(model, calls)
+                except Exception:
+                    # The model cannot take a traced t. The loop raises any other fault again.
+                    break
         super().run(model, until)
+
+    def _is_traceable(self, model: Model) -> bool:
+        """Return whether the model can run inside a JAX loop. Raise if it keeps state in Python."""
+        try:
+            first = self._trace(model)
+        except Exception:
+            # Flax's NNX, for one, refuses to update a module here. The loop raises a real fault.
+            return False
+
+        try:
+            second = self._trace(model)
+        except Exception as error:
+            raise ValueError(_KEEPS_STATE) from error
+        if not _is_same_program(first, second):
+            raise ValueError(_KEEPS_STATE)
+        return True
+
+    def _trace(self, model: Model) -> Any:
+        """Return the jaxpr of the next model call. Its time is a float, as in the loop."""
+        backend = self._backend
+        if self._ivp.ode.takes_next_time:
+            model = WithNextTime(model, self.t_next)
+
+        def call(arrays: list[Array]) -> list[Array]:
+            output = backend.call(model, backend.join(arrays), self.t, self.kwargs)
+            return list(backend.split(backend.accept(output)))
+
+        return sys.modules["jax"].make_jaxpr(call)(backend.split(self.state))
 
     def _stretches(self) -> Iterator[range]:
         """Yield the runs of consecutive calls that can be scanned."""
@@ -163,6 +204,26 @@ class ScanningStepper(Stepper):
     def _weakly_typed(self, times: list[float]) -> Array:
         """Return the times as an array that, like a Python float, never promotes a state."""
         return self._backend.xp.full(len(times), 0.0).at[:].set(np.array(times))
+
+
+def _is_same_program(first: Any, second: Any) -> bool:
+    """Return whether two closed jaxprs have the same operations and constants."""
+    # A function that the model defines anew in each call is printed with its address.
+    texts = {re.sub(r"0x[0-9a-fA-F]+", "", str(each.jaxpr)) for each in (first, second)}
+    return len(texts) == 1 and all(map(_is_same_constant, first.consts, second.consts))
+
+
+def _is_same_constant(first: Array, second: Array) -> bool:
+    """Return whether two constants are one object, or have values that are known to be equal."""
+    if first is second:
+        return True
+    jax = sys.modules["jax"]
+    if isinstance(first, jax.core.Tracer) or isinstance(second, jax.core.Tracer):
+        return False
+    with untraced():
+        if jax.dtypes.issubdtype(first.dtype, jax.dtypes.prng_key):
+            return bool((first == second).all())
+    return np.asarray(first).tobytes() == np.asarray(second).tobytes()
 
 
 def _instruction(row: Table, all_rows: Table) -> Instruction:

@@ -1,5 +1,6 @@
 """Under `jax.jit`, a solve is a scan, and gives what the Python loop gives."""
 
+import itertools
 import math
 
 import jax
@@ -80,7 +81,7 @@ def test_the_time_does_not_promote_a_half_precision_state():
         return t * x
 
     jax.make_jaxpr(lambda x: fs.solve(velocity, x, steps=8).x)(X.astype(jnp.bfloat16))
-    assert dtypes == [jnp.bfloat16]
+    assert set(dtypes) == {jnp.dtype(jnp.bfloat16)}
 
 
 @pytest.mark.parametrize(
@@ -88,6 +89,7 @@ def test_the_time_does_not_promote_a_half_precision_state():
     [
         (lambda x, t: math.cos(t) * x, {}),
         (lambda x, t: x if t < 0.5 else -x, {}),
+        (lambda x, t: [1, 2, 3, 4][int(4 * t)] * x, {}),
         (lambda x, t: np.cos(t) * x, {"eta": 1.0, "rng": 0, "save_at": "nodes"}),
         (fs.FlowODE(model, project=lambda data, t: data.clip(-math.exp(t), 1)), {}),
         (model, {"eta": 1.0, "rng": fs.Brownian(0), "solver": "ddim"}),
@@ -96,6 +98,84 @@ def test_the_time_does_not_promote_a_half_precision_state():
 )
 def test_what_needs_the_host_still_works(ode, options):
     assert_jit_agrees(ode, X, steps=4, **options)
+
+
+def counting():
+    calls = itertools.count()
+    return lambda x, t: next(calls) / 10 * x
+
+
+def counting_and_branching():
+    calls = itertools.count()
+    return lambda x, t: next(calls) / 10 * (x if t < 0.5 else -x)
+
+
+def drawing_in_numpy():
+    rng = np.random.default_rng(0)
+    return lambda x, t: x + rng.standard_normal(x.shape)
+
+
+def splitting_a_key():
+    key = jax.random.key(0)
+
+    def velocity(x, t):
+        nonlocal key
+        key, own = jax.random.split(key)
+        return jax.random.normal(own, x.shape)
+
+    return velocity
+
+
+def taking_the_next_key():
+    with jax.ensure_compile_time_eval():
+        keys = iter([jax.random.key(seed) for seed in range(8)])
+    return lambda x, t: jax.random.normal(next(keys), x.shape)
+
+
+def caching_every_other_output():
+    outputs = []
+
+    def velocity(x, t):
+        outputs.append(outputs[-1] if len(outputs) % 2 else model(x, t))
+        return outputs[-1]
+
+    return velocity
+
+
+@pytest.mark.parametrize(
+    "make_model",
+    [
+        counting,
+        counting_and_branching,
+        drawing_in_numpy,
+        splitting_a_key,
+        taking_the_next_key,
+        caching_every_other_output,
+    ],
+)
+def test_a_model_with_state_gets_an_error_whose_advice_works(make_model):
+    def solve(x, takes_float_time=True):
+        velocity = make_model()
+        velocity.takes_float_time = takes_float_time
+        return fs.solve(velocity, x, solver="euler", steps=8).x
+
+    with pytest.raises(ValueError, match="takes_float_time = True"):
+        jax.jit(lambda x: solve(x, takes_float_time=False))(X)
+    np.testing.assert_allclose(jax.jit(solve)(X), solve(X), atol=1e-5)
+
+
+def test_a_pure_model_may_make_new_constants_and_functions_in_each_call():
+    def velocity(x, t, weight):
+        scaled = jax.jit(lambda x: jax.nn.relu(x) * np.arange(3.0))(x)
+        same = jax.pure_callback(lambda x: x, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
+        draw = jax.random.normal(jax.random.key(0), x.shape)
+        return weight * jax.checkpoint(jnp.sin)(scaled) + np.ones(3) * same + draw
+
+    def solve(x, weight):
+        return fs.solve(velocity, x, steps=8, kwargs={"weight": weight}).x
+
+    assert "scan" in str(jax.make_jaxpr(solve)(X, 0.5))
+    np.testing.assert_allclose(jax.jit(solve)(X, 0.5), solve(X, 0.5), atol=1e-5)
 
 
 def test_a_callback_sees_every_step():
