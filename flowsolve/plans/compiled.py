@@ -43,7 +43,7 @@ PREVIOUS_OUTPUT_INDEX = -1 - PREVIOUS_OUTPUT_LAG
 NOISE_INDEX = 0
 """The history begins with one extra place, for the current noise draw. No lag reaches it."""
 
-_LAST_FLOAT32_BEFORE_ONE = 1 - 2.0**-24
+LAST_FLOAT32_BEFORE_ONE = 1 - 2.0**-24
 """A later time would round to 1 in float32. That is the data's end, where sigma is 0."""
 
 
@@ -137,7 +137,7 @@ class CompiledPlan:
             self.query_times = lazy_if_long(plan.calls, partial(_query_times, self._queries))
 
         self.float32_query_times = self.query_times
-        if ode.kind == "flow" and max(plan.query_times, default=0) > _LAST_FLOAT32_BEFORE_ONE:
+        if ode.kind == "flow" and max(plan.query_times, default=0) > LAST_FLOAT32_BEFORE_ONE:
             self.float32_query_times = lazy_if_long(
                 plan.calls, partial(_times_short_of_one, self.query_times)
             )
@@ -472,7 +472,7 @@ def _query_times(queries: Sequence[tuple[float, float, float]], calls: range) ->
 
 def _times_short_of_one(times: Sequence[float], calls: range) -> list[float]:
     """Return the times of these calls, moved so that none but 1 itself rounds to 1 in float32."""
-    limit = _LAST_FLOAT32_BEFORE_ONE
+    limit = LAST_FLOAT32_BEFORE_ONE
     return [t if t == 1 else min(t, limit) for t in times[calls.start : calls.stop]]
 
 

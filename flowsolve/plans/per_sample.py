@@ -2,12 +2,14 @@
 
 Each distinct grid is planned and compiled as if it were alone. The instructions are then merged:
 a weight becomes an array with an entry for each sample, and the stepper runs them like any others.
+A Runge-Kutta method on a velocity is planned for all grids at once, which is much quicker.
 
 A grid may repeat a time. The sample is then idle for that step: it keeps its state, and its output
 is ignored. The steps between two such waits form a segment, which is planned by itself.
 """
 
 import math
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, MutableSequence, Sequence
 from functools import partial
@@ -26,12 +28,15 @@ from flowsolve.equations.ode import ODE
 from flowsolve.plans import cache
 from flowsolve.plans.coefficients import ENTRIES_PER_CALL
 from flowsolve.plans.compiled import (
+    LAST_FLOAT32_BEFORE_ONE,
     NOISE_INDEX,
+    OUTPUT_INDEX,
     STATE_INDEX,
     CompiledPlan,
     Instruction,
 )
 from flowsolve.plans.grids import GridSpec
+from flowsolve.plans.lazy import MAX_EAGER_LENGTH
 from flowsolve.plans.limiter import Limiter, limit_real, limiter_on
 from flowsolve.plans.solver import Solver
 from flowsolve.plans.tables import (
@@ -62,12 +67,20 @@ def compile_for(solver: Solver, ode: ODE, grid_spec: GridSpec, backend: Backend)
     key = (solver_key, nodes.shape, nodes.tobytes())
     merged: MergedPlan | None = cache.find(key, owner=MergedPlan)
     if merged is None:
+        plan_type = _ScaledPlan if _can_scale(solver, ode) else _SegmentedPlan
         with backend.planning():
-            merged = MergedPlan(solver, ode, nodes)
+            merged = plan_type(solver, ode, nodes)
         if solver_key is not None and not merged.is_long:
             capacity = _CACHED_BATCHES if nodes.size < _LARGE_BATCH else 1
             cache.store(key, merged, owner=MergedPlan, capacity=capacity)
     return merged
+
+
+def _can_scale(solver: Solver, ode: ODE) -> bool:
+    """Return whether one step's weights, times the step's length, serve for every step."""
+    needs_conversion = ode.converts_every_output or ode.prediction != "velocity"
+    # A user's subclass is not pure, and may plan its steps in another way.
+    return solver.scales_with_step and cache.is_pure(solver) and not needs_conversion
 
 
 def sample_nodes(ode: ODE, grid_spec: GridSpec, backend: Backend) -> Array:
@@ -144,7 +157,7 @@ class _NodeState(NamedTuple):
     terms: Terms | None
 
 
-class MergedPlan(CompiledPlan):
+class MergedPlan(CompiledPlan, ABC):
     """The compiled plans of several grids, as one whose weights and times are arrays.
 
     It has no coefficients of its own. It sets the attributes that a stepper reads, and overrides
@@ -156,62 +169,28 @@ class MergedPlan(CompiledPlan):
         nodes: The grids, in the shape (steps + 1, samples, ...).
     """
 
+    query_times: Array
+    float32_query_times: Array
+    _table: Table
+    _is_moving: Array
+    """For each call and each distinct grid, whether the call belongs to a step and not a wait."""
+
     def __init__(self, solver: Solver, ode: ODE, nodes: Array) -> None:
         self.nodes: Array = nodes
         self._grids, self._grid_of_sample = _distinct_grids(nodes)
-        self._segments = list(_plan_segments(solver, ode, self._grids))
-
-        plans = [segment.plan for segment in self._segments]
-        self.order = min((plan.order for plan in plans), default=0)
-        self.report = next((plan.report for plan in plans if plan.report), None)
-        self.is_noisy = any(plan.is_noisy for plan in plans)
-        self.is_long = any(plan.is_long for plan in plans)
+        self.report = None
+        self.is_noisy = False
         self.breaks = NO_BREAKS
         self.holds_linear_part = False
         self._green = None
         self._per_backend = {}
 
-        self._place_calls()
-        self._tabulate()
+        self._plan(solver, ode)
+        self.is_long = len(self.query_times) > MAX_EAGER_LENGTH
 
         # A callback and a stepper's caller get views of these, and the plan is cached.
         self.nodes.flags.writeable = False
         self.query_times.flags.writeable = False
-
-    def _place_calls(self) -> None:
-        """Find the call at which each segment begins, so that the grids take each step together."""
-        self._calls_per_step = min((each.calls // each.steps for each in self._segments), default=1)
-        self._first_calls = []
-        next_free_call: dict[int, int] = defaultdict(int)  # start="full" makes extra calls
-        for segment in self._segments:
-            on_time = segment.first_step * self._calls_per_step
-            first_call = max(on_time, next_free_call[segment.grid])
-            self._first_calls.append(first_call)
-            next_free_call[segment.grid] = first_call + segment.calls
-        steps = len(self.nodes) - 1
-        self._call_count = max([steps * self._calls_per_step, *next_free_call.values()])
-
-    def _tabulate(self) -> None:
-        """Fill in the weights and the time of each call, for each distinct grid."""
-        grid_count = self._grids.shape[1]
-        width = max((each.table.width for each in self._segments), default=history_width(()))
-        self._table = Table.of_idle_calls(self._call_count, width, grid_count)
-        self._is_moving = np.zeros((self._call_count, grid_count), dtype=bool)
-
-        # An idle sample gets the time at which it waits.
-        times = np.tile(self._grids[0], (self._call_count, 1))
-        float32_times = times.copy()
-        for segment, first_call in zip(self._segments, self._first_calls, strict=True):
-            grid, _, plan, table = segment
-            calls = slice(first_call, first_call + segment.calls)
-            self._table.enter(grid, calls, table)
-            self._is_moving[calls, grid] = True
-            times[calls, grid] = plan.query_times
-            float32_times[calls, grid] = plan.float32_query_times
-            times[calls.stop :, grid] = float32_times[calls.stop :, grid] = plan.nodes[-1]
-
-        self.query_times: Array = times.take(self._grid_of_sample, axis=1)
-        self.float32_query_times: Array = float32_times.take(self._grid_of_sample, axis=1)
 
     # What a stepper asks
 
@@ -261,20 +240,107 @@ class MergedPlan(CompiledPlan):
         on_device = self._cached(name, backend, lambda: backend.time_vector(times))
         return list(1 * on_device)
 
-    # Merging
-
     def _merge(self, backend: Backend, is_recorded: bool) -> list[Instruction]:
         """Return the instructions for all samples, with their weights on the backend's device."""
         node_sums = self._node_sums() if is_recorded else {}
         return merged_instructions(self._table, node_sums, self._grid_of_sample, backend)
 
-    def _node_sums(self) -> dict[int, list[Array | None]]:
-        """Return for each call the sums of the nodes that it completes. None is its next state.
+    @abstractmethod
+    def _plan(self, solver: Solver, ode: ODE) -> None:
+        """Set `order`, `_table`, `_is_moving` and the query times, for the distinct grids."""
 
-        A node is complete once all grids have reached it. A corrector reaches it one call later
-        than a last step does.
-        """
-        # A sum that is taken later reads further back in the history.
+    @abstractmethod
+    def _node_sums(self) -> dict[int, list[Array | None]]:
+        """Return for each call the sums of the nodes that it completes. None is its next state."""
+
+
+class _ScaledPlan(MergedPlan):
+    """Plans one step of length 1, and scales it to all steps of all grids at once.
+
+    This is for a solver whose weights are proportional to the step's length. A wait is then just a
+    step of length 0.
+    """
+
+    def _plan(self, solver: Solver, ode: ODE) -> None:
+        unit = solver.compile(ODE(ode.model), GridSpec(times=(0.0, 1.0)))
+        self.order = unit.order
+        self._calls_per_step = len(unit.query_times)
+
+        # These have a row for each call, and a column for each grid.
+        steps = len(self.nodes) - 1
+        start = np.repeat(self._grids[:-1], self._calls_per_step, axis=0)
+        end = np.repeat(self._grids[1:], self._calls_per_step, axis=0)
+        h = end - start
+        self._is_moving = h != 0
+
+        table = Table.of(unit.instructions, self._calls_per_step, history_width(unit.instructions))
+        self._table = table.repeated(steps, plans=h.shape[1])
+        self._table.next_state[:, OUTPUT_INDEX:0:-ENTRIES_PER_CALL] *= h[:, None]
+
+        fraction = np.tile(unit.query_times, steps)[:, None]
+        times = np.where(fraction == 1, end, start + fraction * h)  # start + h may not be the end
+        self.query_times = times.take(self._grid_of_sample, axis=1)
+        self.float32_query_times = self.query_times
+        if ode.kind == "flow":
+            short_of_one = np.minimum(self.query_times, LAST_FLOAT32_BEFORE_ONE)
+            self.float32_query_times = np.where(self.query_times == 1, 1.0, short_of_one)
+
+    def _node_sums(self) -> dict[int, list[Array | None]]:
+        last_calls = range(self._calls_per_step - 1, len(self.query_times), self._calls_per_step)
+        return {call: [None] for call in last_calls}
+
+
+class _SegmentedPlan(MergedPlan):
+    """Plans each segment of each grid by itself, as any solver allows."""
+
+    def _plan(self, solver: Solver, ode: ODE) -> None:
+        self._segments = list(_plan_segments(solver, ode, self._grids))
+        plans = [segment.plan for segment in self._segments]
+        self.order = min((plan.order for plan in plans), default=0)
+        self.report = next((plan.report for plan in plans if plan.report), None)
+        self.is_noisy = any(plan.is_noisy for plan in plans)
+
+        self._place_calls()
+        self._tabulate()
+
+    def _place_calls(self) -> None:
+        """Find the call at which each segment begins, so that the grids take each step together."""
+        self._calls_per_step = min((each.calls // each.steps for each in self._segments), default=1)
+        self._first_calls = []
+        next_free_call: dict[int, int] = defaultdict(int)  # start="full" makes extra calls
+        for segment in self._segments:
+            on_time = segment.first_step * self._calls_per_step
+            first_call = max(on_time, next_free_call[segment.grid])
+            self._first_calls.append(first_call)
+            next_free_call[segment.grid] = first_call + segment.calls
+        steps = len(self.nodes) - 1
+        self._call_count = max([steps * self._calls_per_step, *next_free_call.values()])
+
+    def _tabulate(self) -> None:
+        """Fill in the weights and the time of each call, for each distinct grid."""
+        grid_count = self._grids.shape[1]
+        width = max((each.table.width for each in self._segments), default=history_width(()))
+        self._table = Table.of_idle_calls(self._call_count, width, grid_count)
+        self._is_moving = np.zeros((self._call_count, grid_count), dtype=bool)
+
+        # An idle sample gets the time at which it waits.
+        times = np.tile(self._grids[0], (self._call_count, 1))
+        float32_times = times.copy()
+        for segment, first_call in zip(self._segments, self._first_calls, strict=True):
+            grid, _, plan, table = segment
+            calls = slice(first_call, first_call + segment.calls)
+            self._table.enter(grid, calls, table)
+            self._is_moving[calls, grid] = True
+            times[calls, grid] = plan.query_times
+            float32_times[calls, grid] = plan.float32_query_times
+            times[calls.stop :, grid] = float32_times[calls.stop :, grid] = plan.nodes[-1]
+
+        self.query_times = times.take(self._grid_of_sample, axis=1)
+        self.float32_query_times = float32_times.take(self._grid_of_sample, axis=1)
+
+    def _node_sums(self) -> dict[int, list[Array | None]]:
+        # A node is complete once all grids have reached it, and a corrector reaches it one call
+        # later than a last step does. A sum that is taken later reads further back in the history.
         calls_behind = self._call_count if self._is_unaligned() else 1
         width = self._table.width + ENTRIES_PER_CALL * calls_behind
 

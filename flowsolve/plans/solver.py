@@ -32,12 +32,14 @@ class Solver(ABC):
             not stiff, away from the singular ends of a schedule.
         is_adaptive: Whether it chooses its steps as it goes.
         prefers_own_grid: Whether its grid should replace one that a pipeline passes by default.
+        scales_with_step: Whether each step is the same sum of velocities, times the step's length.
         options: The further keyword arguments of `solve` that it reads from `IVP.options`.
     """
 
     convergence_order: int
     is_adaptive: ClassVar[bool] = False
     prefers_own_grid: ClassVar[bool] = False
+    scales_with_step: ClassVar[bool] = False
     options: ClassVar[tuple[str, ...]] = ()
 
     @abstractmethod

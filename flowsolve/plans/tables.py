@@ -68,6 +68,10 @@ class Table(NamedTuple):
         """The length of the history."""
         return int(self.next_state.shape[1])
 
+    def repeated(self, times: int, plans: int) -> "Table":
+        """Return a table in which each of several plans takes this one's calls several times."""
+        return Table(*[np.concatenate([field] * times).repeat(plans, axis=-1) for field in self])
+
     def enter(self, plan: int, calls: slice, own: "Table") -> None:
         """Copy one plan's own table, whose history may be shorter, into these calls."""
         entries = slice(1 - own.width, None)

@@ -71,6 +71,8 @@ class RungeKutta(PlannedSolver):
     c: tuple[float, ...]
     convergence_order: int
 
+    scales_with_step = True
+
     def __init__(
         self, a: Sequence[Sequence[float]], b: Sequence[float], c: Sequence[float], order: int
     ) -> None:

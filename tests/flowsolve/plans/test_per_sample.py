@@ -248,3 +248,41 @@ def test_it_works_under_jit():
         return fs.solve(model, x, solver="euler", times=GRIDS).x
 
     np.testing.assert_allclose(jax.jit(solve)(jnp.asarray(X)), solve(X), atol=1e-5)
+
+
+@pytest.mark.parametrize("solver", ["euler", "rk4"])
+def test_runge_kutta_plans_one_step_for_any_number_of_new_grids(solver, monkeypatch):
+    planned = []
+    plan = fs.RungeKutta.plan
+
+    def counted(self, ode, times):
+        planned.append(times)
+        return plan(self, ode, times)
+
+    monkeypatch.setattr(fs.RungeKutta, "plan", counted)
+    grids = np.sort(np.random.default_rng(1).random((7, len(X))), axis=0)
+    fs.solve(fs.FlowODE(model), X, solver=solver, times=grids)
+    assert len(planned) <= 1
+    assert_as_if_alone(model, 5 * grids[::-1] - 2, solver=solver)
+
+
+def test_a_subclass_of_runge_kutta_keeps_its_own_plan():
+    class SecretlyDDIM(fs.RungeKutta):
+        def plan(self, ode, times):
+            return fs.get_solver("ddim").plan(ode, times)
+
+    solver = SecretlyDDIM(a=[], b=[1], c=[0], order=1)
+    assert_as_if_alone(fs.FlowODE(model, "vp"), solver=solver)
+
+
+@pytest.mark.parametrize("solver", ["euler", "ddim"])
+def test_no_time_before_one_rounds_to_one_in_float32(solver):
+    seen = []
+
+    def velocity(x, t):
+        seen.append(t)
+        return x
+
+    grids = [[0, 0], [0.5, 1 - 1e-9], [1, 1]]
+    fs.solve(fs.FlowODE(velocity), torch.ones(2), solver=solver, times=grids)
+    assert torch.stack(seen).max() < 1
