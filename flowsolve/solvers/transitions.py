@@ -106,9 +106,20 @@ class Transition:
     def log_prob_or_zero(self, x_next: State) -> Array:
         """Return `log_prob`, but 0 for a sample whose step draws no noise, and so is certain."""
         backend = self._backend
+        _check_samples_on_first_axis(backend)
         ends = backend.split(backend.accept(x_next, "step that gave x_next"))
         triples = zip(backend.leaves, ends, backend.split(self.mean), strict=True)
         return sum(_log_density(leaf, end - mean, self._host_std) for leaf, end, mean in triples)
+
+
+def _check_samples_on_first_axis(backend: Backend) -> None:
+    """Raise unless the arrays of a nested state agree on the number of samples."""
+    if backend.is_nested and len({leaf.shape[:1] for leaf in backend.leaves}) > 1:
+        shapes = [leaf.shape for leaf in backend.leaves]
+        raise ValueError(
+            "a log-density is summed over each sample, so each array of the state needs the "
+            f"samples on its first axis, but their shapes are {shapes}"
+        )
 
 
 def _log_density(leaf: Backend, residual: Array, std: Array) -> Array:
@@ -184,10 +195,15 @@ def _step_nodes(t: Time, t_next: Time, backend: Backend) -> Array:
     if start.ndim and end.ndim and start.shape != end.shape:
         raise ValueError(f"t has the shape {start.shape}, but t_next has {end.shape}")
 
-    if start.ndim or end.ndim:
+    # One sample of several may wait, as it may in a solve.
+    is_per_sample = bool(start.ndim or end.ndim)
+    if (end < start).any() or (not is_per_sample and end == start):
+        raise ValueError(
+            f"t_next must come after t, but t is {t} and t_next is {t_next}. Time runs over [0, 1] "
+            "from noise towards data, so for a flow's sigma pass 1 - sigma"
+        )
+    if is_per_sample:
         return np.stack(np.broadcast_arrays(start, end))
-    if start == end:
-        raise ValueError(f"t_next must come after t, but both are {t}")
     return float(start), float(end)
 
 
@@ -229,6 +245,7 @@ def with_log_probs(solver: Solver) -> Solver:
 @dataclass(frozen=True)
 class _ScoredDDIM(Stochastic):
     def stepper_for(self, ivp: IVP, compiled: CompiledPlan) -> Stepper:
+        _check_samples_on_first_axis(ivp.backend)
         return _ScoringStepper.over(ivp, compiled)
 
 

@@ -239,6 +239,10 @@ class _StepFactors:
         h = np.subtract(log_snr[1:], log_snr[:-1], out=np.ones(is_moving.shape), where=is_moving)
         self._factors = -1 / np.expm1(-abs(h))
 
+        # A Runge-Kutta stage at a grid's last node belongs to its last step, even if waits follow.
+        for step in range(1, len(h)):
+            self._factors[step] = np.where(is_moving[step], *self._factors[[step, step - 1]])
+
     def at(self, t: Time) -> Array:
         """Return the factor of the step that t lies in. A node belongs to the step after it."""
         step = (self._direction * (t - self._inner_nodes) >= 0).sum(axis=0)

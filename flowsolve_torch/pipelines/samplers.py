@@ -104,7 +104,9 @@ class Sampler(ABC):
         """Tell whether each step is one call, and reads nothing from the steps before it."""
         return self.takes_plain_ode_steps(StepOptions())
 
-    def transition(self, output: Tensor, calls: list[int], sample: Tensor) -> Transition:
+    def transition(
+        self, output: Tensor, calls: list[int], sample: Tensor, eta: float | None = None
+    ) -> Transition:
         """Return the distribution of the next latent, at one call or at one for each sample."""
         raise ValueError(NEEDS_DDIM)
 
@@ -517,12 +519,13 @@ class SolverSampler(Sampler):
 
     def _open_run(self, call: int, sample: Tensor, options: StepOptions) -> Run:
         is_whole_run = self._idle_calls.issuperset(range(call))
-        plan = self._whole_plan if is_whole_run and not self._eta else self._plan_from(call)
+        is_as_planned = is_whole_run and not self._eta
+        plan = self._whole_plan if is_as_planned else self._plan_from(call, self._eta)
         self.plan = plan.solver_plan
         return (Run if options.per_token_timesteps is None else PerTokenRun)(plan, sample)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _plan_from(self, first: int) -> RunPlan:
+    def _plan_from(self, first: int, pipeline_eta: float | None) -> RunPlan:
         """Plan the calls from `first` on, at the timesteps that the pipeline already holds."""
         setup = self._setup
         whole = setup.plan
@@ -542,7 +545,7 @@ class SolverSampler(Sampler):
 
         nodes = without_repeats([*times[node_call:-1:stages], times[-1]])
         if len(nodes) > 1:
-            eta = self._eta or setup.eta or 0.0
+            eta = pipeline_eta or setup.eta or 0.0
             coefficients += make_plan(ode, solver=setup.solver, times=nodes, eta=eta).coefficients
 
         calls = [call for call in range(first, len(self._values)) if call not in self._idle_calls]
@@ -560,11 +563,14 @@ class SolverSampler(Sampler):
         plan = self._setup.plan
         return plan.calls == plan.steps and lookback_of(plan.coefficients) == 0
 
-    def transition(self, output: Tensor, calls: list[int], sample: Tensor) -> Transition:
+    def transition(
+        self, output: Tensor, calls: list[int], sample: Tensor, eta: float | None = None
+    ) -> Transition:
         if not self.is_first_order() or self._idle_calls:
             raise ValueError(NEEDS_DDIM)
         # Such steps are the same wherever the run begins.
-        plan = self._plan_from(0) if self._eta else self._whole_plan
+        eta = eta or self._eta
+        plan = self._plan_from(0, eta) if eta else self._whole_plan
         return transition_at(plan, calls, output, sample)
 
     def undo_step(self) -> None:

@@ -451,13 +451,17 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all
         finally:
             self._rollout = None
 
-    def transition(self, model_output: Tensor, timestep: Time, sample: Tensor) -> Transition:
+    def transition(
+        self, model_output: Tensor, timestep: Time, sample: Tensor, eta: float | None = None
+    ) -> Transition:
         """Return the distribution of what `step` returns for these arguments. No step is taken.
 
         Args:
             model_output: The network's output, as `step` takes it.
             timestep: One of `timesteps`, or one for each sample.
             sample: The latent, as `step` takes it.
+            eta: The `eta` that `step` or the pipeline was given, if any. Without it, this is the
+                current run's, and after `set_timesteps` the scheduler's own.
 
         Returns:
             A `flowsolve.Transition`, with `mean`, `std` and `log_prob(prev_sample)`.
@@ -478,7 +482,7 @@ class Scheduler(SchedulerMixin, ConfigMixin):  # type: ignore[misc]  # as in all
         sampler = self._require_sampler()
         values = timesteps_of_samples(timestep, sample)
         calls = {value: sampler.require_call(value) for value in set(values)}
-        return sampler.transition(model_output, [calls[value] for value in values], sample)
+        return sampler.transition(model_output, [calls[value] for value in values], sample, eta)
 
     def index_for_timestep(self, timestep: Time, schedule_timesteps: Tensor | None = None) -> int:
         """Return the index of a timestep in `timesteps`, and so of its noise level in `sigmas`.

@@ -154,3 +154,20 @@ def test_misuse_is_named(t, t_next, eta, message):
 def test_a_rollout_needs_steps_that_can_be_scored_again(options):
     with pytest.raises(ValueError, match='solver="ddim" and an eta'):
         fs.solve(FLOW, X, steps=3, log_probs=True, **options)
+
+
+@pytest.mark.parametrize("t", [0.9, np.full(len(X), 0.9)])
+def test_sigmas_in_place_of_times_get_the_conversion(t):
+    with pytest.raises(ValueError, match="pass 1 - sigma"):
+        fs.transition(FLOW, X, OUTPUT, t, 0.8)
+
+
+def test_a_density_needs_the_samples_on_the_first_axis_of_each_array():
+    def never_called(x, t):
+        raise AssertionError("the model was called")
+
+    x = {"samples": np.ones((4, 2)), "shared": np.ones((1, 2))}
+    with pytest.raises(ValueError, match="samples on its first axis"):
+        fs.transition(never_called, x, x, 0.1, 0.2).log_prob(x)
+    with pytest.raises(ValueError, match="samples on its first axis"):
+        fs.solve(never_called, x, solver="ddim", steps=3, eta=1.0, log_probs=True)

@@ -118,12 +118,14 @@ def test_cfg_plus_plus_needs_a_grid():
     ],
 )
 @pytest.mark.parametrize("per_token", [False, True])
-def test_each_sample_or_token_is_guided_at_its_own_time(options, per_token):
+@pytest.mark.parametrize("solver", ["default", "heun"])
+def test_each_sample_or_token_is_guided_at_its_own_time(options, per_token, solver):
     ode = ft.wrap(Wave(), uncond={"phase": 0.0}, **options)
     grids = [[0, 0.3, 0.7, 1], [0.1, 0.6, 1]]
-    alone = [fs.solve(ode, X, times=grid, kwargs=PHASE).x for grid in grids]
+    alone = [fs.solve(ode, X, solver=solver, times=grid, kwargs=PHASE).x for grid in grids]
 
     choice = torch.tensor([[0, 1, 1], [1, 0, 1]] if per_token else [0, 1])
     times = torch.tensor([grids[0], [*grids[1], 1]], dtype=torch.float64).T[:, choice]
     expected = torch.where(choice.reshape(2, -1, 1) == 0, *alone)
-    torch.testing.assert_close(fs.solve(ode, X, times=times, kwargs=PHASE).x, expected)
+    together = fs.solve(ode, X, solver=solver, times=times, kwargs=PHASE).x
+    torch.testing.assert_close(together, expected)

@@ -88,6 +88,17 @@ def test_a_pipeline_is_recorded_with_its_own_eta():
     torch.testing.assert_close(step.log_prob(rollout.next_latents[1]), rollout.log_probs[1])
 
 
+@pytest.mark.parametrize("own_eta", [0.0, 0.3])
+def test_a_new_scheduler_scores_a_rollout_with_the_eta_that_step_was_given(own_eta):
+    scheduler = planned(FLOW, solver="ddim", eta=own_eta)
+    with scheduler.record() as rollout:
+        run(scheduler, X, eta=1.0)
+
+    x, t = rollout.latents[1], rollout.timesteps[1]
+    step = planned(FLOW, solver="ddim", eta=own_eta).transition(network(x), t, x, eta=1.0)
+    torch.testing.assert_close(step.log_prob(rollout.next_latents[1]), rollout.log_probs[1])
+
+
 @pytest.mark.parametrize("options", [{}, {"solver": "dpmpp", "eta": 1.0}, {"solver": "heun"}])
 def test_other_steps_have_no_transition(options):
     scheduler = planned(FLOW, **options)
