@@ -5,7 +5,7 @@ So the forward solve keeps no graph, and the backward pass solves the adjoint eq
 steps (see `flowsolve/solvers/adaptive/adjoint.py`).
 
 That serves reverse mode, once. Forward mode, `torch.func` and second derivatives need autograd to
-go through the steps themselves. Those steps are then halved until the derivative stops changing.
+go through the steps themselves, as `backpropagation.py` has it do.
 """
 
 import math
@@ -17,10 +17,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from flowsolve.arrays import trees
-from flowsolve.arrays.host import to_host
 from flowsolve.arrays.types import Array, State
 from flowsolve.errors import SolveError
 from flowsolve.solution import Solution
@@ -31,14 +29,15 @@ from flowsolve.solvers.adaptive.calls import Caller, OutOfCalls, scale_samples
 from flowsolve.solvers.adaptive.control import NUMBERS, SampleControl, Value
 from flowsolve.solvers.adaptive.dense import STEPS_IN_A_WINDOW
 from flowsolve.solvers.adaptive.field import Field, Segment, coordinates_for
-from flowsolve.solvers.adaptive.loop import Loop, describe_failure, field_for, integrate
+from flowsolve.solvers.adaptive.integration import field_for, integrate
+from flowsolve.solvers.adaptive.loop import Loop, describe_failure
 from flowsolve.solvers.adaptive.method import ExplicitMethod, StepTooSmall
 from flowsolve.solvers.adaptive.problem import Problem
 from flowsolve.solvers.adaptive.results import Results, moved_start
+from flowsolve_torch.backpropagation import scipy_error, solve_through_steps, vmap_error
 from flowsolve_torch.parameters import (
     ParameterFinder,
     Transformed,
-    graph_leaves,
     is_transformed,
     listed_parameters,
     stop_gradients_at,
@@ -51,15 +50,12 @@ _MAX_STEPS_FOR_ONE_STEP_METHOD = 3
 """With fewer forward steps than this between save times, restarting Adams costs more."""
 _MAX_HOST_VALUES = 2**16
 
-_AGREEMENT = 30
-"""Two derivatives agree if they differ by at most this many tolerances."""
-
 
 def solve(problem: Problem, caller: Caller) -> Solution:
     """Solve a problem whose state is made of torch tensors."""
     backend, settings = problem.backend, problem.settings
     if not backend.has_values(backend.start):
-        raise _vmap_error()
+        raise vmap_error()
     if settings.asks_for_adjoint and (settings.dense or problem.saves_nodes):
         raise ValueError(
             'adjoint= keeps no steps for dense=True or save_at="nodes"; list the times in save_at'
@@ -77,7 +73,7 @@ def solve(problem: Problem, caller: Caller) -> Solution:
             return _solve_with_adjoint(problem, caller, x)
         except Transformed:
             pass
-    return Results(_solve_through_steps(problem, caller, x)).solution()
+    return Results(solve_through_steps(problem, caller, x)).solution()
 
 
 def _solve_with_adjoint(problem: Problem, caller: Caller, x: State) -> Solution:
@@ -113,7 +109,7 @@ def _solve_with_adjoint(problem: Problem, caller: Caller, x: State) -> Solution:
     if not (is_recording and has_inputs):
         return Results(loop).solution()
     if needs_adjoint_option:
-        raise _scipy_error()
+        raise scipy_error()
     return Results(loop, _Adjoint(loop, x, finder).attach).solution()
 
 
@@ -181,7 +177,7 @@ class _Adjoint:
         size = len(self._backend.leaves)
         # The copies keep a first state that came from a parameter apart from that parameter.
         first = [tensor.clone().requires_grad_() for tensor in self._inputs[:size]]
-        loop = _solve_through_steps(self._problem, self._caller, self._backend.join(first), True)
+        loop = solve_through_steps(self._problem, self._caller, self._backend.join(first), True)
         outputs = [tensor for t in times for tensor in self._backend.split(loop.state_at(t))]
 
         parameters = self._finder.parameters
@@ -369,86 +365,3 @@ def _length(vector: Array) -> float:
     if isinstance(vector, np.ndarray):
         return math.sqrt(np.vdot(vector, vector).real)
     return float(torch.linalg.vector_norm(vector))
-
-
-def _solve_through_steps(
-    problem: Problem, caller: Caller, x: State, keeps_steps: bool = False
-) -> Loop:
-    """Solve with a graph, on steps that are halved until the result's derivative stops changing."""
-
-    def evaluate(x: State, t: Value, with_linear_term: bool) -> State:
-        output = caller.output(x, t, with_linear_term)
-        if not problem.backend.has_values(output):
-            raise _vmap_error()
-        return output
-
-    if not isinstance(problem.method, ExplicitMethod):
-        raise _scipy_error()
-    field = field_for(problem, caller, keep_library=True)
-    options = {"max_windows": math.inf if keeps_steps else 0, "may_switch": False}
-
-    caller.evaluate = evaluate
-    try:
-        loop = integrate(field, x, **options)
-        derivative = _some_derivative(loop)
-        while derivative is not None:
-            previous = derivative
-            loop = integrate(field, x, max_step=loop.longest_step() / 2, **options)
-            derivative = _some_derivative(loop)
-            if derivative is None or _agree(derivative, previous, loop):
-                break
-    finally:
-        caller.evaluate = caller.output
-    return loop
-
-
-def _some_derivative(loop: Loop) -> Array | None:
-    """Return the derivatives of a fixed random mix of the results, or None if they have none."""
-    backend = loop.problem.backend
-    if loop.steps == 0:
-        return None
-    rng = np.random.default_rng(0)
-    mix = 0.0
-    for state in loop.reached_states():
-        for leaf, tensor in zip(backend.leaves, backend.split(state), strict=True):
-            if tensor.requires_grad or _has_tangent(tensor):
-                weights = leaf.cast(rng.normal(size=leaf.shape), tensor.dtype)
-                mix = mix + (weights * tensor).sum().real
-    if not isinstance(mix, Tensor):
-        return None
-
-    derivatives = [forward_ad.unpack_dual(mix).tangent] if _has_tangent(mix) else []
-    if mix.requires_grad:
-        leaves = graph_leaves(mix)
-        derivatives += torch.autograd.grad(mix, leaves, retain_graph=True, materialize_grads=True)
-    # Under `torch.func.jacfwd` the tangents of all directions lie inside a wrapper.
-    unwrapped = [torch.func.debug_unwrap(tensor).reshape(-1).tolist() for tensor in derivatives]
-    return np.concatenate([to_host(values) for values in unwrapped])
-
-
-def _agree(derivative: Array, previous: Array, loop: Loop) -> bool:
-    if derivative.shape != previous.shape:
-        return False
-    roundoff = 2.0**-43 if loop.problem.backend.is_double else 2.0**-14
-    tolerance = max(_AGREEMENT * loop.tolerance.rtol, roundoff)
-    # The mix has weights of about 1, so a derivative far under the tolerance counts as zero.
-    size = np.linalg.norm(derivative) + loop.tolerance.rtol
-    return bool(np.linalg.norm(derivative - previous) <= tolerance * size)
-
-
-def _has_tangent(tensor: Tensor) -> bool:
-    return forward_ad.unpack_dual(tensor).tangent is not None
-
-
-def _vmap_error() -> TypeError:
-    return TypeError(
-        "in torch, an adaptive solver reads its errors on the host, so it cannot run under vmap; "
-        "use per_sample=True for a batch, or set steps="
-    )
-
-
-def _scipy_error() -> ValueError:
-    return ValueError(
-        "SciPy's solvers record no gradient; use adjoint= or another solver, or solve under "
-        "torch.no_grad()"
-    )

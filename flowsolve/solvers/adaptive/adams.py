@@ -142,7 +142,9 @@ class Adams(ExplicitMethod):
 
     def attempt(self, system: System, record: AdamsRecord) -> tuple[AdamsRecord, Value]:
         xp = system.xp
-        s, order, nodes = record.s, record.order, record.nodes
+        s = record.s
+        order = record.order
+        nodes = record.nodes
         s_next = _next_position(system, record)
         h = s_next - s
 

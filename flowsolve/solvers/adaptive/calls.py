@@ -49,11 +49,9 @@ class Caller:
         self.roundoff: float | None = None
         self.data: State = None
         self.evaluate: Callable[[State, Value, bool], State] = self.output
-        self._bound = self._bind()
 
-    def _bind(self) -> BoundODE:
-        on_data = partial(setattr, self, "data") if self._problem.has_callback else None
-        return BoundODE(self._ode, self._backend, self._problem.ivp.kwargs, on_data)
+        on_data = partial(setattr, self, "data") if problem.has_callback else None
+        self._bound = BoundODE(self._ode, self._backend, problem.ivp.kwargs, on_data)
 
     @contextmanager
     def prepared(self) -> Iterator[None]:

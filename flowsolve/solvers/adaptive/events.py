@@ -182,7 +182,8 @@ class Detector:
         step = end - start
         blur = min(16 * self._eps * abs(start / step) + math.sqrt(self._eps), 0.5)
         self._samples = [self._sample(path, start + blur * step)]
-        self._interval = self._longest = abs(step) / _FIRST_INTERVALS
+        self._interval = abs(step) / _FIRST_INTERVALS
+        self._longest = self._interval
 
     def _sample(self, path: Path, t: float) -> _Sample:
         values = self._values(path(t), t)

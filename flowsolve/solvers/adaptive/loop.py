@@ -8,22 +8,19 @@ import math
 from collections import deque
 from collections.abc import Sequence
 from contextlib import closing, nullcontext
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from flowsolve.arrays import trees
 from flowsolve.arrays.host import to_host
 from flowsolve.arrays.types import Array, State
 from flowsolve.errors import SolveError
-from flowsolve.solvers.adaptive.blocks import Blocks, blocks_for
-from flowsolve.solvers.adaptive.calls import Caller, OutOfCalls, SampleCaller
-from flowsolve.solvers.adaptive.control import NUMBERS, SampleControl, Value
-from flowsolve.solvers.adaptive.dense import DenseOutput, SampleDenseOutput
+from flowsolve.solvers.adaptive.blocks import Blocks
+from flowsolve.solvers.adaptive.calls import OutOfCalls
+from flowsolve.solvers.adaptive.control import Value
+from flowsolve.solvers.adaptive.dense import DenseOutput
 from flowsolve.solvers.adaptive.events import Detector
-from flowsolve.solvers.adaptive.field import Field, SampleField, Segment, coordinates_for
+from flowsolve.solvers.adaptive.field import Field, Segment
 from flowsolve.solvers.adaptive.method import Step, StepTooSmall, System
 from flowsolve.solvers.adaptive.problem import Problem, clip_to_span
 from flowsolve.solvers.adaptive.tolerance import PROBE_FRACTIONS, Defaults, Dips, Tolerance
@@ -32,52 +29,8 @@ from flowsolve.solvers.adaptive.tolerance import PROBE_FRACTIONS, Defaults, Dips
 _DIP_STRIDE_IF_SMALL = 32
 _DIP_STRIDE_IF_LARGE = 4
 _MAX_SMALL_SIZE = 1000
-_MAX_REPEATS = 8
-_MAX_REPEAT_COST = 30
-"""A repeat is given up when it has cost this many times all that came before."""
 _AGREEMENT = 30
 """Two solves agree if their results differ by at most this many tolerances."""
-
-
-def field_for(problem: Problem, caller: Caller, keep_library: bool = False) -> Field:
-    """Return the field for a solve. `keep_library` is as in `blocks_for`."""
-    coordinates = coordinates_for(problem)
-    backend = problem.backend
-    keep_library = keep_library or (coordinates.form == "forcing" and backend.library != "jax")
-    blocks = blocks_for(backend, per_sample=problem.samples is not None, keep_library=keep_library)
-    if problem.samples is None:
-        return Field(problem, caller, blocks, NUMBERS, coordinates)
-    xp = SampleControl(problem.samples, None if blocks.on_host else backend)
-    return SampleField(problem, caller, blocks, xp, coordinates)
-
-
-def integrate(field: Field, x: State, **options: Any) -> "Loop":
-    """Solve from the state x, and return the finished loop. `options` are those of `Loop`.
-
-    If an entry dipped under the default atol and grew back, the solve is repeated. See `Dips`.
-    """
-    loop_type = Loop if field.problem.samples is None else SampleLoop
-    caller = field.caller
-    with caller.prepared():
-        loop = loop_type(field, x, **options)
-        loop.run()
-        for _ in range(_MAX_REPEATS):
-            floors = loop.lower_floors()
-            if floors is None:
-                break
-            repeat = loop_type(field, x, floors=floors, **options)
-            budget = caller.max_calls
-            caller.max_calls = min(budget, _MAX_REPEAT_COST * caller.calls)
-            try:
-                repeat.run()
-            except SolveError:
-                break  # that atol cannot be met, so a jump or round-off drove the entry back up
-            finally:
-                caller.max_calls = budget
-            previous, loop = loop, repeat
-            if loop.agrees_with(previous):
-                break
-    return loop
 
 
 class Loop:
@@ -153,7 +106,7 @@ class Loop:
         """Solve up to the end or to a terminal event.
 
         Raises:
-            SolveError: If that fails. Its attribute `loop` is this loop.
+            LoopFailed: If the steps or the calls run out.
         """
         try:
             for start, end in self.segments():
@@ -236,7 +189,13 @@ class Loop:
     def _choose_tolerance(self, segment: Segment, slope: Blocks) -> None:
         problem, field = self.problem, self.field
         roundoff = field.caller.roundoff or 0.0
-        defaults = Defaults(problem.method, problem.backend, self._settings.rtol, roundoff)
+        defaults = Defaults(
+            problem.method,
+            problem.backend,
+            self._settings.rtol,
+            roundoff,
+            problem.ode.kind == "flow",
+        )
         length = abs(field.coordinate(problem.end.values) - field.coordinate(problem.start.values))
 
         def reach_of(slope: Blocks) -> list[Array]:
@@ -254,7 +213,9 @@ class Loop:
         if self._floors is None:
             scale = float(np.max(field.scale(problem.end.values)))
             atols = [None if atol is None else atol / scale for atol in problem.atols]
-            self._floors = defaults.floors(np, atols, y, reach, probe, problem.samples is not None)
+            changes = [(a.T * segment.direction * length).T for a in self._arrays(slope)]
+            alone = problem.samples is not None
+            self._floors = defaults.floors(np, atols, self._arrays(self.y), changes, probe, alone)
         self.tolerance = Tolerance(defaults.rtol, field.blocks.from_host(self._floors))
 
         if problem.watches_dips(roundoff):
@@ -308,7 +269,8 @@ class Loop:
             return step.x if t == end else step.at(system, field.position(segment, t))
 
         start = self.t
-        self.t = end = field.time(segment, step.end)
+        end = field.time(segment, step.end)
+        self.t = end
         stop = None
         for detector in self.detectors:
             detector.search(lambda t: field.to_state(blocks_at(t), t), start, end)
@@ -368,108 +330,6 @@ class Loop:
         assert self.dense is not None
         is_end = np.ndim(t) == 0 and t == self.t
         return self.field.to_state(self.y if is_end else self.dense.at(self.field.coordinate(t)), t)
-
-
-class SampleLoop(Loop):
-    """One pass over the span, in which each sample has its own steps.
-
-    All samples cross their first segment, then all their second, and so on.
-    """
-
-    def _dense_output(self, max_windows: float) -> DenseOutput | None:
-        assert isinstance(self.field.xp, SampleControl)
-        is_needed = max_windows or self.problem.save_times or self._settings.event
-        return SampleDenseOutput(self.y, self.field.xp) if is_needed else None
-
-    def _detectors(self) -> list[Detector]:
-        assert isinstance(self.field.caller, SampleCaller)
-        single = self.field.caller.single
-        return [Detector(self._settings.event, single, one_value=True) for _ in self.t]
-
-    def segments(self) -> list[tuple[Value, Value]]:
-        starts, ends = self.problem.start.values, self.problem.end.values
-        if not self.problem.breaks.times:
-            return [(starts, ends)]
-
-        # A sample with fewer breaks in its span gets empty segments at its end.
-        rows = [self.problem.breaks.segments(span) for span in zip(starts, ends, strict=True)]
-        count = max(map(len, rows))
-        padded = [row + [(row[-1][1], row[-1][1])] * (count - len(row)) for row in rows]
-        return [(start, end) for start, end in np.transpose(padded, (1, 2, 0))]
-
-    def _remaining(self, segment: Segment) -> Segment | None:
-        if self.detectors:
-            has_stopped = np.array([detector.stop is not None for detector in self.detectors])
-            start = np.where(has_stopped, self.t, segment.start)
-            segment = self.field.segment(start, np.where(has_stopped, self.t, segment.end))
-        return segment if np.any(segment.start != segment.end) else None
-
-    def _observe(self, segment: Segment, system: System, step: Step) -> bool:
-        if self.dense:
-            self.dense.add(segment, system, step)
-        if self.problem.ivp.recorder:
-            self.problem.ivp.recorder.reach(math.nan, None)  # a tick of the progress bar
-        if not self.detectors:
-            return False
-
-        starts, ends = self.t, self.field.time(segment, step.end)
-        self.t = np.where(step.end > step.start, ends, starts)
-        for i in np.flatnonzero(step.end > step.start).tolist():
-            detector = self.detectors[i]
-            detector.search(self._path_of(i, segment, system, step), starts[i], float(ends[i]))
-            if detector.stop:
-                self.t[i] = detector.stop.t
-                system.length = np.where(np.arange(len(ends)) == i, step.end, system.length)
-        return False
-
-    def _path_of(self, sample: int, segment: Segment, system: System, step: Step) -> Any:
-        """Return one sample's state inside a step, as a function of the time."""
-
-        def own(value: Value) -> Value:
-            if np.ndim(value) == 0:
-                return value
-            return value[sample].item() if value.ndim == 1 else value[:, sample : sample + 1]
-
-        field = Field(
-            self.problem, self.field.caller, self.field.blocks, NUMBERS, self.field.coordinates
-        )
-        segment = Segment(*map(own, segment))
-        system = replace(system, xp=NUMBERS, direction=segment.direction)
-        if hasattr(system, "origin"):
-            system.origin = segment.origin
-        interpolate = partial(
-            step.method.interpolate, system, trees.map_leaves(own, step.interpolant())
-        )
-        return lambda t: field.to_state(interpolate(field.position(segment, float(t))), float(t))
-
-    def _finish_segment(self, segment: Segment) -> None:
-        if not any(detector.stop for detector in self.detectors):
-            self.t = segment.end
-            return
-        assert self.dense is not None
-        has_stopped = np.array([detector.stop is not None for detector in self.detectors])
-        self.t = np.where(has_stopped, self.t, segment.end)
-        at_event = self.dense.at(self.field.coordinate(self.t))
-        self.y = self.field.xp.branch(has_stopped, lambda: at_event, lambda: self.y)
-
-    def nodes(self) -> Array:
-        """Return a row of nodes for each sample, filled up with NaN."""
-        columns = [self.problem.start.values[None]]
-        for segment, positions in self._positions:
-            if positions:
-                s = np.array(positions)
-                has_moved = np.diff(s, axis=0, prepend=0.0) > 0
-                columns.append(self.field.time(segment, np.where(has_moved, s, np.nan)))
-
-        nodes = np.concatenate(columns).T
-        is_missing = np.isnan(nodes)
-        nodes = np.take_along_axis(nodes, np.argsort(is_missing, 1, kind="stable"), 1)
-        counts = (~is_missing).sum(1)
-        nodes[np.arange(len(nodes)), counts - 1] = self.t
-        return nodes[:, : counts.max()]
-
-    def saved_state(self, t: Value) -> State:
-        return self.state_at(t)
 
 
 class LoopFailed(SolveError):

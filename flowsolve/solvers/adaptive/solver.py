@@ -24,7 +24,8 @@ from flowsolve.solution import Solution
 from flowsolve.solvers.adaptive.calls import Caller, SampleCaller
 from flowsolve.solvers.adaptive.control import Value
 from flowsolve.solvers.adaptive.embedded import Pair
-from flowsolve.solvers.adaptive.loop import LoopFailed, field_for, integrate
+from flowsolve.solvers.adaptive.integration import field_for, integrate
+from flowsolve.solvers.adaptive.loop import LoopFailed
 from flowsolve.solvers.adaptive.method import Method
 from flowsolve.solvers.adaptive.problem import Problem, clip_to_span
 from flowsolve.solvers.adaptive.results import Results

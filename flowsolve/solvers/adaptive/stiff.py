@@ -84,7 +84,8 @@ class Implicit(Method):
                     warnings.filterwarnings("ignore", "lsoda")  # the error below says the same
                     while solver.status == "running":
                         solver.step()
-                        start, s = s, abs(float(solver.t))
+                        start = s
+                        s = abs(float(solver.t))
                         if solver.status == "failed" or s == start:
                             raise StepTooSmall(is_nan=False)
                         x = flat.blocks(solver.y)
@@ -242,7 +243,8 @@ class _FlatSystem:
         options = self._jacobian_options(name)
         if self._order is not None:
             f = self._reordered_f
-            y, atol = y[self._order], atol[self._order]
+            y = y[self._order]
+            atol = atol[self._order]
         if first_step:
             options["first_step"] = min(first_step, system.length - s)
         if system.max_step:

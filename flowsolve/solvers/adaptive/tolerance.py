@@ -81,12 +81,19 @@ class Defaults:
         backend: The state's backend.
         rtol: The user's rtol, or None.
         model_roundoff: That of a model in half precision, and else 0.
+        is_flow: Whether the ODE is a flow, whose entries are small only by chance.
     """
 
     def __init__(
-        self, method: Method, backend: Backend, rtol: float | None, model_roundoff: float
+        self,
+        method: Method,
+        backend: Backend,
+        rtol: float | None,
+        model_roundoff: float,
+        is_flow: bool,
     ) -> None:
         self._method = method
+        self._is_flow = is_flow
         self._leaves = backend.leaves
         self._follows_noise = rtol is None and model_roundoff > 0
         if rtol is None:
@@ -102,7 +109,7 @@ class Defaults:
         xp: Any,
         atols: Sequence[Array],
         x: Sequence[Array],
-        reach: Sequence[Array],
+        changes: Sequence[Array],
         probe: Callable[[Value], Sequence[Array]],
         alone: bool = False,
     ) -> list[Array]:
@@ -111,17 +118,17 @@ class Defaults:
         Args:
             xp: NumPy or `jax.numpy`, to which all the arrays belong.
             atols: The user's, from `given_atols`.
-            x: The absolute values of the initial state.
-            reach: How far each entry would move over the span, at its initial velocity.
-            probe: A function that returns the largest reach at `PROBE_FRACTIONS`. Its argument says
-                whether that is needed, as it costs model calls.
+            x: The initial state.
+            changes: How each entry would change over the span, at its initial velocity.
+            probe: A function that returns the largest such change at `PROBE_FRACTIONS`. Its
+                argument says whether that is needed, as it costs model calls.
             alone: Whether each sample is to be treated as if there were no others.
         """
         matrices = [array.reshape(*array.shape[:1] or [1], -1) for array in x]
         is_negligible = False
         for atol, matrix in zip(atols, matrices, strict=True):
             if atol is None:
-                is_negligible |= (_largest(matrix, alone) <= _NEGLIGIBLE_STATE).any()
+                is_negligible |= (_largest(abs(matrix), alone) <= _NEGLIGIBLE_STATE).any()
         drifts = probe(is_negligible)
 
         floors = []
@@ -129,19 +136,22 @@ class Defaults:
             atol = atols[i]
             if atol is None:
                 shape = matrices[i].shape
-                moves = (reach[i].reshape(shape), drifts[i].reshape(shape))
+                moves = (changes[i].reshape(shape), drifts[i].reshape(shape))
                 atol = self._default_atol(xp, leaf, matrices[i], *moves, alone).reshape(leaf.shape)
-            floors.append(atol / self.rtol + 0 * x[i])
+            floors.append(atol / self.rtol + 0 * abs(x[i]))
         return floors
 
     def _default_atol(
-        self, xp: Any, leaf: Backend, x: Array, reach: Array, drift: Array, alone: bool
+        self, xp: Any, leaf: Backend, x: Array, change: Array, drift: Array, alone: bool
     ) -> Array:
         """Return the method's factor times each entry's size. A row of x is a sample.
 
-        The size is the sample's largest entry, up to 1. An entry that is small and also moves
-        little has its own smaller size, since it may be the seed of something large.
+        The size is the sample's largest entry, up to 1. A small entry that grows slowly has its
+        own smaller size, since it may be the seed of something large.
         """
+        is_growing = (x.conj() * change).real >= 0
+        x = abs(x)
+
         # A state that starts from nothing has the size by which it drifts.
         largest = _largest(x, alone)
         is_nothing = largest <= _NEGLIGIBLE_BESIDE_DRIFT * _largest(drift, alone)
@@ -157,8 +167,9 @@ class Defaults:
             size = size + 0 * x
         else:
             factor = self._method.atol_factor(self._rtol_for_atol, x.shape[1])
-            has_own_size = (x > _ROUNDED_ZERO * largest) & (reach < math.inf) & ~is_nothing
-            size = xp.where(has_own_size, xp.minimum(size, x + reach), size)
+            has_own_size = (x > _ROUNDED_ZERO * largest) & is_growing & ~is_nothing
+            has_own_size = has_own_size & (not self._is_flow)
+            size = xp.where(has_own_size, xp.minimum(size, x + abs(change)), size)
 
         size = xp.maximum(size, _SMALLEST_SIZE * largest)
         return xp.maximum(factor * size, 1e-305 if leaf.is_double else 1e-36)

@@ -44,7 +44,7 @@ class TracedControl(ArrayControl):
     def first(self, weights: list[Value], count: Value) -> list[Value]:
         # As one vector, they are computed once. XLA would repeat them in each of their users.
         vector = jnp.where(jnp.arange(len(weights)) < count, jnp.array(weights, self.dtype), 0)
-        return list(lax.optimization_barrier(vector))
+        return list(lax.optimization_barrier(vector))  # type: ignore[no-untyped-call]
 
     def pick(self, values: Sequence[Value], index: Value) -> Value:
         if isinstance(values[-1], float):

@@ -233,6 +233,8 @@ class _Solve:
             coordinates = ode.adaptive_coordinates((0.0, 1.0))
         self._caller = _TracedCaller(problem, xp)
         self._blocks = _TracedBlocks(backend, xp)
+        self._owners: Array = None
+        """The index of the event that each of the events' values belongs to."""
         self._field = Field(problem, self._caller, self._blocks, xp, coordinates)
 
     def outcome(self) -> _Outcome:
@@ -276,7 +278,7 @@ class _Solve:
         stacks = attach(equation, y, constants, forward, stacks)
 
         x = field.to_state([stack[0] for stack in stacks], t)
-        x, t = self._move_end(loop, x, t, stop)
+        x, t = self._move_end(x, t, stop)
         trajectory = None
         if problem.save_times:
             sources = save_times if problem.save_times.source is None else problem.save_times.source
@@ -312,7 +314,13 @@ class _Solve:
 
         assert isinstance(problem.method, ExplicitMethod)
         roundoff = self._caller.roundoff or 0.0
-        defaults = Defaults(problem.method, self._backend, problem.settings.rtol, roundoff)
+        defaults = Defaults(
+            problem.method,
+            self._backend,
+            problem.settings.rtol,
+            roundoff,
+            problem.ode.kind == "flow",
+        )
         return Equation(self._field, problem.method, f, defaults.rtol), traced.consts, defaults
 
     def _run(
@@ -350,7 +358,8 @@ class _Solve:
 
         scale = self._field.scale(self._end)
         atols = [None if atol is None else atol / scale for atol in problem.atols]
-        floors = defaults.floors(jnp, atols, magnitudes, reach, probe)
+        changes = [segment.direction * length * block for block in slope]
+        floors = defaults.floors(jnp, atols, y, changes, probe)
         floors = [floor.astype(length.dtype) for floor in floors]
 
         def loop_with(floors: Blocks) -> TracedLoop:
@@ -432,7 +441,9 @@ class _Solve:
             event_roundoff=roundoff,
         )
 
-    def _final_state(self, loop: TracedLoop, progress: Progress) -> tuple[Blocks, Value, Any]:
+    def _final_state(
+        self, loop: TracedLoop, progress: Progress
+    ) -> tuple[Blocks, Value, "_Stop | None"]:
         """Return the last blocks, their time, and the event that may have stopped the solve."""
         field, bracket = self._field, progress.bracket
         whole = field.segment(self._start, self._end)
@@ -467,7 +478,7 @@ class _Solve:
         velocity = self._caller.velocity(at, t)
         return backend.join(moved(list(backend.split(x)), time, list(backend.split(velocity))))
 
-    def _move_end(self, loop: TracedLoop, x: State, t: Value, stop: Any) -> tuple[State, Value]:
+    def _move_end(self, x: State, t: Value, stop: "_Stop | None") -> tuple[State, Value]:
         """Return the final state and its time, which move with the span's end or with the event."""
         problem = self._problem
         source = problem.end.source

@@ -67,3 +67,24 @@ def test_entries_that_pass_through_zero_cause_no_repeat(shape, rtol):
     x, matrix = rng.normal(size=shape), rng.normal(size=(shape[1], shape[1])) / shape[1] ** 0.5
     solution = fs.solve(lambda x, t: np.tanh(x @ matrix + t), x, span=(0, 4), rtol=rtol)
     assert solution.calls < 1.3 * len(solution.times)
+
+
+def test_a_small_entry_that_shrinks_at_first():
+    def seir(x, t):
+        exposures, onsets, recoveries = 0.9 * x[:, 0] * x[:, 2], 0.3 * x[:, 1], 0.2 * x[:, 2]
+        return np.stack([-exposures, exposures - onsets, onsets - recoveries, recoveries], 1)
+
+    x = np.array([[1, 0, 1e-8, 0]])
+    truth = fs.solve(seir, x, span=(0, 70), solver="dopri8", rtol=1e-9, atol=1e-20).x
+    np.testing.assert_allclose(fs.solve(seir, x, span=(0, 70)).x, truth, atol=1e-3)
+
+
+def test_noise_that_shrinks_keeps_its_samples_tolerance():
+    x = np.random.default_rng(0).normal(size=(8, 64))
+
+    def velocity(x, t):
+        return (1.01 * t - 1) * x / ((1 - t) ** 2 + (t / 10) ** 2)
+
+    assert (
+        fs.solve(velocity, x, rtol=1e-4).calls == fs.solve(velocity, x, rtol=1e-4, atol=1e-4).calls
+    )
