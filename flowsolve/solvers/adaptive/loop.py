@@ -131,6 +131,8 @@ class Loop:
         if 0 in self.problem.backend.shape or not np.any(segment.length):
             positions.append(segment.length)
             self._saved.update(dict.fromkeys(self._pending, self.y))
+            if self.node_states:
+                self.node_states.append(self.y)
             self.t = segment.end
             return
 

@@ -342,3 +342,8 @@ def test_an_error_on_a_grid_holds_what_was_solved():
     with pytest.raises(fs.SolveError) as caught:
         fs.solve(lambda x, t: math.nan if t >= 0.5 else 1.0, 0.0, solver="euler", steps=4)
     assert (caught.value.solution.x, caught.value.solution.t) == (0.5, 0.5)
+
+
+def test_an_empty_state_has_a_saved_state_for_each_node():
+    solution = fs.solve(lambda x, t: x, np.zeros(0), save_at="nodes")
+    assert solution.trajectory.shape == (len(solution.times), 0)
