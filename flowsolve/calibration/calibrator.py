@@ -138,7 +138,7 @@ class Calibration:
         # The answer is then the data that is predicted there, which one DDIM step gives.
         plan = self.baseline(GridSpec(times=(0.0, *inner_times, last_time, 1.0)))
         last_step = make_plan(self.ode, solver="ddim", times=(last_time, 1))
-        return replace(plan, coefficients=plan.coefficients[:-1] + last_step.coefficients)
+        return replace(plan, coefficients=(*plan.coefficients[:-1], *last_step.coefficients))
 
 
 @dataclass
@@ -186,9 +186,11 @@ class _Search:
         first_calls, *later_calls = config.fit_calls
 
         # There is no surrogate without secants, so the first run is not fitted.
-        self._observations.add(
-            self._runner.trace(self._calibration.baseline(GridSpec(first_calls)))
-        )
+        baseline = self._calibration.baseline(GridSpec(first_calls))
+        trace = self._runner.trace(baseline)
+        self._observations.add(trace)
+        if not config.refines:  # a refinement goes by real runs, and a prior would only slow it
+            self._observations.add_prior(baseline, trace)
 
         fits: Counter[int] = Counter()
         for calls in later_calls:

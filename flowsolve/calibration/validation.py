@@ -14,7 +14,7 @@ Errors = Mapping[Hashable, Sequence[float]]
 
 _MAX_VARIANT_LOSS = 1.25  # a plan fails if its error on one variant is over this times the default
 _MIN_VARIANT_SAMPLES = 4  # fewer are too noisy to judge a variant by
-_MAX_ALLOWANCE = 1.5  # the largest ratio of errors that gains at other call counts can excuse
+_MAX_ALLOWANCE = 1.25  # the largest ratio of errors that gains at other call counts can excuse
 _ALLOWANCE_SAMPLES = 2  # with more held-out samples than this, the allowance shrinks
 
 
@@ -61,7 +61,7 @@ class Comparison(NamedTuple):
         It passes if log_gain + allowance > 0, and it loses clearly on no variant. The allowance
         is there because one hard sample among few can hide a gain. With s held-out samples,
 
-            allowance = clip(the others' mean log_gain, 0, log 1.5) min(2 / s, 1)
+            allowance = clip(the others' mean log_gain, 0, log 1.25) min(2 / s, 1)
         """
         gain_elsewhere = statistics.fmean(other.log_gain() for other in others) if others else 0.0
         samples = sum(len(errors) for errors in self.errors.values())

@@ -1,188 +1,130 @@
-"""Fit the constants of the default solver for flows, the two instances of `Tuning`.
+"""Fit the constants of the default solver for flows: `SMALL`, `IMAGES` and `LIMITS`.
 
-python -m tests.fitting.fit_default [small] [images] [--rounds 6]
+python -m tests.fitting.fit_default [--rounds 4]
 
-A contest is one model at one number of calls, beside the best peer. The fit lowers the mean log
-error over the contests, and above all the error of those in which the default is not ahead. It
-starts from today's values, and prints new ones.
+The fit lowers the mean log error relative to the best peer, with a steep penalty wherever the
+default is behind Euler's method under guidance. It starts from today's values, and prints new ones.
+The optimum is flat, and a sample that changes its mode makes the cost jump, so another run gives
+other digits. Judge them with the benchmarks `calls` and `guidance`, and with the solvers' tests.
 """
 
 import argparse
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 import torch
 from scipy.optimize import minimize
 
-import flowsolve as fs
-from flowsolve.solvers.default.flows import IMAGES, SMALL, FlowDefault, Tuning
-from tests.fitting.models import image_cases, small_cases
-from tests.support import peers
-from tests.support.cases import Case
+from flowsolve.solvers.default import LimitedFlowDefault
+from flowsolve.solvers.default.flows import IMAGE_SCALE, IMAGES, SMALL, FlowDefault
+from flowsolve.solvers.default.limits import LIMITS
+from tests.fitting.models import image_contests, safety_contests, small_network_contests
 
-IMPOSED_GRIDS = ((1, 6), (3, 5), (3, 10), (3, 20), (5, 8))
-"""The (shift, calls) of grids on which the small models must also beat diffusers' UniPC."""
-SOFTPLUS_SHARPNESS = 10
+WEIGHTS = {"safety": (0.1, 2000), "small": (1, 20), "image": (2, 20)}
+"""For each kind of contest, the weights of its mean log ratio and of its mean penalty."""
+PENALTY_KNEE = 0.1
+"""The penalty on a log ratio above 0 is quadratic up to about this, and then linear."""
 
-# A change to a constant is measured relative to its starting value.
-UNIT_OF_ZERO = 0.3
-"""The unit of change of a constant that starts at 0."""
-DIFFERENCE_STEP = 0.01
-MAX_CHANGE = 0.2
-ATTEMPTS = 4
+NEUTRAL = ("second_step_factor", "first_output_bonus")
+"""These have no effect for small data."""
+PROPORTIONAL = ("midpoint_ratio", "corrector_cutoff")
+"""For images these are `IMAGE_SCALE` times the values for small data."""
 
-
-@dataclass(frozen=True)
-class Target:
-    """What to fit for one kind of data."""
-
-    make_cases: Callable
-    constants: tuple
-    mean_weight: float
-    """The weight of the mean log error, beside that of the contests that are lost."""
+# The constants are moved in their logarithms.
+DIFFERENCE_STEP = 0.05
+MAX_CHANGE = 0.3
+REGULARISATIONS = (0.05, 0.2, 0.8, 3)
 
 
-# Small image networks are too smooth to fit the damping on, so images share it with small data.
-_IMAGE_CONSTANTS = tuple(
-    name for name in Tuning._fields if getattr(IMAGES, name) != getattr(SMALL, name)
-)
-# Each key is a field of `FlowDefault`.
-TARGETS = {
-    "small": Target(small_cases, Tuning._fields, mean_weight=0.03),
-    "images": Target(image_cases, _IMAGE_CONSTANTS, mean_weight=1),
-}
+def todays_constants():
+    """Return each fitted constant by its group and its name."""
+    constants = {("limits", name): value for name, value in LIMITS._asdict().items()}
+    for name, small, image in zip(SMALL._fields, SMALL, IMAGES, strict=True):
+        if name not in NEUTRAL:
+            constants["small", name] = small
+        if image != small and name not in PROPORTIONAL:
+            constants["images", name] = image
+    return constants
 
 
-class Contest:
-    """One model at one number of calls, and the samples of the peer to beat."""
+def solver_with(constants):
+    def group(wanted):
+        return {name: value for (owner, name), value in constants.items() if owner == wanted}
 
-    def __init__(self, case: Case, calls, peer_samples, grid=None):
-        self.ode = case.ode
-        self.noise, kwargs = case.inputs()
-        self.options = {"steps": calls, "grid": grid, "kwargs": kwargs}
-        self.truth = case.truth()
-        self.peer_error = peers.distance(peer_samples, self.truth)
-
-    def residuals(self, solver):
-        """Return the solver's errors over the peer's mean error, as (samples, values)."""
-        x = fs.solve(self.ode, self.noise, solver=solver, **self.options).x
-        return (x - self.truth).flatten(1).double().numpy() / self.peer_error
+    small = SMALL._replace(**group("small"))
+    proportional = {name: IMAGE_SCALE * getattr(small, name) for name in PROPORTIONAL}
+    images = small._replace(**group("images"), **proportional)
+    return LimitedFlowDefault(FlowDefault(small, images), LIMITS._replace(**group("limits")))
 
 
-def contests_of(case):
-    contests = [Contest(case, calls, case.best_peer(calls)[1]) for calls in case.calls]
-    if not case.is_image:
-        for shift, calls in IMPOSED_GRIDS:
-            unipc_samples = case.ranked_peers(calls)[peers.shifted_unipc(shift)]
-            contests.append(Contest(case, calls, unipc_samples, fs.Shifted(shift)))
-    return contests
-
-
-def mean_squares(residuals):
-    """Return, for each contest, each sample's mean squared residual."""
-    return [np.square(contest).mean(1) for contest in residuals]
-
-
-def cost(squares, mean_weight):
-    """Return the mean over the contests of mean_weight L + softplus(L)^2.
-
-    L is the logarithm of our error over the peer's, so the second term counts only losses.
-    """
-    log_errors = np.log([np.sqrt(contest).mean() for contest in squares])
-    losses = np.logaddexp(0, SOFTPLUS_SHARPNESS * log_errors) / SOFTPLUS_SHARPNESS
-    return np.mean(mean_weight * log_errors + losses**2)
+def changed(constants, change):
+    values = np.array(list(constants.values())) * np.exp(change)
+    return dict(zip(constants, values.tolist(), strict=True))
 
 
 class Fit:
-    """Levenberg-Marquardt on the samples' residuals, which are close to linear in the constants."""
+    """Minimises the cost with the log ratios taken as linear in the constants' logarithms."""
 
-    def __init__(self, name):
-        self.name = name
-        self.target = TARGETS[name]
-        self.contests = [each for case in self.target.make_cases() for each in contests_of(case)]
+    def __init__(self, contests):
+        self.contests = contests
+        self.constants = todays_constants()
+        self.ratios = self._ratios(self.constants)
+        self.kinds = np.array([each.kind for each in contests for _ in each.rivals_errors])
 
-        self.tuning = getattr(FlowDefault(), name)
-        self.units = np.array([abs(value) or UNIT_OF_ZERO for value in self.values().values()])
-        self.residuals = self._residuals_of(self.tuning)
-        self.regularisation = self.target.mean_weight / 10
+    def _ratios(self, constants):
+        solver = solver_with(constants)
+        return np.concatenate([contest.log_ratios(solver) for contest in self.contests])
 
-    def values(self):
-        """Return the present value of each constant that is being fitted, by name."""
-        return {name: getattr(self.tuning, name) for name in self.target.constants}
-
-    def cost(self, residuals):
-        return cost(mean_squares(residuals), self.target.mean_weight)
+    def cost(self, ratios):
+        penalties = PENALTY_KNEE * (np.hypot(np.maximum(ratios, 0), PENALTY_KNEE) - PENALTY_KNEE)
+        total = 0
+        for kind, (mean_weight, penalty_weight) in WEIGHTS.items():
+            chosen = self.kinds == kind
+            total += mean_weight * ratios[chosen].mean() + penalty_weight * penalties[chosen].mean()
+        return total
 
     def improve(self):
-        """Take one step. If it raises the true cost, try again with more regularisation."""
-        grams = self._gram_matrices()
-        for _ in range(ATTEMPTS):
-            tuning = self._changed(self._best_linearised_change(grams))
-            residuals = self._residuals_of(tuning)
-            if self.cost(residuals) < self.cost(self.residuals):
-                self.tuning = tuning
-                self.residuals = residuals
-                self.regularisation /= 3
-                return
-            self.regularisation *= 4
+        """Take the best of several steps of different lengths, if it lowers the true cost."""
+        start = self.constants
+        ratios = self.ratios
+        nudges = DIFFERENCE_STEP * np.eye(len(start))
+        nudged = np.array([self._ratios(changed(start, nudge)) for nudge in nudges])
+        jacobian = (nudged - ratios).T / DIFFERENCE_STEP
 
-    def _changed(self, change):
-        values = np.array(list(self.values().values())) + self.units * change
-        return self.tuning._replace(**dict(zip(self.values(), values.tolist(), strict=True)))
+        def linearised_cost(change, regularisation):
+            return self.cost(ratios + jacobian @ change) + regularisation * change @ change
 
-    def _residuals_of(self, tuning):
-        solver = FlowDefault(**{self.name: tuning})
-        return [contest.residuals(solver) for contest in self.contests]
+        bounds = [(-MAX_CHANGE, MAX_CHANGE)] * len(start)
+        for regularisation in REGULARISATIONS:
+            step = minimize(linearised_cost, np.zeros(len(start)), (regularisation,), bounds=bounds)
+            constants = changed(start, step.x)
+            new_ratios = self._ratios(constants)
+            if self.cost(new_ratios) < self.cost(self.ratios):
+                self.constants = constants
+                self.ratios = new_ratios
 
-    def _gram_matrices(self):
-        """Return, for each contest, each sample's Gram matrix G of its residual and derivatives.
-
-        After a change c, the sample's mean squared residual is about [1, c] G [1, c].
-        """
-        nudges = DIFFERENCE_STEP * np.eye(len(self.units))
-        nudged = [self._residuals_of(self._changed(nudge)) for nudge in nudges]
-
-        grams = []
-        for index, residual in enumerate(self.residuals):
-            derivatives = [(each[index] - residual) / DIFFERENCE_STEP for each in nudged]
-            columns = np.stack([residual, *derivatives], axis=1)
-            grams.append(columns @ columns.transpose(0, 2, 1) / residual.shape[1])
-        return grams
-
-    def _best_linearised_change(self, grams):
-        def linearised_cost(change):
-            point = np.append(1, change)
-            squares = [gram @ point @ point for gram in grams]
-            return cost(squares, self.target.mean_weight) + self.regularisation * change @ change
-
-        bounds = [(-MAX_CHANGE, MAX_CHANGE)] * len(self.units)
-        return minimize(linearised_cost, np.zeros_like(self.units), bounds=bounds).x
-
-
-def run_fit(name, rounds):
-    """Print the constants after each round, and then each contest's gain over its peer."""
-    fit = Fit(name)
-    for _ in range(rounds):
-        fit.improve()
-        values = ", ".join(f"{constant}={value:.3g}" for constant, value in fit.values().items())
-        print(f"{name}, cost {fit.cost(fit.residuals):.4f}: {values}", flush=True)
-
-    gains = [1 / np.sqrt(squares).mean() for squares in mean_squares(fit.residuals)]
-    print("ratios:", *(f"{gain:.2f}" for gain in gains))
+    def __str__(self):
+        lines = [f"cost {self.cost(self.ratios):.3f} with {len(self.constants)} constants"]
+        for kind in WEIGHTS:
+            ratios = self.ratios[self.kinds == kind]
+            mean, worst = np.exp([ratios.mean(), ratios.max()])
+            lines.append(f"{kind}: error over the rival's {mean:.2f}, at worst {worst:.2f}")
+        lines += [f"{owner} {name}={value:.3g}" for (owner, name), value in self.constants.items()]
+        return "\n".join(lines)
 
 
 @torch.no_grad()
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=list(TARGETS), help=" or ".join(TARGETS))
-    parser.add_argument("--rounds", type=int, default=6)
+    parser.add_argument("--rounds", type=int, default=4)
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
 
-    for name in arguments.names:
-        run_fit(name, arguments.rounds)
+    fit = Fit(safety_contests() + small_network_contests() + image_contests())
+    print(fit, flush=True)
+    for _ in range(arguments.rounds):
+        fit.improve()
+        print(fit, flush=True)
 
 
 if __name__ == "__main__":

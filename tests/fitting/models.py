@@ -1,94 +1,121 @@
-"""The models that the default solver is fitted on. The benchmarks report on none of them."""
+"""The contests on which the default solver is fitted. The benchmarks report on other noise."""
 
-import math
+from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from sklearn import datasets
 from torch.nn import functional
 
 import flowsolve as fs
 import flowsolve_torch as ft
-from flowsolve.testing.problems import GaussianMixture
-from tests.support import networks
-from tests.support.cases import Case, as_ddpm, guided, image_case
+from tests.fitting.replay import Replay
+from tests.support import networks, peers
+from tests.support.cases import guided
+from tests.support.mixtures import GuidedMixture
 
-NETWORK_SAMPLES = 60
-MIXTURE_SAMPLES = 128
-IMAGE_SAMPLES = 12
-DDPM_MAX_NOISE_RATIO = 158
-"""sigma / alpha at the last timestep of DDPM's table."""
-
-
-def rescaled(flow, factor):
-    """Return the flow of data that is `factor` times as large."""
-
-    def velocity(x, t, **kwargs):
-        scale = 1 - t + factor * t
-        inner_state = x / scale
-        inner_time = factor * t / scale
-        inner_velocity = flow.model(inner_state, inner_time, **kwargs)
-
-        data = inner_state + (1 - inner_time) * inner_velocity
-        noise = inner_state - inner_time * inner_velocity
-        return factor * data - noise
-
-    return fs.FlowODE(velocity)
+NETWORK_SAMPLES = 40
+MNIST_SAMPLES = 8
+SEED = 5
+LEAD_CALLS = (4, 5, 6, 8, 12, 20)
+MIXTURE_SIZES = [(8, 16, 1), (8, 16, 2), (8, 16, 3), (10, 32, 2), (10, 32, 4), (6, 128, 2)] * 2
+"""The components, the dimensions and the guided components of each mixture."""
+SAFETY_STEPS = {0.5: (4, 6, 12, 17), 1: (3, 4, 5, 6, 8), 3: (3, 4, 5, 6, 8), 7: (4, 6, 8)}
+"""For each `shift`, the step counts at which the default must not be behind Euler's method."""
 
 
-def with_noise_model_error(flow):
-    """Return the flow with a noise model's typical error, which is largest near pure noise.
+@dataclass
+class Contest:
+    """One solve, and the errors of the rival that the default must beat in it.
 
-    The error has a part that depends on the state, and a constant tint for each colour.
+    Attributes:
+        kind: Which of the fit's weights it gets.
+        errors: Returns the mean error of some samples, as an array with one entry a guidance.
     """
-    tint = torch.tensor([0.35, 0.7, 1.05])[:, None, None]
 
-    def velocity(x, t):
-        error = 0.005 * (0.6 * x.flip(-1) / math.hypot(t, 1 - t) + tint) * (1 - t)
-        decay = max(DDPM_MAX_NOISE_RATIO * t, 1) ** -1.35
-        return flow.model(x, t) - DDPM_MAX_NOISE_RATIO * error * decay
+    kind: str
+    ode: fs.FlowODE
+    noise: object
+    errors: object
+    rivals_errors: np.ndarray
+    options: dict = field(default_factory=dict)
 
-    return fs.FlowODE(velocity)
+    def log_ratios(self, solver):
+        x = fs.solve(self.ode, self.noise, solver=solver, **self.options).x
+        return np.log(self.errors(x) / self.rivals_errors)
 
 
-def _small_mnist_network():
+def safety_contests():
+    """Return the contests against Euler's method on guided mixtures, on both methods' grids."""
+    contests = []
+    for seed, size in enumerate(MIXTURE_SIZES):
+        model = GuidedMixture.random(*size, seed, guidance=(2, 4, 7.5, 16), samples=16)
+        for shift, counts in SAFETY_STEPS.items():
+            ode = model.ode(shift=shift)
+            for steps in counts:
+                usual = {"steps": steps, "grid": fs.Shifted(shift)}
+                eulers = model.errors(fs.solve(ode, model.noise, solver="ddim", **usual).x)
+                for options in ({"steps": steps}, usual):
+                    contests.append(
+                        Contest("safety", ode, model.noise, model.errors, eulers, options)
+                    )
+    return contests
+
+
+def _against_peers(kind, ode, noise, truth, counts, kwargs=None):
+    """Return a contest against the best peer for each number of calls."""
+
+    def errors(x):
+        return np.array([peers.distance(torch.as_tensor(x), torch.as_tensor(truth))])
+
+    def torch_model(x, t, **kwargs):
+        return torch.as_tensor(ode.model(x.numpy(), float(t)))
+
+    is_numpy = isinstance(noise, np.ndarray)
+    peers_ode = fs.FlowODE(torch_model, ode.schedule, ode.prediction) if is_numpy else ode
+    samplers = peers.setups(peers_ode).values()
+
+    contests = []
+    for calls in counts:
+        best = min(errors(each(torch.as_tensor(noise), calls, kwargs or {})) for each in samplers)
+        contests.append(Contest(kind, ode, noise, errors, best, {"steps": calls, "kwargs": kwargs}))
+    return contests
+
+
+def _network_contests(kind, ode, shape, counts=LEAD_CALLS, labelled=False):
+    noise = torch.randn(shape, generator=torch.Generator().manual_seed(SEED))
+    kwargs = {"label": torch.arange(len(noise)) % 10} if labelled else {}
+    truth = fs.solve(ode, noise, solver="rk4", steps=100, kwargs=kwargs).x
+    return _against_peers(kind, ode, noise, truth, counts, kwargs)
+
+
+def small_network_contests():
+    """Return the contests on MLPs, none of which the benchmarks use."""
     images, labels = networks.mnist()
     rows = functional.avg_pool2d(images[..., 2:-2, 2:-2], 3).flatten(1)  # 8 x 8 pixels
-    return networks.mlp("small mnist", rows, labels)
+    digits = networks.mlp("small mnist", rows, labels)
 
-
-def _table_flow():
     table = datasets.load_breast_cancer().data
-    return ft.wrap(networks.mlp("cancer", (table - table.mean(0)) / table.std(0)))
-
-
-def _patches_flow():
+    cancer = networks.mlp("cancer", (table - table.mean(0)) / table.std(0))
     patches = networks.crops(datasets.load_sample_image("china.jpg"), size=5, count=20_000)
-    return ft.wrap(networks.mlp("china", patches.flatten(1)))
+    china = networks.mlp("china", patches.flatten(1))
+
+    contests = _network_contests("small", ft.wrap(cancer), (NETWORK_SAMPLES, 30))
+    contests += _network_contests("small", ft.wrap(china), (NETWORK_SAMPLES, 75))
+    for weight in (1, 3, 7.5):
+        ode = guided(digits, weight)
+        contests += _network_contests("small", ode, (NETWORK_SAMPLES, 64), labelled=True)
+    return contests
 
 
-def small_cases():
-    """Return the cases for data of scale 1."""
-    digits = _small_mnist_network()
-    strongly_guided = guided(digits, 8)
-    patches = _patches_flow()
-    return [
-        Case("f-cancer", _table_flow(), (30,), NETWORK_SAMPLES),
-        Case("f-china", patches, (75,), NETWORK_SAMPLES),
-        Case("f-chinax", rescaled(patches, 1.3), (75,), NETWORK_SAMPLES),
-        Case("f-sm", ft.wrap(digits), (64,), NETWORK_SAMPLES),
-        Case("f-g5", guided(digits, 5), (64,), NETWORK_SAMPLES, labelled=True),
-        Case("f-g8", strongly_guided, (64,), NETWORK_SAMPLES, labelled=True),
-        Case("f-g8x", rescaled(strongly_guided, 1.4), (64,), NETWORK_SAMPLES, labelled=True),
-        Case("f-mixa", GaussianMixture.random(6, 16, seed=1).ode(), (16,), MIXTURE_SAMPLES),
-        Case("f-mixb", GaussianMixture.random(16, 48, seed=2).ode(), (48,), MIXTURE_SAMPLES),
-    ]
+def image_contests():
+    """Return the contests on the guided MNIST network, and on the replay of CIFAR-10."""
+    ode = guided(networks.unet("mnist", *networks.mnist()), 4)
+    shape = (MNIST_SAMPLES, 1, 28, 28)
+    contests = _network_contests("image", ode, shape, (5, 10, 20), labelled=True)
 
-
-def image_cases():
-    """Return the cases for images."""
-    crops = networks.crops(datasets.load_sample_image("china.jpg"), size=32)
-    flow = ft.wrap(networks.unet("china 32", crops))
-    imperfect = with_noise_model_error(rescaled(flow, 0.6))
-
-    odes = {"f-china32": flow, "f-noise": imperfect, "f-noise-vp": as_ddpm(imperfect)}
-    return [image_case(name, ode, (3, 32, 32), IMAGE_SAMPLES) for name, ode in odes.items()]
+    replay = Replay()
+    for is_ddpm in (False, True):
+        ode, start = replay.problem(is_ddpm)
+        contests += _against_peers("image", ode, start, replay.truth, (5, 7, 10, 14, 20))
+    return contests

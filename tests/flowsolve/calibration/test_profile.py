@@ -205,3 +205,17 @@ def test_k_sampler_takes_a_profile_on_its_sigmas_and_a_plan_on_the_plans(profile
         sample = ft.k_sampler(solver, flow=True)
         end = sample(lambda x, sigma: data(x, 1 - sigma[0]), X, sigmas, disable=True)
         torch.testing.assert_close(end, fs.solve(FLOW, X, solver=solver, steps=4, grid=grid).x)
+
+
+@pytest.mark.parametrize("seed", [0, 5])
+def test_a_profile_from_8_samples_holds_for_the_modes_that_it_never_saw(seed):
+    ode = GaussianMixture.random(8, 16, seed).ode()
+    rng = np.random.default_rng(seed)
+    thin = calibrate(ode, rng.normal(size=(8, 16)))
+    fresh = rng.normal(size=(96, 16))
+    late = fs.solve(ode, fresh, steps=100, span=(0, 0.4)).x
+
+    assert gain(thin, ode, fresh, steps=5) > 1.2
+    for steps in (7, 10, 20):
+        assert gain(thin, ode, fresh, steps=steps) > 1 / 1.25
+    assert gain(thin, ode, late, start=0.4, steps=12, span=(0.4, 1)) > 1 / 1.25
