@@ -24,10 +24,8 @@ from flowsolve_torch.training.teachers import Teacher
 from flowsolve_torch.training.trainable import Trainable
 
 _MAX_SAMPLE_STEPS = 10_000
-_RATE_DIVISORS = {
-    "muon": 2,
-    "adamw": 3,
-}  # a student starts near its goal, and its targets are exact
+# A student starts near its goal, so its default learning rate is lower than that of `train`.
+_RATE_DIVISORS = {"muon": 2, "adamw": 3}
 _ADVERSARIAL_DIVISOR = 4  # so that the critic keeps up with the student
 
 
@@ -59,7 +57,7 @@ def distill(
         teacher: A network, a `FlowODE` or a velocity function. It is not changed.
         pairs: How many pairs to make, or ready `Pairs`.
         steps: The number of optimizer steps.
-        sample_steps: The number of Euler steps, and so of model calls, that the student is for.
+        sample_steps: The number of steps, and so of model calls, that the student is for.
             Or "any". Each pair then holds 13 states of its path, and must be made here.
         grid: How those steps are spaced, as in `flowsolve.solve`. By default they are equal, or
             moved by the `shift` of a pretrained rectified flow.
