@@ -4,8 +4,8 @@ The steps that suit the state may be far too long for its gradient, as where the
 So the forward solve keeps no graph, and the backward pass solves the adjoint equation with its own
 steps (see `flowsolve/solvers/adaptive/adjoint.py`).
 
-That serves reverse mode, once. Forward mode, `torch.func` and second derivatives need autograd to
-go through the steps themselves, as `backpropagation.py` has it do.
+That serves reverse mode, once. Forward mode, `torch.func`, second derivatives and a random model
+need autograd to go through the steps themselves, as `backpropagation.py` has it do.
 """
 
 import math
@@ -36,8 +36,8 @@ from flowsolve.solvers.adaptive.problem import Problem
 from flowsolve.solvers.adaptive.results import Results, moved_start
 from flowsolve_torch.backpropagation import scipy_error, solve_through_steps, vmap_error
 from flowsolve_torch.parameters import (
+    NeedsGraph,
     ParameterFinder,
-    Transformed,
     is_transformed,
     listed_parameters,
     stop_gradients_at,
@@ -71,7 +71,7 @@ def solve(problem: Problem, caller: Caller) -> Solution:
     if not (keeps_graph or is_exponential or in_transform):
         try:
             return _solve_with_adjoint(problem, caller, x)
-        except Transformed:
+        except NeedsGraph:
             pass
     return Results(solve_through_steps(problem, caller, x)).solution()
 
@@ -93,7 +93,8 @@ def _solve_with_adjoint(problem: Problem, caller: Caller, x: State) -> Solution:
         max_windows = max(_MAX_DENSE_VALUES // window_size, 2)
 
     searches = is_recording and (settings.adjoint is True or not settings.asks_for_adjoint)
-    finder = ParameterFinder(caller, backend, known, searches)
+    may_keep_graph = not (settings.asks_for_adjoint or needs_adjoint_option)
+    finder = ParameterFinder(caller, backend, known, searches, may_keep_graph)
     field = field_for(problem, caller)
     if not field.is_exponential:
         caller.linear_term  # noqa: B018 (converts A now, while autograd records)
@@ -330,6 +331,7 @@ class _BackwardSolve:
         else:
             products = tuple(torch.zeros_like(tensor) for tensor in inputs)
 
+        products = tuple(product.to_dense() for product in products)  # as of a sparse embedding
         parts = (products[: len(y)], products[len(y) :])
         return [self._joined_block(part) for part in parts[: len(state)]]
 

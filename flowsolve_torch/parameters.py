@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,11 +25,25 @@ _Edge = tuple[Any, int]
 """A tensor's place in a graph: the node that made it, and which of that node's outputs it is."""
 
 _MAX_CHANGE = 1e-3
-"""By how much of its size a model's output may differ between two calls with the same input."""
+"""By how much of its size a model's output may differ between a solve and its backward pass."""
+_MAX_CHANGE_AT_ONCE = 1e-5
+"""The same for two calls in a row. A drift, as of spectral normalisation, adds up over a solve."""
 
 
-class Transformed(Exception):
-    """The model's output has a forward-mode tangent, or belongs to a `torch.func` transform."""
+class NeedsGraph(Exception):
+    """The adjoint cannot serve this model, so autograd must go through the steps.
+
+    The model is random, or its output has a forward-mode tangent or is in a `torch.func` transform.
+    """
+
+
+class _Call(NamedTuple):
+    """The arguments and the outputs of a model call."""
+
+    x: State
+    t: Time
+    with_linear_term: bool
+    outputs: list[Tensor]
 
 
 def is_transformed(tensor: Tensor) -> bool:
@@ -46,60 +60,84 @@ class ParameterFinder:
         backend: The state's backend.
         known: The parameters that are known beforehand.
         searches: Whether to look for others, by recording each call's graph for a moment.
+        may_keep_graph: Whether a random model raises `NeedsGraph`, in place of a later error.
 
     Attributes:
         parameters: The tensors that need a gradient.
     """
 
     def __init__(
-        self, caller: Caller, backend: Backend, known: list[Tensor], searches: bool
+        self,
+        caller: Caller,
+        backend: Backend,
+        known: list[Tensor],
+        searches: bool,
+        may_keep_graph: bool,
     ) -> None:
         self._caller = caller
         self._backend = backend
         self._searches = searches
         self.parameters = known
         self._known_edges = _edges_of(known) if searches else set()
-        self._first_call: tuple[State, Time, bool, list[Tensor]] | None = None
+        self._may_keep_graph = may_keep_graph
+        self._calls = 0
+        self._next_kept_call = 1
+        self._kept_calls: list[_Call] = []
 
     def evaluate(self, x: State, t: Time, with_linear_term: bool) -> State:
         """Return the model's output, without a graph."""
         call = partial(self._caller.output, x, t, with_linear_term)
-        is_first = self._first_call is None
         if self._searches:
             outputs, unknown = self._call_with_graph(call)
-            if unknown:
-                self._add(unknown, call)
         else:
             outputs = self._detached(call())
+            unknown = []
 
-        if is_first:
-            x = self._backend.join([tensor.clone() for tensor in self._backend.split(x)])
-            self._first_call = (x, t, with_linear_term, [tensor.clone() for tensor in outputs])
+        self._calls += 1
+        if self._calls == self._next_kept_call:
+            self._next_kept_call *= 2
+            self._keep(x, t, with_linear_term, outputs)
+        if unknown:
+            outputs = [tensor.clone() for tensor in outputs]  # the model may reuse its buffer
+            repeated = self._add(unknown, call)
+            if self._may_keep_graph and self._differ(repeated, outputs, _MAX_CHANGE_AT_ONCE):
+                raise NeedsGraph
         return self._backend.join(outputs)
 
-    def check_unchanged(self) -> None:
-        """Raise if the model is no longer the one that was solved. It costs one call."""
-        if self._first_call is None:
-            return
-        x, t, with_linear_term, before = self._first_call
-        outputs, unknown = self._call_with_graph(
-            partial(self._caller.output_for_all, x, t, with_linear_term)
-        )
+    def _keep(self, x: State, t: Time, with_linear_term: bool, outputs: list[Tensor]) -> None:
+        """Hold a call for `check_unchanged`, which repeats the first one and the latest two."""
+        if outputs[0].shape != self._backend.leaves[0].shape:
+            return  # under `per_sample`, some samples have finished
+        x = self._backend.join([tensor.clone() for tensor in self._backend.split(x)])
+        outputs = [tensor.clone() for tensor in outputs]
+        self._kept_calls.append(_Call(x, t, with_linear_term, outputs))
+        del self._kept_calls[1:-2]
 
-        allowed = _MAX_CHANGE + 4 * (self._caller.roundoff or 0.0)
+    def check_unchanged(self) -> None:
+        """Raise if the model is no longer the one that was solved. It costs up to three calls.
+
+        The first call alone would not do, as a forcing or a state often starts from zero.
+        """
+        for x, t, with_linear_term, before in self._kept_calls:
+            call = partial(self._caller.output_for_all, x, t, with_linear_term)
+            outputs, unknown = self._call_with_graph(call)
+            if self._differ(outputs, before, _MAX_CHANGE) or (unknown and self._searches):
+                raise RuntimeError(
+                    "the backward pass of an adaptive solve calls the model again, but the model "
+                    "has changed since the solve, or is random. Pass what changes in kwargs=, put "
+                    "a network in eval mode, or solve with adjoint=False, which keeps the graph"
+                )
+
+    def _differ(self, outputs: Sequence[Tensor], before: Sequence[Tensor], fraction: float) -> bool:
+        """Return whether any output has changed by more than round-off and a fraction of itself."""
+        allowed = fraction + 4 * (self._caller.roundoff or 0.0)
         pairs = zip(outputs, before, strict=True)
-        has_changed = any((new - old).norm() > allowed * old.norm() for new, old in pairs)
-        if has_changed or (unknown and self._searches):
-            raise RuntimeError(
-                "the backward pass of an adaptive solve calls the model again, but the model has "
-                "changed since the solve, or is random. Pass what changes in kwargs=, put a "
-                "network in eval mode, or solve with adjoint=False, which keeps the graph instead"
-            )
+        return any((new - old).norm() > allowed * old.norm() for new, old in pairs)
 
     def _detached(self, output: State) -> list[Tensor]:
         tensors = self._backend.split(output)
         if any(map(is_transformed, tensors)):
-            raise Transformed
+            raise NeedsGraph
         return [tensor.detach() if tensor.requires_grad else tensor for tensor in tensors]
 
     def _call_with_graph(self, call: Callable[[], State]) -> tuple[list[Tensor], list[Tensor]]:
@@ -116,8 +154,8 @@ class ParameterFinder:
         del output
         return outputs, _survivors(leaves)
 
-    def _add(self, leaves: list[Tensor], call: Callable[[], State]) -> None:
-        """Add the tensors through which a call depends on these leaves.
+    def _add(self, leaves: list[Tensor], call: Callable[[], State]) -> list[Tensor]:
+        """Add the tensors through which a call depends on these leaves, and return its outputs.
 
         An encoder's output, say, is the better parameter than the encoder's weights, since the
         adjoint then need not go back through the encoder at each step. One more call shows it.
@@ -129,10 +167,12 @@ class ParameterFinder:
         used = [weakref.ref(tensor) for tensor in inputs if _edge_of(tensor) in ancestors]
         missed = _leaves_beyond(self._backend.split(output), self._known_edges | _edges_of(inputs))
         used += [weakref.ref(leaf) for leaf in missed if any(leaf is other for other in leaves)]
+        outputs = self._detached(output)
         del output, inputs, ancestors, missed, recorder
 
         self.parameters = list(dict.fromkeys(self.parameters + _survivors(used)))
         self._known_edges = _edges_of(self.parameters)
+        return outputs
 
 
 def _survivors(references: Sequence[weakref.ref[Tensor]]) -> list[Tensor]:
@@ -227,7 +267,8 @@ def _edges_of(tensors: Sequence[Tensor]) -> set[_Edge]:
 def stop_gradients_at(parameters: Sequence[Tensor], also: Sequence[Tensor] = ()) -> ExitStack:
     """Return a context in which no gradient passes from these tensors to those they came from.
 
-    Autograd passes it on after the adjoint solve, so it would otherwise count twice.
+    Autograd passes it on after the adjoint solve, so it would otherwise count twice. For the same
+    reason, what `retain_grad` gathers inside the context is dropped.
     """
 
     def drop_gradient(index: int, gradients: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
@@ -238,4 +279,7 @@ def stop_gradients_at(parameters: Sequence[Tensor], also: Sequence[Tensor] = ())
         if tensor.grad_fn is not None:
             hook = partial(drop_gradient, tensor.output_nr)
             hooks.enter_context(tensor.grad_fn.register_prehook(hook))
+        if tensor.retains_grad:
+            hooks.callback(setattr, tensor, "grad", tensor.grad)
+            tensor.grad = None
     return hooks

@@ -249,3 +249,39 @@ def test_controls_that_come_from_one_operation_each_get_their_gradient():
 def test_vmap_raises_and_names_per_sample():
     with pytest.raises(TypeError, match="per_sample"):
         torch.vmap(lambda rate: fs.solve(lambda x, t: rate * x, torch.ones(2)).x)(torch.ones(2))
+
+
+@pytest.mark.parametrize("per_sample", [False, True])
+def test_a_change_that_does_not_show_at_the_start_raises(per_sample):
+    rate = leaf(0.5)
+    x = torch.ones(2, dtype=torch.float64)
+    for u in (1.0, 2.0):
+        x = fs.solve(lambda x, t: rate * (u * t - x), x, per_sample=per_sample).x  # noqa: B023
+    with pytest.raises(RuntimeError, match="has changed"):
+        x.sum().backward()
+
+
+def test_a_model_with_dropout_gets_the_gradient_of_the_masks_that_it_drew():
+    """x' is linear in the speed, so x(1) = 1 + speed dx(1) / d speed, whatever the masks."""
+    torch.manual_seed(0)
+    speed = leaf(2.0)
+
+    def f(x, t):
+        return torch.nn.functional.dropout(speed * torch.ones_like(x), 0.1)
+
+    end = fs.solve(f, torch.ones(50, dtype=torch.float64), rtol=1e-2).x.mean()
+    end.backward()
+    assert end.item() == pytest.approx(1 + 2 * speed.grad.item(), rel=1e-12)
+
+
+def test_a_retained_gradient_counts_once():
+    rate = 1 * leaf(0.5)
+    rate.retain_grad()
+    fs.solve(lambda x, t: -rate * x, leaf(1.0)).x.backward()
+    assert rate.grad.item() == pytest.approx(-math.exp(-0.5), rel=1e-4)
+
+
+def test_a_sparse_embedding_gets_its_gradient():
+    table = torch.nn.Embedding(3, 1, sparse=True)
+    fs.solve(lambda x, t: table(torch.tensor(1)), torch.ones(1)).x.backward()
+    assert table.weight.grad.ravel().tolist() == pytest.approx([0, 1, 0], abs=1e-5)
