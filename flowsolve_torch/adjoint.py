@@ -12,13 +12,14 @@ import math
 from collections.abc import Sequence
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from flowsolve.arrays import trees
+from flowsolve.arrays.host import to_host
 from flowsolve.arrays.types import Array, State
 from flowsolve.errors import SolveError
 from flowsolve.solution import Solution
@@ -214,6 +215,14 @@ class _AdjointFunction(torch.autograd.Function):
             raise
 
 
+class _RecordedCall(NamedTuple):
+    """A model call with its graph: the coordinate, the state's tensors and their derivatives."""
+
+    u: Value
+    y: list[Tensor]
+    outputs: Sequence[Tensor]
+
+
 class _BackwardSolve:
     """One solve of the adjoint equation, for the vectors a and g.
 
@@ -236,8 +245,11 @@ class _BackwardSolve:
         )
         self._field: Field = type(forward)(problem, forward.caller, blocks, xp, coordinates)
 
-        size = math.prod(backend.shape) + sum(parameter.numel() for parameter in parameters)
+        self._sizes = [parameter.numel() for parameter in parameters if parameter.numel()]
+        self._offsets = np.cumsum([0, *self._sizes[:-1]])
+        size = math.prod(backend.shape) + sum(self._sizes)
         self._on_host = forward.blocks.on_host and size <= _MAX_HOST_VALUES
+        self._latest_call: _RecordedCall | None = None
 
     def run(self, times: Sequence[Value], cotangents: Sequence[State]) -> list[Tensor]:
         """Return the gradients of the first state's tensors, followed by the parameters'."""
@@ -286,9 +298,15 @@ class _BackwardSolve:
     ) -> tuple[Tensor, Tensor]:
         """Return a and g at a segment's start, given them at its end."""
         problem = self._loop.problem
+        if problem.breaks.times:
+            self._latest_call = None  # it may lie on the other side of a jump
         state = [self._to_block(vector) for vector in (a, g) if vector.numel()]
         rates = partial(self._rates, segment, self._field.derivative(segment))
-        system, slope = adjoint_system(rates, state, NUMBERS, _length, self._loop.tolerance.rtol)
+        rtol = self._loop.tolerance.rtol
+        roundoff = self._field.caller.roundoff or torch.finfo(a.dtype).eps
+        system, slope = adjoint_system(
+            rates, state, NUMBERS, _length, self._lengths_in, rtol, roundoff
+        )
         system.is_double = self._backend.is_double
         system.may_switch = True
         if problem.settings.max_step < math.inf:
@@ -308,15 +326,10 @@ class _BackwardSolve:
 
     def _rates(self, segment: Segment, f: Any, state: Blocks, fraction: float) -> Blocks:
         """Return the derivatives of a and g by the fraction of the way back."""
-        loop, backend, blocks = self._loop, self._backend, self._field.blocks
-        assert loop.dense is not None
-        s = (1 - fraction) * segment.length
-        y_state = loop.field.blocks.unpack(loop.dense.at(segment.origin + segment.direction * s))
+        backend = self._backend
+        _, y, outputs = self._call_at(segment, f, (1 - fraction) * segment.length)
         a_state = self._adjoint_state(state[0], segment.direction * segment.length)
 
-        with torch.enable_grad():
-            y = [tensor.detach().requires_grad_() for tensor in backend.split(y_state)]
-            outputs = blocks.to_arrays(f(blocks.from_arrays(y), s))
         inputs = y + self._parameters
         pairs = [
             pair
@@ -334,6 +347,33 @@ class _BackwardSolve:
         products = tuple(product.to_dense() for product in products)  # as of a sparse embedding
         parts = (products[: len(y)], products[len(y) :])
         return [self._joined_block(part) for part in parts[: len(state)]]
+
+    def _call_at(self, segment: Segment, f: Any, s: Value) -> _RecordedCall:
+        """Return the model's call on the forward solution at a position, with its graph.
+
+        It does not depend on a, so the stages that share a time share the call too.
+        """
+        loop, blocks = self._loop, self._field.blocks
+        u = segment.origin + segment.direction * s
+        if self._latest_call and np.array_equal(u, self._latest_call.u):
+            return self._latest_call
+        self._latest_call = None  # frees its graph
+
+        assert loop.dense is not None
+        y_state = loop.field.blocks.unpack(loop.dense.at(u))
+        with torch.enable_grad():
+            y = [tensor.detach().requires_grad_() for tensor in self._backend.split(y_state)]
+            outputs = blocks.to_arrays(f(blocks.from_arrays(y), s))
+        self._latest_call = _RecordedCall(u, y, outputs)
+        return self._latest_call
+
+    def _lengths_in(self, g: Array) -> Array:
+        """Return the length of each parameter's part of g, on the host."""
+        if self._on_host:
+            return np.sqrt(np.add.reduceat((g * g.conj()).real, self._offsets), dtype=float)
+        return to_host(
+            torch.stack([torch.linalg.vector_norm(part) for part in g.split(self._sizes)])
+        )
 
     def _adjoint_state(self, block: Array, factor: Value) -> State:
         """Return the vector a as a state, times a number or a number for each sample."""

@@ -285,3 +285,32 @@ def test_a_sparse_embedding_gets_its_gradient():
     table = torch.nn.Embedding(3, 1, sparse=True)
     fs.solve(lambda x, t: table(torch.tensor(1)), torch.ones(1)).x.backward()
     assert table.weight.grad.ravel().tolist() == pytest.approx([0, 1, 0], abs=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("size", [1, 2**16 + 1])
+def test_a_weak_parameter_beside_a_strong_one(dtype, size):
+    strong = torch.ones(size, dtype=dtype, requires_grad=True)
+    weak = torch.zeros((), dtype=dtype, requires_grad=True)
+
+    def f(x, t):
+        return strong.sum() / size**0.5 - size**0.5 + 1 - x + 1e-4 * weak * torch.sin(30 * t)
+
+    fs.solve(f, torch.ones(1, dtype=dtype)).x.backward()
+    truth = (math.sin(30) - 30 * math.cos(30) + 30 / math.e) / 901
+    assert 1e4 * weak.grad.item() == pytest.approx(truth, rel=2e-3)
+
+
+def test_a_gradient_that_is_only_round_off_costs_few_calls():
+    """The normalisation cancels the bias before it."""
+    torch.manual_seed(0)
+    net = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4), torch.nn.Tanh())
+    calls = []
+
+    def f(x, t):
+        calls.append(t)
+        return net(x)
+
+    solution = fs.solve(f, torch.randn(32, 4), rtol=1e-6)
+    solution.x.square().sum().backward()
+    assert len(calls) < 4 * solution.calls

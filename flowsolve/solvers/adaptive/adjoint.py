@@ -16,8 +16,9 @@ References:
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from operator import add
 
+from flowsolve.arrays.types import Array
 from flowsolve.solvers.adaptive.blocks import Blocks
 from flowsolve.solvers.adaptive.control import Control, Value
 from flowsolve.solvers.adaptive.embedded import Pair
@@ -31,6 +32,10 @@ _SMALLEST_ADJOINT = 1e-12
 """a is followed until it has decayed to this fraction of its first size."""
 _SMALLEST_GRADIENT = 1e-8
 """As a fraction of a, a size for a g that has neither a value nor a derivative yet."""
+_SMALLEST_SHARE = 1e-6
+"""A parameter's gradient meets the tolerance down to this fraction of the largest one."""
+_NOISE_IN_A_STEP = 0.1
+"""The fraction of the rates' round-off that shows in the error estimate of a usual step."""
 _MIN_STEP_IN_ULPS = 16
 _TINY = 1e-30
 
@@ -39,38 +44,49 @@ def adjoint_system(
     rates: Callable[[Blocks, Value], Blocks],
     state: Blocks,
     xp: Control,
-    length_of: Callable[[Any], Value],
+    length_of: Callable[[Array], Value],
+    lengths_in: Callable[[Array], Array],
     rtol: float,
+    roundoff: float,
 ) -> tuple[System, Blocks]:
     """Return the adjoint equation between two times, and its first derivative.
 
-    Its position is the fraction of the way back. The error of a and of g is measured relative to
-    their Euclidean lengths, because a gradient has no natural unit for an absolute tolerance.
+    Its position is the fraction of the way back. The error of a, and that of each parameter's part
+    of g, is measured relative to its own Euclidean length, because a gradient has no natural unit
+    for an absolute tolerance.
 
     Args:
         rates: The derivative of the state by that fraction.
         state: The vector a, followed by the vector g if there are parameters.
         xp: The operations on control values.
         length_of: A function that gives the Euclidean length of a vector.
+        lengths_in: A function that gives an array with the length of each parameter's part of g.
         rtol: The tolerance.
+        roundoff: The relative round-off of the model's arithmetic.
     """
-
-    def norms(errors: Sequence[Blocks], x: Blocks, floors: Blocks) -> list[Value]:
-        scales = [length_of(vector) + floor for vector, floor in zip(x, floors, strict=True)]
-        sizes = []
-        for error in errors:
-            # A sum, unlike Python's `max`, keeps a NaN.
-            sizes.append(sum(length_of(vector) / scales[i] for i, vector in enumerate(error)))
-        return sizes
-
     slope = rates(state, 0.0)
     size = length_of(state[0])
     floors = [_SMALLEST_ADJOINT * size + _TINY]
-    if len(state) > 1:
+    has_parameters = len(state) > 1
+    if has_parameters:
         # g starts from zero, and gathers its rate for as long as a lasts.
         duration = xp.minimum(1.0, size / (length_of(slope[0]) + _TINY))
-        rate = xp.maximum(0.1 * length_of(slope[1]), _SMALLEST_GRADIENT * size)
-        floors.append(duration * rate + _TINY)
+        part_floors = duration * (0.1 * lengths_in(slope[1]) + _SMALLEST_GRADIENT * size) + _TINY
+        floors.append(length_of(part_floors))  # for SciPy's solvers, which have their own norm
+
+    # A part whose true gradient is zero holds only the others' round-off, which no step can follow.
+    smallest_share = max(_SMALLEST_SHARE, _NOISE_IN_A_STEP * roundoff / rtol)
+
+    def norms(errors: Sequence[Blocks], x: Blocks, floors: Blocks) -> list[Value]:
+        scale = length_of(x[0]) + floors[0]
+        sizes = [length_of(error[0]) / scale for error in errors]
+        if not has_parameters:
+            return sizes
+
+        scales = lengths_in(x[1]) + part_floors
+        scales = scales + smallest_share * scales.max()
+        worst = [length_of(lengths_in(error[1]) / scales) for error in errors]
+        return list(map(add, sizes, worst))  # a sum, unlike Python's `max`, keeps a NaN
 
     min_step = _MIN_STEP_IN_ULPS * xp.eps
     return System(rates, xp, 1.0, 1.0, rtol, floors, norms, min_step=min_step), slope

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.flatten_util import ravel_pytree
@@ -209,7 +210,15 @@ class _BackwardSolve:
 
         xp = equation.field.xp
         length_of = partial(_length, dtype=late.dtype)
-        system, slope = adjoint_system(rates, state, xp, length_of, equation.rtol)
+        sizes = [parameter.size for parameter in jax.tree.leaves(self._parameters)]
+
+        def lengths_in(g: Array) -> Array:
+            return jnp.stack([length_of(part) for part in jnp.split(g, np.cumsum(sizes)[:-1])])
+
+        roundoff = equation.field.caller.roundoff or float(jnp.finfo(state[0].dtype).eps)
+        system, slope = adjoint_system(
+            rates, state, xp, length_of, lengths_in, equation.rtol, roundoff
+        )
         if forward_system.max_step:
             limit = forward_system.max_step(early - loop.origins[index]) / (late - early)
             system.max_step = lambda s: limit
