@@ -199,6 +199,7 @@ class Loop:
             problem.ode.kind == "flow",
         )
         length = abs(field.coordinate(problem.end.values) - field.coordinate(problem.start.values))
+        length = field.xp.minimum(length, problem.longest_drift)
 
         def reach_of(slope: Blocks) -> list[Array]:
             return [(array.T * length).T for array in self._magnitudes(slope)]

@@ -1,5 +1,6 @@
 """The checked arguments of one adaptive solve."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,11 +11,16 @@ from flowsolve.arrays.conditions import shape_of
 from flowsolve.arrays.host import wants_gradient
 from flowsolve.arrays.types import Array
 from flowsolve.checks import finite_numbers
+from flowsolve.equations.breaks import Breaks
 from flowsolve.plans.ivp import IVP
 from flowsolve.solvers.adaptive.control import Value
 from flowsolve.solvers.adaptive.method import Method
 from flowsolve.solvers.adaptive.settings import Settings
 from flowsolve.solvers.adaptive.tolerance import given_atols
+
+_INFINITE_SPAN = [100.0**k for k in range(16)]
+"""An infinite span is solved in segments that end this far from its start, up to 1e30. First steps
+and the default atol are scaled by a length, which one huge segment would make meaningless."""
 
 
 class Times(NamedTuple):
@@ -41,6 +47,8 @@ class Problem:
             (count, samples).
         saves_nodes: Whether `save_at` is "nodes".
         atols: The user's atol for each array of the state, or None.
+        longest_drift: The default atol follows the first velocity over the span, but at most for
+            this long.
     """
 
     def __init__(self, method: Method, ivp: IVP) -> None:
@@ -58,7 +66,8 @@ class Problem:
             raise ValueError(f'save_at must be "nodes" or a list of times, not {save_at!r}')
 
         self.samples = self._count_samples() if self.settings.per_sample is not False else None
-        self.start, self.end = self._read_span(ivp.grid_spec.span)
+        self.longest_drift = math.inf
+        self.start, self.end = self._read_span(self._with_finite_end(ivp.grid_spec.span))
         self.save_times: Times | None = None
         if save_at is not None and not self.saves_nodes:
             self.save_times = self._read_save_times(save_at)
@@ -84,6 +93,23 @@ class Problem:
                 'save_at="nodes"'
             )
         return self.backend.shape[0]
+
+    def _with_finite_end(self, span: Any) -> Any:
+        """Return a span, with a far time for an infinite end. Breaks are added on the way to it."""
+        end = span[1] if shape_of(span)[:1] == (2,) else None
+        if end is None or shape_of(end) or wants_gradient(end) or end not in (math.inf, -math.inf):
+            return span
+        if not any(event.terminal for event in self.settings.event):
+            raise ValueError("span must be finite, unless a terminal event= ends the solve")
+
+        # Any origin gives the right solution, so a traced start needs none of its own.
+        start = _read_times("span", span[0], self.backend).values
+        origin = 0.0 if _is_traced(start) else float(np.mean(start))
+        *breaks, last = (origin + math.copysign(length, end) for length in _INFINITE_SPAN)
+        self.breaks = Breaks.read([*self.breaks.times, *breaks], self.backend.is_double)
+        self.longest_drift = _INFINITE_SPAN[0]
+        self.ode.resolve_times(self.backend, (origin, breaks[0]))
+        return span[0], last
 
     def _read_span(self, span: Any) -> tuple[Times, Times]:
         if self.samples is None and not _needs_gradient(span, self.backend):

@@ -339,7 +339,7 @@ class _Solve:
         segment = Segment(*(field[first] for field in segments))
         slope = equation.f(constants, segment, y, 0.0)
 
-        length = segments.length.sum()
+        length = jnp.minimum(segments.length.sum(), problem.longest_drift)
         magnitudes = [abs(block) for block in y]
         reach = [length * abs(block) for block in slope]
         probe_calls = jnp.zeros((), int)

@@ -93,3 +93,24 @@ def test_an_event_that_does_not_stop_the_solve_has_a_gradient(per_sample):
     sum(event.t for event in solution.events).backward()
     assert rate.grad.tolist() == pytest.approx([-math.log(2) / 4, -math.log(2) / 16], rel=1e-3)
     assert [event.sample for event in solution.events] == ([0, 1] if per_sample else [None] * 2)
+
+
+@pytest.mark.parametrize("solver", ["adams", "dopri5", "lsoda"])
+@pytest.mark.parametrize("rate", [1e-9, 1.0, 1e6, -1.0])
+def test_an_infinite_span_ends_at_its_event(solver, rate):
+    span = (0, math.copysign(math.inf, rate))
+    options = {"span": span, "solver": solver, "event": lambda x, t: x - 0.5}
+    solution = fs.solve(lambda x, t: rate * (1 - x), 0.0, **options)
+    assert solution.t * rate == pytest.approx(math.log(2), rel=1e-3)
+
+
+def test_an_infinite_span_follows_a_forcing_that_starts_from_rest():
+    solution = fs.solve(
+        lambda x, t: math.sin(t - 5), 0.0, span=(5, math.inf), event=lambda x, t: x - 1
+    )
+    assert solution.t == pytest.approx(5 + math.pi / 2, rel=1e-5)
+
+
+def test_an_infinite_span_needs_a_terminal_event():
+    with pytest.raises(ValueError, match="terminal event"):
+        fs.solve(lambda x, t: -x, 1.0, span=(0, math.inf))

@@ -102,3 +102,16 @@ def test_what_cannot_be_traced_raises():
         jax.eval_shape(jax.hessian(end), 1.0)
     with pytest.raises(TypeError, match=r"jnp\.where"):
         jax.eval_shape(lambda x: fs.solve(lambda x, t: x if t < 1 else -x, x).x, jnp.ones(()))
+
+
+def test_a_weak_parameter_up_to_an_event_on_an_infinite_span():
+    def end(strong, weak):
+        def f(x, t):
+            return strong - x + 1e-4 * weak * jnp.sin(30 * t)
+
+        return fs.solve(f, jnp.ones(()), span=(0, math.inf), event=lambda x, t: t - 2).x
+
+    strong, weak = jax.jit(jax.grad(end, (0, 1)))(1.0, 0.0)
+    assert strong == pytest.approx(1 - math.exp(-2), rel=1e-4)
+    truth = (math.sin(60) - 30 * math.cos(60) + 30 * math.exp(-2)) / 901
+    assert 1e4 * weak == pytest.approx(truth, rel=2e-3)
