@@ -1,14 +1,17 @@
 """A profile, which fits a plan for any number of calls to one model, and its file format."""
 
 import base64
+import math
 import os
 import warnings
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 import numpy as np
 
+from flowsolve.arrays.backend import Terms
 from flowsolve.arrays.host import untraced
 from flowsolve.arrays.types import Array
 from flowsolve.calibration.fitting import FitProblem
@@ -22,8 +25,9 @@ from flowsolve.calibration.surrogate import (
 from flowsolve.calibration.validation import Check, ProfileReport
 from flowsolve.equations.flow import FlowODE
 from flowsolve.equations.ode import ODE
+from flowsolve.equations.schedules import Schedule
 from flowsolve.plans import plan_file
-from flowsolve.plans.coefficients import check_schedule
+from flowsolve.plans.coefficients import ENTRIES_PER_CALL, STATE_LAG, Coefficients, check_schedule
 from flowsolve.plans.compiled import CompiledPlan
 from flowsolve.plans.grids import Grid, GridSpec
 from flowsolve.plans.plan import Plan, PlannedSolver
@@ -33,6 +37,12 @@ from flowsolve.solvers.default.flows import FlowDefault
 
 FORMAT = "flowsolve-profile"
 VERSION = 1
+
+# A profile's tables hold the outputs data / k - noise. Here k is the data's scale times a ratio,
+# which goes from the first to the second of these with the logarithm of the scale. They are a part
+# of the file format, so they do not follow the default solver's constants.
+_TABLE_RATIOS = (0.7, 2.85)
+_TABLE_IMAGE_SCALE = 3
 
 _MIN_CALLS = 3
 _ITERATIONS = 10  # Gauss-Newton iterations for each plan
@@ -270,10 +280,44 @@ class Profile(PlannedSolver):
 def baseline_plan(ode: ODE, scale: float, grid_spec: GridSpec) -> Plan:
     """Return the plan of the default solver's rule for flows, from which every fit starts.
 
-    A bare callable is taken as a rectified flow here, though its default solver is a plain ODE's.
+    It has no limits, and reads the outputs in the parameterisation of a profile's tables. A bare
+    callable is taken as a rectified flow here, though its default solver is a plain ODE's.
     """
     flow = cast(FlowODE, ode) if ode.kind == "flow" else FlowODE(ode.model)
-    return FlowDefault().plan_for(flow.with_shift(scale), grid_spec)
+    plan = FlowDefault().plan_for(flow.with_shift(scale), grid_spec)
+
+    small, images = _TABLE_RATIOS
+    fraction = min(max(math.log(scale, _TABLE_IMAGE_SCALE), 0), 1)
+    k = (small + fraction * (images - small)) * scale
+    return _reparameterised(plan, flow.schedule, (1 / k, -1.0))
+
+
+def _reparameterised(plan: Plan, schedule: Schedule, form: tuple[float, float]) -> Plan:
+    """Return the same method, as sums over the outputs in another parameterisation.
+
+    With x = alpha data + sigma noise, the plan's own output is a N + b x, where N is the new one.
+    """
+    own_p, own_q = cast(tuple[float, float], plan.coefficients[0].form)
+    p, q = form
+
+    def converted(terms: Terms, call: int) -> Terms:
+        weights: dict[int, float] = defaultdict(float)
+        for lag, weight in terms:
+            calls_ago, entry = divmod(lag, ENTRIES_PER_CALL)
+            if entry == STATE_LAG:
+                weights[lag] += weight
+                continue
+            alpha, sigma = schedule.scales(plan.query_times[call - calls_ago])
+            determinant = p * sigma - q * alpha
+            weights[lag] += weight * (own_p * sigma - own_q * alpha) / determinant
+            weights[lag + STATE_LAG] += weight * (p * own_q - q * own_p) / determinant
+        return tuple(weights.items())
+
+    coefficients = []
+    for call, step in enumerate(plan.coefficients):
+        node_states = tuple(terms and converted(terms, call) for terms in step.node_states)
+        coefficients.append(Coefficients(form, converted(step.next_state, call), node_states))
+    return replace(plan, coefficients=tuple(coefficients))
 
 
 def fitted_from_dict(document: Mapping[str, Any]) -> Plan | Profile:

@@ -24,6 +24,7 @@ from flowsolve.plans.plan import Plan
 
 MAX_LIMITED_STEPS = 32
 """More steps can follow the jump at a guidance of up to 16, so the limiter's cost is saved."""
+_SHORTEST_REACH = 1e-16  # keeps the limit finite between nodes that differ only by round-off
 
 
 class Limits(NamedTuple):
@@ -70,9 +71,10 @@ def _reaches(plan: Plan, schedule: Schedule) -> list[float]:
     for call in range(1, plan.steps):
         # A step's length is its weight of the newest output. The earlier one grows with the state.
         growth = weights[call][STATE_LAG] * state_scales[call]
-        mean_length = (growth * weights[call - 1][OUTPUT_LAG] + weights[call][OUTPUT_LAG]) / 2
+        earlier, current = (step.get(OUTPUT_LAG, 0.0) for step in weights[call - 1 : call + 1])
+        mean_length = (growth * earlier + current) / 2
 
         later_steps = enumerate(weights[call:], start=1)
         uses = [step.get(ENTRIES_PER_CALL * age, 0.0) for age, step in later_steps]
-        reaches.append(max(mean_length, *uses))
+        reaches.append(max(mean_length, *uses, _SHORTEST_REACH))
     return reaches

@@ -6,6 +6,9 @@ import torch
 
 import flowsolve as fs
 import flowsolve_torch as ft
+from flowsolve.calibration.profile import baseline_plan
+from flowsolve.plans.grids import GridSpec
+from flowsolve.solvers.default.flows import FlowDefault
 from flowsolve.testing.problems import GaussianMixture
 from tests.support.gaussian import Spy, velocity
 
@@ -219,3 +222,13 @@ def test_a_profile_from_8_samples_holds_for_the_modes_that_it_never_saw(seed):
     for steps in (7, 10, 20):
         assert gain(thin, ode, fresh, steps=steps) > 1 / 1.25
     assert gain(thin, ode, late, start=0.4, steps=12, span=(0.4, 1)) > 1 / 1.25
+
+
+@pytest.mark.parametrize(("scale", "k"), [(1, 0.7), (3, 8.55), (6, 17.1)])
+def test_the_baseline_reads_outputs_as_stored_profiles_hold_them(scale, k):
+    ode = MIXTURE.ode("vp", "noise").with_shift(scale)
+    plan = baseline_plan(ode, scale, GridSpec(7))
+    assert plan.coefficients[0].form == pytest.approx((1 / k, -1))
+
+    linear = fs.solve(ode, FRESH, solver=FlowDefault(), steps=7).x
+    np.testing.assert_allclose(fs.solve(ode, FRESH, solver=plan).x, linear, atol=1e-10)
