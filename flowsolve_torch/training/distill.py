@@ -74,7 +74,7 @@ def distill(
         loss: As in `train`, but by default "keep-spread" for one step and "pseudo-huber" for more.
         learning_rate: As in `train`, but by default half of that for Muon, and a third for AdamW.
             With `real` it is a further 4 times lower.
-        optimizer: As in `train`, but by default "muon" for an `MLP` too.
+        optimizer: As in `train`, but by default "muon" for an `MLP` of any number of steps too.
         batch_size, accumulate, weight_decay, ema, seed: As in `train`.
         validate_every, checkpoint_every, log_with, progress, callback: As in `train`.
 

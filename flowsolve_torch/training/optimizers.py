@@ -44,15 +44,16 @@ def check_trainable(net: object) -> None:
         )
 
 
-def default_optimizer(net: nn.Module, is_student: bool) -> str:
-    """Return "muon" where it was measured to win, and else "adamw".
+def default_optimizer(net: nn.Module) -> str:
+    """Return "muon" for a `UNet` and for a built-in flow map, and else "adamw".
 
-    It wins for a `UNet`, and for an `MLP` that learns a teacher's pairs. An `MLP` that it trains on
-    a small table is no better in the same time, and memorises the rows sooner.
+    Muon doubles the cost of a step of the default `MLP`. On a table, that bought almost nothing in
+    `train` and `reflow`, and the network memorised the rows sooner.
     """
     network = built_in(net)
-    wins = isinstance(network, UNet) or (network is not None and is_student)
-    return "muon" if wins else "adamw"
+    if network is None:
+        return "adamw"
+    return "muon" if isinstance(network, UNet) or network.next_time is not None else "adamw"
 
 
 def default_learning_rate(net: nn.Module, optimizer: str) -> float:

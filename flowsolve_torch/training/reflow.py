@@ -59,8 +59,7 @@ def reflow(
         times: As in `train`, but by default "early".
         loss: As in `train`, but by default "pseudo-huber".
         validation: Held-out `Pairs`, or a function from the network to a number.
-        optimizer: As in `train`, but by default "muon" for an `MLP` too.
-        batch_size, accumulate, learning_rate, weight_decay, ema, seed: As in `train`.
+        batch_size, accumulate, optimizer, learning_rate, weight_decay, ema, seed: As in `train`.
         validate_every, checkpoint_every, log_with, progress, callback: As in `train`.
 
     Returns:

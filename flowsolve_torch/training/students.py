@@ -199,4 +199,4 @@ def _read_pair_options(
 
 def student_optimizer(student: Trainable, out: Folder) -> str:
     """Return the default optimizer of a student. A run that 0.2 began keeps that version's."""
-    return "adamw" if is_run_of_0_2(out) else default_optimizer(student.net, is_student=True)
+    return "adamw" if is_run_of_0_2(out) else default_optimizer(student.net)

@@ -161,7 +161,7 @@ def train(
     learns_from_noise = target.is_rectified_velocity and not is_paired and source is None
     if isinstance(built_in(net), UNet) and learns_from_noise and not is_of_0_2:
         options.setdefault("times", "early-logit-normal")
-    optimizer = "adamw" if is_of_0_2 else default_optimizer(net, is_student=False)
+    optimizer = "adamw" if is_of_0_2 else default_optimizer(net)
     config = make_config(steps, options, optimizer, trainable.shift)
 
     padding, conditions = resolve_mask(mask, net, conditions)

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from matplotlib.image import imread
+from PIL import Image
 
 import flowsolve_torch as ft
 from flowsolve_torch.training import rectify as rectifying
@@ -186,15 +187,23 @@ def test_the_unet_example_runs(tmp_path, monkeypatch):
 
 
 @pytest.mark.usefixtures("no_report")
-def test_a_run_that_0_2_began_takes_adamw_in_the_stages_that_it_had_not_reached(tmp_path):
-    rectify("ring", tmp_path, steps=3, pairs=9)
-    settings = json.loads((tmp_path / "run.json").read_text())
-    assert json.loads((tmp_path / "distilled" / "run.json").read_text())["optimizer"] == "muon"
+def test_a_run_that_0_2_began_keeps_its_defaults_in_the_stages_that_it_had_not_reached(tmp_path):
+    def stored(stage, name):
+        return json.loads((stage / "run.json").read_text())[name]
 
-    old = tmp_path / "old"
+    images, new, old = tmp_path / "images", tmp_path / "new", tmp_path / "old"
+    images.mkdir()
     old.mkdir()
+    for index in range(2):
+        Image.new("L", (4, 4), 100 * index).save(images / f"{index}.png")
+    rectify(str(images), new, steps=1, pairs=2)
+    assert stored(new / "distilled", "optimizer") == "muon"
+
+    settings = json.loads((new / "run.json").read_text())
     del settings["defaults"]
     (old / "run.json").write_text(json.dumps(settings))
-    rectify("ring", old, steps=3, pairs=9)
+    rectify(str(images), old, steps=1, pairs=2)
     for stage in ("trained", "reflow-1", "distilled"):
-        assert json.loads((old / stage / "run.json").read_text())["optimizer"] is None
+        assert stored(old / stage, "optimizer") is None
+    assert stored(old / "trained", "times") != stored(new / "trained", "times")
+    assert ft.load(old / "distilled").width == 24
