@@ -84,8 +84,26 @@ def with_adjoint(
     return results
 
 
+@jax.custom_jvp
+def _differentiable_once(inputs: Any) -> Any:
+    """Return the inputs of a solve, and raise if its gradient is differentiated by them.
+
+    The stored steps have no derivative, so a second derivative would silently lack their terms.
+    """
+    return inputs
+
+
+@_differentiable_once.defjvp
+def _raise_for_derivative_of_adjoint(primals: Any, tangents: Any) -> Any:
+    raise TypeError(
+        "the adjoint of an adaptive solve gives first derivatives only; pass adjoint=False and use "
+        "jax.jacfwd twice, or set steps="
+    )
+
+
 def _keep_for_backward(equation: Equation, *arguments: Any) -> tuple[Blocks, Any]:
     y, constants, forward, results = jax.tree.map(lambda primal: primal.value, arguments)
+    y, constants = _differentiable_once((y, constants))
     # Only the constants that are differentiated enter g. None marks the place of each other one.
     parameters = [primal.value if primal.perturbed else None for primal in arguments[1]]
     return results, (y, constants, parameters, forward)
@@ -215,7 +233,7 @@ class _BackwardSolve:
         def lengths_in(g: Array) -> Array:
             return jnp.stack([length_of(part) for part in jnp.split(g, np.cumsum(sizes)[:-1])])
 
-        roundoff = equation.field.caller.roundoff or float(jnp.finfo(state[0].dtype).eps)
+        roundoff = equation.field.caller.roundoff or xp.eps
         system, slope = adjoint_system(
             rates, state, xp, length_of, lengths_in, equation.rtol, roundoff
         )

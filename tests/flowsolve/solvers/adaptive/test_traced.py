@@ -115,3 +115,15 @@ def test_a_weak_parameter_up_to_an_event_on_an_infinite_span():
     assert strong == pytest.approx(1 - math.exp(-2), rel=1e-4)
     truth = (math.sin(60) - 30 * math.cos(60) + 30 * math.exp(-2)) / 901
     assert 1e4 * weak == pytest.approx(truth, rel=2e-3)
+
+
+def test_a_second_derivative_needs_forward_mode():
+    def end(rate, **options):
+        return fs.solve(
+            lambda x, t: -rate * x, jnp.ones(()), solver="bosh3", atol=1e-6, **options
+        ).x
+
+    with pytest.raises(TypeError, match="jacfwd twice"):
+        jax.jit(jax.hessian(end))(0.5)
+    second = jax.jit(jax.jacfwd(jax.jacfwd(lambda rate: end(rate, adjoint=False))))(0.5)
+    assert second == pytest.approx(math.exp(-0.5), rel=1e-3)
