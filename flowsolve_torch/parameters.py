@@ -165,14 +165,20 @@ class ParameterFinder:
         inputs = recorder.inputs()
         ancestors = set(_walk(self._backend.split(output), set()))
         used = [weakref.ref(tensor) for tensor in inputs if _edge_of(tensor) in ancestors]
-        missed = _leaves_beyond(self._backend.split(output), self._known_edges | _edges_of(inputs))
-        used += [weakref.ref(leaf) for leaf in missed if any(leaf is other for other in leaves)]
         outputs = self._detached(output)
-        del output, inputs, ancestors, missed, recorder
+        del output, inputs, ancestors, recorder
+        self._extend(_survivors(used))
 
-        self.parameters = list(dict.fromkeys(self.parameters + _survivors(used)))
-        self._known_edges = _edges_of(self.parameters)
+        # The recorder does not see into TorchScript or an extension. The graph shows what is left.
+        indirect = set(leaves) - set(self.parameters)
+        if indirect:
+            _, unknown = self._call_with_graph(call)
+            self._extend([leaf for leaf in unknown if leaf in indirect])
         return outputs
+
+    def _extend(self, tensors: list[Tensor]) -> None:
+        self.parameters = list(dict.fromkeys(self.parameters + tensors))
+        self._known_edges = _edges_of(self.parameters)
 
 
 def _survivors(references: Sequence[weakref.ref[Tensor]]) -> list[Tensor]:

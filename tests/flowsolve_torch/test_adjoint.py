@@ -314,3 +314,14 @@ def test_a_gradient_that_is_only_round_off_costs_few_calls():
     solution = fs.solve(f, torch.randn(32, 4), rtol=1e-6)
     solution.x.square().sum().backward()
     assert len(calls) < 4 * solution.calls
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_torchscript_module_gets_its_gradient():
+    layer = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.constant_(layer.weight, 0.5)
+    scripted = torch.jit.script(layer)
+    doubled = 2 * layer.weight[0]  # the weight is also used where Python can see it
+
+    fs.solve(lambda x, t: scripted(x) - doubled * x, torch.ones(1)).x.backward()
+    assert layer.weight.grad.item() == pytest.approx(-math.exp(-0.5), rel=1e-3)
