@@ -167,9 +167,10 @@ class Defaults:
             size = size + 0 * x
         else:
             factor = self._method.atol_factor(self._rtol_for_atol, x.shape[1])
-            has_own_size = (x > _ROUNDED_ZERO * largest) & is_growing & ~is_nothing
+            reach = x + abs(change)
+            has_own_size = (reach > _ROUNDED_ZERO * largest) & is_growing & ~is_nothing
             has_own_size = has_own_size & (not self._is_flow)
-            size = xp.where(has_own_size, xp.minimum(size, x + abs(change)), size)
+            size = xp.where(has_own_size, xp.minimum(size, reach), size)
 
         size = xp.maximum(size, _SMALLEST_SIZE * largest)
         return xp.maximum(factor * size, 1e-305 if leaf.is_double else 1e-36)

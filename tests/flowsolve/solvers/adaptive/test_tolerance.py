@@ -88,3 +88,9 @@ def test_noise_that_shrinks_keeps_its_samples_tolerance():
     assert (
         fs.solve(velocity, x, rtol=1e-4).calls == fs.solve(velocity, x, rtol=1e-4, atol=1e-4).calls
     )
+
+
+@pytest.mark.parametrize("seed", [1e-6, 1e-10])
+def test_an_entry_that_is_seeded_from_zero_is_followed(seed):
+    solution = fs.solve(lambda x, t: np.array([0, x[1] + seed * x[0]]), [1.0, 0.0], span=(0, 20))
+    assert solution.x[1] == pytest.approx(seed * np.expm1(20), rel=1e-3)
