@@ -33,7 +33,7 @@ PROPORTIONAL = ("midpoint_ratio", "corrector_cutoff")
 # The constants are moved in their logarithms.
 DIFFERENCE_STEP = 0.05
 MAX_CHANGE = 0.3
-REGULARISATIONS = (0.05, 0.2, 0.8, 3)
+REGULARISATIONS = (0.1, 0.5, 3, 15, 80)
 
 
 def todays_constants():

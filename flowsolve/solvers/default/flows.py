@@ -40,7 +40,7 @@ from flowsolve.solvers.default.adams import Damping, adams_coefficients
 
 
 class Tuning(NamedTuple):
-    """The fitted constants. `python -m tests.fitting.fit_default` finds them."""
+    """The fitted constants. `python -m tests.fitting.fit_default` fits them anew."""
 
     # The grid.
     noise_power: float
@@ -163,7 +163,7 @@ class FlowDefault(PlannedSolver):
         Under guidance, a long step can throw the state far off, and no weights bring it back.
         """
         if steps <= 2 and scale == 1:  # on a table of betas, this keeps the first step short
-            return np.linspace(*span, steps + 1).tolist()
+            return [float(t) for t in np.linspace(*span, steps + 1)]
         if steps < _FEW_STEPS and not is_guess:
             return _shifted_nodes(scale, steps, span, schedule)
 

@@ -136,7 +136,7 @@ def _limits(schedule: Schedule, plan: Plan) -> list[float]:
 def _nodes(scale: float, steps: int, span: Span, schedule: Schedule) -> list[float]:
     """Return nodes at equal steps in a root of sigma / (sigma + scale alpha)."""
     coordinates = StraightCoordinates(schedule, scale)
-    power = np.interp(np.log(scale), (0, np.log(IMAGE_SCALE)), _GRID_POWERS)
+    power = float(np.interp(np.log(scale), (0, np.log(IMAGE_SCALE)), _GRID_POWERS))
     if steps < _MIN_CROWDED_STEPS:
         power = 1.0
     first, last = ((1 - coordinates.coordinate(t)) ** (1 / power) for t in span)
