@@ -43,6 +43,8 @@ _ROUNDING = 3e-3
 # The initial output must agree more closely, as fine-tuned weights may be near their origin.
 # A false alarm here only asks for resume=True.
 _INITIAL_ROUNDING = 1e-5
+# The default solver has changed since 0.2, so a teacher's paths end a little elsewhere.
+_SOLVER_CHANGE = 0.03
 _HALF_ROUNDING = 5e-2  # the same for a pass in mixed precision: a few times bfloat16's epsilon
 _EXAMPLE_ROWS = 8  # few enough to fit on any one device that can train the network
 _SKETCHED_TIMES = 64  # fixed by the folders that exist
@@ -86,6 +88,8 @@ class Fingerprint:
             return sorted(changed_kind)
 
         changed = [name for name, ours in self.settings.items() if _differ(stored.get(name), ours)]
+        if _is_before_0_3(stored):  # `doubt` judges its solutions
+            changed = [name for name in changed if name != "solutions"]
         if changed:
             return changed
 
@@ -104,6 +108,13 @@ class Fingerprint:
                 "as only plain arrays can be, and not datasets, loaders or functions"
             )
 
+        solutions = self.settings.get("solutions")
+        if _is_before_0_3(stored) and _differ(stored.get("solutions"), solutions, _SOLVER_CHANGE):
+            return (
+                "its solutions differ. The teacher or the solver may be another one. Or it is only "
+                "that an earlier flowsolve began the run, with another default solver"
+            )
+
         stored_output = stored.get("initial output")
         is_comparable = stored_output and self.initial_output
         if is_comparable and _differ(stored_output, self.initial_output, _INITIAL_ROUNDING):
@@ -114,6 +125,11 @@ class Fingerprint:
                 "you build it)"
             )
         return None
+
+
+def _is_before_0_3(stored: Header) -> bool:
+    """Tell whether flowsolve 0.2 or earlier wrote this `run.json`."""
+    return "unchecked" not in stored
 
 
 def sketch(output: Tensor) -> Sketch:

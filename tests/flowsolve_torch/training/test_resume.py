@@ -1,6 +1,7 @@
 """A folder serves only the run that made it, whole, and one run at a time."""
 
 import copy
+import json
 import runpy
 import shutil
 from functools import partial
@@ -353,7 +354,19 @@ def test_unfinished_runs_of_version_2_end_as_they_would_have(name, version_2, tm
     call(resume=name == "dataset", callback=lambda step, _: steps.append(step))
     assert steps[:2] == [3, 4]
     expected = load_file(tmp_path / "expected.safetensors")[name]
-    torch.testing.assert_close(ft.load(tmp_path / name).head.bias, expected)
+    # The pairs of reflow's second round come from today's default solver.
+    tolerance = {"atol": 5e-4, "rtol": 0} if name == "reflowing" else {}
+    torch.testing.assert_close(ft.load(tmp_path / name).head.bias, expected, **tolerance)
+
+
+def test_a_run_of_version_2_with_clearly_other_solutions_needs_resume(version_2, tmp_path):
+    settings = tmp_path / "reflowing" / "run.json"
+    stored = json.loads(settings.read_text())
+    stored["solutions"]["sketch"] = [1.1 * value for value in stored["solutions"]["sketch"]]
+    settings.write_text(json.dumps(stored))
+    with pytest.raises(ValueError, match=r"its solutions differ.*resume=True"):
+        version_2["reflowing"](out=settings.parent)
+    version_2["reflowing"](out=settings.parent, resume=True)
 
 
 def test_finished_runs_of_version_2_are_loaded_and_say_what_was_not_compared(
