@@ -19,7 +19,6 @@ import torch
 from torch import Tensor
 
 from flowsolve.arrays import trees
-from flowsolve.arrays.host import to_host
 from flowsolve.arrays.types import Array, State
 from flowsolve.errors import SolveError
 from flowsolve.solution import Solution
@@ -368,12 +367,11 @@ class _BackwardSolve:
         return self._latest_call
 
     def _lengths_in(self, g: Array) -> Array:
-        """Return the length of each parameter's part of g, on the host."""
+        """Return, for each entry of g, the length of its parameter's part."""
         if self._on_host:
-            return np.sqrt(np.add.reduceat((g * g.conj()).real, self._offsets), dtype=float)
-        return to_host(
-            torch.stack([torch.linalg.vector_norm(part) for part in g.split(self._sizes)])
-        )
+            return np.sqrt(np.add.reduceat(abs(g) ** 2, self._offsets)).repeat(self._sizes)
+        parts = g.split(self._sizes)
+        return torch.cat([torch.linalg.vector_norm(part).expand(len(part)) for part in parts])
 
     def _adjoint_state(self, block: Array, factor: Value) -> State:
         """Return the vector a as a state, times a number or a number for each sample."""

@@ -16,7 +16,6 @@ References:
 """
 
 from collections.abc import Callable, Sequence
-from operator import add
 
 from flowsolve.arrays.types import Array
 from flowsolve.solvers.adaptive.blocks import Blocks
@@ -60,33 +59,32 @@ def adjoint_system(
         state: The vector a, followed by the vector g if there are parameters.
         xp: The operations on control values.
         length_of: A function that gives the Euclidean length of a vector.
-        lengths_in: A function that gives an array with the length of each parameter's part of g.
+        lengths_in: A function that gives, for each entry of g, the length of its parameter's part.
         rtol: The tolerance.
         roundoff: The relative round-off of the model's arithmetic.
     """
-    slope = rates(state, 0.0)
-    size = length_of(state[0])
-    floors = [_SMALLEST_ADJOINT * size + _TINY]
-    has_parameters = len(state) > 1
-    if has_parameters:
-        # g starts from zero, and gathers its rate for as long as a lasts.
-        duration = xp.minimum(1.0, size / (length_of(slope[0]) + _TINY))
-        part_floors = duration * (0.1 * lengths_in(slope[1]) + _SMALLEST_GRADIENT * size) + _TINY
-        floors.append(length_of(part_floors))  # for SciPy's solvers, which have their own norm
-
     # A part whose true gradient is zero holds only the others' round-off, which no step can follow.
     smallest_share = max(_SMALLEST_SHARE, _NOISE_IN_A_STEP * roundoff / rtol)
 
-    def norms(errors: Sequence[Blocks], x: Blocks, floors: Blocks) -> list[Value]:
-        scale = length_of(x[0]) + floors[0]
-        sizes = [length_of(error[0]) / scale for error in errors]
-        if not has_parameters:
-            return sizes
+    def sizes_in(g: Array) -> Array:
+        lengths = lengths_in(g)
+        return lengths + smallest_share * lengths.max()
 
-        scales = lengths_in(x[1]) + part_floors
-        scales = scales + smallest_share * scales.max()
-        worst = [length_of(lengths_in(error[1]) / scales) for error in errors]
-        return list(map(add, sizes, worst))  # a sum, unlike Python's `max`, keeps a NaN
+    def norms(errors: Sequence[Blocks], x: Blocks, floors: Blocks) -> list[Value]:
+        a_scale = length_of(x[0]) + floors[0]
+        if len(x) == 1:
+            return [length_of(a) / a_scale for (a,) in errors]
+        # A sum, unlike Python's `max`, keeps a NaN.
+        g_scales = sizes_in(x[1]) + floors[1]
+        return [length_of(a) / a_scale + length_of(g / g_scales) for a, g in errors]
+
+    slope = rates(state, 0.0)
+    size = length_of(state[0])
+    floors = [_SMALLEST_ADJOINT * size + _TINY]
+    if len(state) > 1:
+        # g starts from zero, and gathers its rate for as long as a lasts.
+        duration = xp.minimum(1.0, size / (length_of(slope[0]) + _TINY))
+        floors.append(duration * (0.1 * sizes_in(slope[1]) + _SMALLEST_GRADIENT * size) + _TINY)
 
     min_step = _MIN_STEP_IN_ULPS * xp.eps
     return System(rates, xp, 1.0, 1.0, rtol, floors, norms, min_step=min_step), slope

@@ -231,7 +231,8 @@ class _BackwardSolve:
         sizes = [parameter.size for parameter in jax.tree.leaves(self._parameters)]
 
         def lengths_in(g: Array) -> Array:
-            return jnp.stack([length_of(part) for part in jnp.split(g, np.cumsum(sizes)[:-1])])
+            parts = jnp.split(g, np.cumsum(sizes)[:-1])
+            return jnp.concatenate([jnp.full(part.shape, length_of(part)) for part in parts])
 
         roundoff = equation.field.caller.roundoff or xp.eps
         system, slope = adjoint_system(
