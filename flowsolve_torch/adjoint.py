@@ -24,7 +24,7 @@ from flowsolve.errors import SolveError
 from flowsolve.solution import Solution
 from flowsolve.solvers.adaptive.adams import Adams
 from flowsolve.solvers.adaptive.adjoint import ONE_STEP_METHOD, adjoint_system
-from flowsolve.solvers.adaptive.blocks import Blocks, blocks_for
+from flowsolve.solvers.adaptive.blocks import MAX_HOST_VALUES, Blocks, blocks_for
 from flowsolve.solvers.adaptive.calls import Caller, OutOfCalls, scale_samples
 from flowsolve.solvers.adaptive.control import NUMBERS, SampleControl, Value
 from flowsolve.solvers.adaptive.dense import STEPS_IN_A_WINDOW
@@ -46,9 +46,9 @@ from flowsolve_torch.parameters import (
 _MAX_DENSE_VALUES = 2**23
 """By default, this many values of dense output are kept: 32 MB in float32."""
 _STATES_IN_A_STEP = 10
+"""About as many as Adams keeps at its highest order."""
 _MAX_STEPS_FOR_ONE_STEP_METHOD = 3
 """With fewer forward steps than this between save times, restarting Adams costs more."""
-_MAX_HOST_VALUES = 2**16
 
 
 def solve(problem: Problem, caller: Caller) -> Solution:
@@ -77,24 +77,28 @@ def solve(problem: Problem, caller: Caller) -> Solution:
 
 
 def _solve_with_adjoint(problem: Problem, caller: Caller, x: State) -> Solution:
+    """Solve without a graph, and attach the adjoint to the results if they need a gradient."""
     backend, settings = problem.backend, problem.settings
     is_recording = torch.is_grad_enabled()
-    needs_adjoint_option = not (
-        settings.asks_for_adjoint or isinstance(problem.method, ExplicitMethod)
-    )
+    is_explicit = isinstance(problem.method, ExplicitMethod)
 
     known = []
     max_windows = 0
     if settings.asks_for_adjoint:
         known = listed_parameters(settings.adjoint, [problem.ode.parts(), problem.ivp.kwargs])
         max_windows = 2  # a rejected step may reach back into the window that it has just left
-    elif not needs_adjoint_option:
+    elif is_explicit:
         window_size = STEPS_IN_A_WINDOW * _STATES_IN_A_STEP * max(math.prod(backend.shape), 1)
         max_windows = max(_MAX_DENSE_VALUES // window_size, 2)
 
-    searches = is_recording and (settings.adjoint is True or not settings.asks_for_adjoint)
-    may_keep_graph = not (settings.asks_for_adjoint or needs_adjoint_option)
-    finder = ParameterFinder(caller, backend, known, searches, may_keep_graph)
+    has_list = settings.asks_for_adjoint and settings.adjoint is not True
+    finder = ParameterFinder(
+        caller,
+        backend,
+        known,
+        searches=is_recording and not has_list,
+        may_keep_graph=is_explicit and not settings.asks_for_adjoint,
+    )
     field = field_for(problem, caller)
     if not field.is_exponential:
         caller.linear_term  # noqa: B018 (converts A now, while autograd records)
@@ -109,7 +113,7 @@ def _solve_with_adjoint(problem: Problem, caller: Caller, x: State) -> Solution:
     has_inputs = finder.parameters or any(tensor.requires_grad for tensor in backend.split(x))
     if not (is_recording and has_inputs):
         return Results(loop).solution()
-    if needs_adjoint_option:
+    if not (is_explicit or settings.asks_for_adjoint):
         raise scipy_error()
     return Results(loop, _Adjoint(loop, x, finder).attach).solution()
 
@@ -247,7 +251,7 @@ class _BackwardSolve:
         self._sizes = [parameter.numel() for parameter in parameters if parameter.numel()]
         self._offsets = np.cumsum([0, *self._sizes[:-1]])
         size = math.prod(backend.shape) + sum(self._sizes)
-        self._on_host = forward.blocks.on_host and size <= _MAX_HOST_VALUES
+        self._on_host = forward.blocks.on_host and size <= MAX_HOST_VALUES
         self._latest_call: _RecordedCall | None = None
 
     def run(self, times: Sequence[Value], cotangents: Sequence[State]) -> list[Tensor]:
@@ -266,17 +270,12 @@ class _BackwardSolve:
             inputs = list(backend.split(cotangents[0])) + self._parameters
             return [torch.full_like(tensor, 0 * unit) for tensor in inputs]
 
-        # Each sample meets the save times and the breaks in its own order, the farthest first.
-        edges = [start] + [end for _, end in loop.segments()[:-1]]
-        edges = [np.where(abs(t - start) < abs(loop.t - start), t, start) for t in edges]
-        knots = np.array([*times, *edges], float)
-        order = np.argsort(-abs(knots - start), axis=0, kind="stable")
-        knots = np.take_along_axis(knots, order, axis=0)
-
+        stops, order = self._stops(times)
         a = torch.zeros_like(rows[0])
         g = self._join([torch.zeros_like(parameter) for parameter in self._parameters], a)
-        intervals = max(len(np.unique(knots, axis=0)) - 1, 1)
-        for indices, (late, early) in zip(order, pairwise(knots), strict=False):
+        intervals = max(len(np.unique(stops, axis=0)) - 1, 1)
+        for indices, (late, early) in zip(order, pairwise(stops), strict=False):
+            # A saved state's own gradient joins a, in the samples that have reached its time.
             for index in np.unique(indices[indices < len(jumps)]):
                 is_due = (indices == index).astype(float)
                 a = a + backend.flatten(scale_samples(backend, is_due / unit, jumps[index]))
@@ -291,6 +290,21 @@ class _BackwardSolve:
             for part, parameter in zip(parts, self._parameters, strict=True)
         ]
         return list(backend.split(first)) + gradients
+
+    def _stops(self, times: Sequence[Value]) -> tuple[Array, Array]:
+        """Return the save times, the breaks and the start, from the farthest to the nearest.
+
+        The second array has the index of each in `times`, or a larger one if it is no save time.
+        Under `per_sample` both have a column for each sample, which has its own order.
+        """
+        loop = self._loop
+        start = loop.problem.start.values
+        edges = [start] + [end for _, end in loop.segments()[:-1]]
+        reached = [np.where(abs(t - start) < abs(loop.t - start), t, start) for t in edges]
+
+        stops = np.array([*times, *reached], float)
+        order = np.argsort(-abs(stops - start), axis=0, kind="stable")
+        return np.take_along_axis(stops, order, axis=0), order
 
     def _cross(
         self, segment: Segment, a: Tensor, g: Tensor, forward_steps: float

@@ -19,12 +19,12 @@ from flowsolve.solvers.adaptive.integration import field_for, integrate
 from flowsolve.solvers.adaptive.loop import Loop
 from flowsolve.solvers.adaptive.method import ExplicitMethod
 from flowsolve.solvers.adaptive.problem import Problem
-from flowsolve_torch.parameters import (
-    graph_leaves,
-)
+from flowsolve_torch.parameters import graph_leaves
 
 _AGREEMENT = 30
 """Two derivatives agree if they differ by at most this many tolerances."""
+_ROUNDOFF_IN_ULPS = 1024
+"""They also agree within this much round-off, which the steps add up."""
 
 
 def solve_through_steps(
@@ -85,7 +85,7 @@ def _some_derivative(loop: Loop) -> Array | None:
 def _agree(derivative: Array, previous: Array, loop: Loop) -> bool:
     if derivative.shape != previous.shape:
         return False
-    roundoff = 2.0**-43 if loop.problem.backend.is_double else 2.0**-14
+    roundoff = _ROUNDOFF_IN_ULPS * (2.0**-53 if loop.problem.backend.is_double else 2.0**-24)
     tolerance = max(_AGREEMENT * loop.tolerance.rtol, roundoff)
     # The mix has weights of about 1, so a derivative far under the tolerance counts as zero.
     size = np.linalg.norm(derivative) + loop.tolerance.rtol

@@ -20,7 +20,7 @@ Blocks: TypeAlias = list[Any]
 
 _MAX_NUMBERS = 8
 """Up to this many values, Python's arithmetic on each is quicker than NumPy's on all."""
-_MAX_HOST_VALUES = 2**16
+MAX_HOST_VALUES = 2**16
 """Up to this many values, NumPy's operations are quicker than torch's on the CPU."""
 
 
@@ -191,7 +191,7 @@ def blocks_for(backend: Backend, *, per_sample: bool, keep_library: bool) -> Arr
     if backend.library == "torch":
         is_plain_tensor = backend.key is not None and not backend.xp.jit.is_tracing()
         on_host = on_host and is_plain_tensor and backend.device.type == "cpu"
-        on_host = on_host and size <= _MAX_HOST_VALUES
+        on_host = on_host and size <= MAX_HOST_VALUES
 
     if per_sample:
         return SampleBlocks(backend, on_host)

@@ -23,7 +23,7 @@ from flowsolve.solvers.adaptive.events import Detector
 from flowsolve.solvers.adaptive.field import Field, Segment
 from flowsolve.solvers.adaptive.method import Step, StepTooSmall, System
 from flowsolve.solvers.adaptive.problem import Problem, clip_to_span
-from flowsolve.solvers.adaptive.tolerance import PROBE_FRACTIONS, Defaults, Dips, Tolerance
+from flowsolve.solvers.adaptive.tolerance import PROBE_FRACTIONS, Dips, Tolerance
 
 # The steps from one test for dips to the next.
 _DIP_STRIDE_IF_SMALL = 32
@@ -126,6 +126,7 @@ class Loop:
         return None if has_stopped or segment.start == segment.end else segment
 
     def _cross(self, segment: Segment) -> None:
+        """Step from the segment's start to its end, or to a terminal event."""
         positions: list[Value] = []
         self._positions.append((segment, positions))
         if 0 in self.problem.backend.shape or not np.any(segment.length):
@@ -189,15 +190,9 @@ class Loop:
         return list(map(np.abs, self._arrays(blocks)))
 
     def _choose_tolerance(self, segment: Segment, slope: Blocks) -> None:
+        """Set the tolerance from the first state and its derivative, and watch for dips."""
         problem, field = self.problem, self.field
-        roundoff = field.caller.roundoff or 0.0
-        defaults = Defaults(
-            problem.method,
-            problem.backend,
-            self._settings.rtol,
-            roundoff,
-            problem.ode.kind == "flow",
-        )
+        defaults = problem.default_tolerances(field.caller.roundoff)
         length = abs(field.coordinate(problem.end.values) - field.coordinate(problem.start.values))
         length = field.xp.minimum(length, problem.longest_drift)
 
@@ -221,7 +216,7 @@ class Loop:
             self._floors = defaults.floors(np, atols, self._arrays(self.y), changes, probe, alone)
         self.tolerance = Tolerance(defaults.rtol, field.blocks.from_host(self._floors))
 
-        if problem.watches_dips(roundoff):
+        if problem.watches_dips(field.caller.roundoff):
             self._dips = Dips.begin(np, y, reach)
 
     def _test_dips(self, system: System, s: Value) -> None:

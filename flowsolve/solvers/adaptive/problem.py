@@ -16,7 +16,7 @@ from flowsolve.plans.ivp import IVP
 from flowsolve.solvers.adaptive.control import Value
 from flowsolve.solvers.adaptive.method import Method
 from flowsolve.solvers.adaptive.settings import Settings
-from flowsolve.solvers.adaptive.tolerance import given_atols
+from flowsolve.solvers.adaptive.tolerance import Defaults, given_atols
 
 _INFINITE_SPAN = [100.0**k for k in range(16)]
 """An infinite span is solved in segments that end this far from its start, up to 1e30. First steps
@@ -76,6 +76,16 @@ class Problem:
     def has_callback(self) -> bool:
         """Whether the user watches each step."""
         return bool(self.ivp.recorder and self.ivp.recorder.wants_data)
+
+    def default_tolerances(self, model_roundoff: float | None) -> Defaults:
+        """Return what fills in the tolerances that the user left out."""
+        return Defaults(
+            self.method,
+            self.backend,
+            self.settings.rtol,
+            model_roundoff or 0.0,
+            is_flow=self.ode.kind == "flow",
+        )
 
     def watches_dips(self, model_roundoff: float | None) -> bool:
         """Return whether to look for `Dips`. A flow's samples and a noisy model have none."""

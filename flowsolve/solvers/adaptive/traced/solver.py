@@ -313,14 +313,7 @@ class _Solve:
             return jax.core.eval_jaxpr(jaxpr, constants, *segment, *y, position)
 
         assert isinstance(problem.method, ExplicitMethod)
-        roundoff = self._caller.roundoff or 0.0
-        defaults = Defaults(
-            problem.method,
-            self._backend,
-            problem.settings.rtol,
-            roundoff,
-            problem.ode.kind == "flow",
-        )
+        defaults = problem.default_tolerances(self._caller.roundoff)
         return Equation(self._field, problem.method, f, defaults.rtol), traced.consts, defaults
 
     def _run(

@@ -61,7 +61,7 @@ def test_every_kind_of_block_takes_the_same_steps(x, monkeypatch):
 
     quick = run()
     monkeypatch.setattr(blocks, "_MAX_NUMBERS", 0)
-    monkeypatch.setattr(blocks, "_MAX_HOST_VALUES", 0)
+    monkeypatch.setattr(blocks, "MAX_HOST_VALUES", 0)
     general = run()
     np.testing.assert_allclose(quick.times, general.times, rtol=1e-6)
     np.testing.assert_allclose(quick.trajectory, general.trajectory, rtol=1e-9)
