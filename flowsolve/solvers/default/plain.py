@@ -57,8 +57,9 @@ _WARM_UP_DIVISOR = 7
 """A formula takes over after its `min_steps` over this, when the start's errors have decayed."""
 _UNEVEN_STEP_RATIO = 1.02
 """The formulas are derived for equal steps. On a grid that is this rough, they are tested."""
-_MAX_FLOW_STEPS = 8
-"""Up to this many steps from 0 to 1 get a flow's limits. With more, a guided flow needs none."""
+_MAX_FLOW_STEPS = 6
+"""Up to this many steps from 0 to 1 get a flow's limits. With more, a guided flow gains too
+little from them to make up for what an ODE of large values loses."""
 
 # The fractions of the default grid over which its steps grow at the start, and shrink at the end.
 _RAMP = 1 / 30

@@ -97,7 +97,9 @@ def assert_not_used_on(net, cause):
 @pytest.mark.parametrize(("name", "solver"), [("plan", PLAN), ("profile", PROFILE)])
 def test_stored_fits_give_the_samples_and_the_file_that_they_gave(net, name, solver):
     end = fs.solve(ft.wrap(net), NOISE, solver=solver, steps=4).x
-    torch.testing.assert_close(end, torch.tensor(SAMPLES[name]))
+    # A profile fits its plan anew, from the default solver's grid, and that has changed since.
+    tolerance = {"atol": 5e-5, "rtol": 0} if name == "profile" else {}
+    torch.testing.assert_close(end, torch.tensor(SAMPLES[name]), **tolerance)
     assert solver.to_dict() == json.loads((STORED / f"{name}.json").read_text())
 
 
