@@ -274,7 +274,8 @@ def stop_gradients_at(parameters: Sequence[Tensor], also: Sequence[Tensor] = ())
     """Return a context in which no gradient passes from these tensors to those they came from.
 
     Autograd passes it on after the adjoint solve, so it would otherwise count twice. For the same
-    reason, what `retain_grad` gathers inside the context is dropped.
+    reason, the tensors' own hooks do not run inside the context, and what `retain_grad` gathers
+    there is dropped.
     """
 
     def drop_gradient(index: int, gradients: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
@@ -282,6 +283,7 @@ def stop_gradients_at(parameters: Sequence[Tensor], also: Sequence[Tensor] = ())
 
     hooks = ExitStack()
     for tensor in [*parameters, *also]:
+        _suspend_hooks(tensor, hooks)
         if tensor.grad_fn is not None:
             hook = partial(drop_gradient, tensor.output_nr)
             hooks.enter_context(tensor.grad_fn.register_prehook(hook))
@@ -289,3 +291,11 @@ def stop_gradients_at(parameters: Sequence[Tensor], also: Sequence[Tensor] = ())
             hooks.callback(setattr, tensor, "grad", tensor.grad)
             tensor.grad = None
     return hooks
+
+
+def _suspend_hooks(tensor: Tensor, until: ExitStack) -> None:
+    """Take out what `register_hook` put on a tensor, and put it back when the stack closes."""
+    with tensor.register_hook(lambda gradient: None) as handle:
+        registered = handle.hooks_dict_ref()  # a handle refers to all of its tensor's hooks
+    until.callback(registered.update, dict(registered))
+    registered.clear()

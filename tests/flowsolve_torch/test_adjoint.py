@@ -325,3 +325,19 @@ def test_a_torchscript_module_gets_its_gradient():
 
     fs.solve(lambda x, t: scripted(x) - doubled * x, torch.ones(1)).x.backward()
     assert layer.weight.grad.item() == pytest.approx(-math.exp(-0.5), rel=1e-3)
+
+
+@pytest.mark.parametrize("is_leaf", [True, False])
+def test_a_hook_on_a_parameter_acts_once_on_its_whole_gradient(is_leaf):
+    weight = torch.tensor(0.5, dtype=torch.float64, requires_grad=True)
+    rate = weight if is_leaf else 1 * weight
+    seen = []
+
+    def triple(gradient):
+        seen.append(gradient.item())
+        return 3 * gradient
+
+    rate.register_hook(triple)
+    fs.solve(lambda x, t: -rate * x, torch.ones((), dtype=torch.float64), rtol=1e-8).x.backward()
+    assert seen == pytest.approx([-math.exp(-0.5)])
+    assert weight.grad.item() == pytest.approx(-3 * math.exp(-0.5))
