@@ -22,7 +22,7 @@ import flowsolve_torch as ft
 from flowsolve_torch.pipelines.overrides import ARGUMENTS_THAT_PICK_STEPS, call_arguments
 from tests.benchmarks.pipeline_reviews import ORIGINAL_STEPS, OUR_WEIGHTS, OWN_GRID, RAISES, REVIEWS
 from tests.benchmarks.pipeline_sources import modular_pipelines, standard_pipelines
-from tests.tiny_pipelines import WAN_FLOW
+from tests.support.tiny_pipelines import WAN_FLOW
 
 UNREVIEWED = "unreviewed"
 NO_SCHEDULER = "takes no scheduler"

@@ -6,7 +6,7 @@ import torch
 
 import flowsolve_torch as ft
 from tests.support.simulated_device import count_transfers
-from tests.tiny_pipelines import SD_BETAS, WAN_FLOW
+from tests.support.tiny_pipelines import SD_BETAS, WAN_FLOW
 
 ORIGINALS = [
     d.FlowMatchEulerDiscreteScheduler(shift=3.0),

@@ -116,7 +116,8 @@ def test_a_replaced_solver_is_not_served_from_a_cache():
 def test_entry_points_load_on_first_use(install):
     install(
         "one",
-        "[flowsolve.solvers]\ntheirs = flowsolve.solvers.classical:DDIM\nbroken = no_such_module:x\n"
+        "[flowsolve.solvers]\ntheirs = flowsolve.solvers.classical:DDIM\n"
+        "broken = no_such_module:x\n"
         "wrong = math:pi\n[flowsolve.grids]\ntheirs = flowsolve.plans.grids:uniform\n",
     )
     assert {"theirs", "broken"} < set(fs.solver_names())

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import flowsolve as fs
-from tests.gaussian import SCHEDULES, STD, Spy, exact, flow, variance, velocity
+from tests.support.gaussian import SCHEDULES, STD, Spy, exact, flow, variance, velocity
 
 EULER_STEP = fs.StepSolver(lambda f, x, t, h: x + h * f(x, t), order=1)
 

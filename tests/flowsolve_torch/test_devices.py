@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import flowsolve as fs
 import flowsolve_torch as ft
 from flowsolve.arrays.torch_backend import TorchBackend
-from tests.gaussian import SCHEDULES, exact, velocity
+from tests.support.gaussian import SCHEDULES, exact, velocity
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 

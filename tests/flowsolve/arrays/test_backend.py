@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import flowsolve as fs
-from tests.gaussian import SCHEDULES, Spy, exact, flow, velocity
+from tests.support.gaussian import SCHEDULES, Spy, exact, flow, velocity
 
 HEUN_10 = 1.105**10  # x' = x from 1: 2.7140808
 

@@ -13,7 +13,7 @@ import flowsolve as fs
 import flowsolve_torch as ft
 from flowsolve.arrays import trees
 from flowsolve.arrays.dispatch import backend_for
-from tests.gaussian import SCHEDULES, exact, flow, velocity
+from tests.support.gaussian import SCHEDULES, exact, flow, velocity
 
 Pair = namedtuple("Pair", "q p")
 MIDPOINT = fs.StepSolver(lambda f, x, t, h: x + h * f(x + h / 2 * f(x, t), t + h / 2), order=2)

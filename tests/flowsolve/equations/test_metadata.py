@@ -9,7 +9,7 @@ from torch import nn
 import flowsolve as fs
 import flowsolve_torch as ft
 from flowsolve.equations.metadata import BUFFER, metadata_of
-from tests.gaussian import exact, flow
+from tests.support.gaussian import exact, flow
 
 
 class Diffusion(nn.Module):

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import flowsolve as fs
-from tests.gaussian import LINEAR_BETAS, PREDICTIONS, SCHEDULES, exact, flow
+from tests.support.gaussian import LINEAR_BETAS, PREDICTIONS, SCHEDULES, exact, flow
 
 
 @pytest.mark.parametrize("name", SCHEDULES)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import flowsolve as fs
-from tests.gaussian import PREDICTIONS, SCHEDULES, Spy, exact, flow, velocity
+from tests.support.gaussian import PREDICTIONS, SCHEDULES, Spy, exact, flow, velocity
 
 NAMED = [name for name in fs.solver_names() if not fs.get_solver(name).is_adaptive]
 UNIPC = [

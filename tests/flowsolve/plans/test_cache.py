@@ -11,7 +11,7 @@ import pytest
 import flowsolve as fs
 from flowsolve.plans.grids import GridSpec
 from flowsolve.solvers.multistep import exact_weights
-from tests.gaussian import exact, flow
+from tests.support.gaussian import exact, flow
 
 
 class Power:

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import flowsolve as fs
-from tests.gaussian import SCHEDULES, flow, velocity
+from tests.support.gaussian import SCHEDULES, flow, velocity
 
 
 def nodes(ode=velocity, **arguments):

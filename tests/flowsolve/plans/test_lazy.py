@@ -14,7 +14,7 @@ import torch
 import flowsolve as fs
 from flowsolve.plans import cache, lazy
 from flowsolve.plans.coefficients import run_on_host
-from tests.gaussian import SCHEDULES, flow
+from tests.support.gaussian import SCHEDULES, flow
 
 LONG = lazy.MAX_EAGER_LENGTH + 77
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import flowsolve as fs
-from tests.gaussian import LINEAR_BETAS, SCHEDULES, exact, flow, velocity
+from tests.support.gaussian import LINEAR_BETAS, SCHEDULES, exact, flow, velocity
 
 VERSION_1 = Path(__file__).parent / "plan-v1.json"
 TABLE = flow(SCHEDULES["table"], "noise")

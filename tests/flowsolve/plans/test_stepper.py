@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import flowsolve as fs
-from tests.gaussian import SCHEDULES, flow, velocity
+from tests.support.gaussian import SCHEDULES, flow, velocity
 
 
 def finish(stepper, model):

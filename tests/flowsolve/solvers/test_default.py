@@ -8,8 +8,8 @@ import torch
 
 import flowsolve as fs
 from flowsolve.testing.problems import GaussianMixture
-from tests.gaussian import PREDICTIONS, SCHEDULES, Spy, flow, velocity
 from tests.support import peers
+from tests.support.gaussian import PREDICTIONS, SCHEDULES, Spy, flow, velocity
 
 COSINE_BETAS = np.minimum(1 - np.exp(2 * np.diff(np.log(
     fs.VP("cosine").alpha(np.linspace(1, 0, 1001)) + 1e-300))), 0.999)  # fmt: skip

@@ -7,8 +7,8 @@ import torch
 import flowsolve as fs
 from flowsolve.solvers.default.plain import FORMULAS, LONGEST_STEP
 from flowsolve.testing.problems import GaussianMixture
-from tests.gaussian import velocity
 from tests.support import detest, peers, stability
+from tests.support.gaussian import velocity
 
 
 @pytest.mark.parametrize(("end", "steps", "bound"), [(100, 200, 1e-9), (10, 10, 0.03)])

@@ -6,7 +6,7 @@ import torch
 from diffusers import DPMSolverMultistepScheduler, UniPCMultistepScheduler
 
 import flowsolve as fs
-from tests.gaussian import velocity
+from tests.support.gaussian import velocity
 
 
 def nonlinear(x, t):

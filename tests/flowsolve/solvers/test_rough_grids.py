@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import flowsolve as fs
-from tests.gaussian import SCHEDULES, exact, flow
+from tests.support.gaussian import SCHEDULES, exact, flow
 
 LENGTHS = {
     "near repeats": [1, 0.01],

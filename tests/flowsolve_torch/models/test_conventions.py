@@ -7,7 +7,7 @@ import torch
 import flowsolve as fs
 import flowsolve_torch as ft
 from flowsolve_torch.models.conventions import CONVENTIONS
-from tests import tiny_pipelines
+from tests.support import tiny_pipelines
 
 FLOW = {"shift": 1.0}
 

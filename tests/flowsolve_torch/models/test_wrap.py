@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import flowsolve as fs
 import flowsolve_torch as ft
-from tests import tiny_pipelines
+from tests.support import tiny_pipelines
 from tests.support.gaussian import velocity
 
 

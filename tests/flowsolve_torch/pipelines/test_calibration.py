@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import flowsolve_torch as ft
-from tests import tiny_pipelines
+from tests.support import tiny_pipelines
 
 
 @pytest.mark.parametrize("family", ["stable_diffusion", "flux"])

@@ -15,7 +15,7 @@ import flowsolve as fs
 from flowsolve_torch import Scheduler
 from tests.flowsolve_torch.pipelines.test_model_types import sample
 from tests.support import gaussian
-from tests.tiny_pipelines import SD_BETAS, WAN_FLOW
+from tests.support.tiny_pipelines import SD_BETAS, WAN_FLOW
 
 STORED = Path(__file__).with_name("stored")
 FLOW = {"shift": 3.0}

@@ -4,8 +4,8 @@ import diffusers
 import pytest
 import torch
 
-from tests import stub_pipelines, tiny_pipelines
 from tests.flowsolve_torch.pipelines.test_pipelines import build, distance, from_pipeline, ours
+from tests.support import stub_pipelines, tiny_pipelines
 
 EULER, DDIM, ANCESTRAL = {"solver": "euler"}, {"solver": "ddim"}, {"solver": "ddim", "eta": 1.0}
 MATCHING = {

@@ -13,7 +13,7 @@ import flowsolve as fs
 from flowsolve_torch import Scheduler
 from tests.flowsolve_torch.pipelines.test_scheduler import network
 from tests.support import gaussian
-from tests.tiny_pipelines import SD_BETAS, WAN_FLOW
+from tests.support.tiny_pipelines import SD_BETAS, WAN_FLOW
 
 SVD = {
     **SD_BETAS,

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from flowsolve_torch import Scheduler
-from tests import tiny_pipelines
 from tests.flowsolve_torch.pipelines.test_pipelines import distance
+from tests.support import tiny_pipelines
 
 BLOCKS = {"flux": "FluxAutoBlocks", "wan": "WanBlocks"}
 

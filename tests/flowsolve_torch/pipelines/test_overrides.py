@@ -11,10 +11,10 @@ import torch
 from diffusers.modular_pipelines import ComponentSpec, InputParam, ModularPipelineBlocks
 
 from flowsolve_torch import Scheduler
-from tests import stub_pipelines, tiny_pipelines
 from tests.flowsolve_torch.pipelines.test_pipelines import distance
 from tests.flowsolve_torch.pipelines.test_scheduler import run
-from tests.tiny_pipelines import SD_BETAS
+from tests.support import stub_pipelines, tiny_pipelines
+from tests.support.tiny_pipelines import SD_BETAS
 
 ORIGINAL = [999 - 100 * step for step in range(10)]
 

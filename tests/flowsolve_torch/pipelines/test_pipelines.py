@@ -9,7 +9,7 @@ import torch
 
 import flowsolve as fs
 import flowsolve_torch as ft
-from tests import tiny_pipelines
+from tests.support import tiny_pipelines
 
 TASKS = ("text", "img2img", "inpaint")
 VP_CASES = [(family, task) for family in ("stable_diffusion", "sdxl") for task in TASKS]

@@ -11,7 +11,7 @@ import flowsolve as fs
 import flowsolve_torch as ft
 from tests.flowsolve_torch.pipelines.test_model_types import sample
 from tests.support.gaussian import velocity
-from tests.tiny_pipelines import SD_BETAS, WAN_FLOW
+from tests.support.tiny_pipelines import SD_BETAS, WAN_FLOW
 
 FLUX = {"shift": 3.0, "use_dynamic_shifting": True}
 AUTO = {"grid": "auto"}

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import flowsolve as fs
 from flowsolve_torch import Scheduler
 from tests.support import gaussian
-from tests.tiny_pipelines import SD_BETAS, WAN_FLOW
+from tests.support.tiny_pipelines import SD_BETAS, WAN_FLOW
 
 FLOW = {"shift": 3.0}
 COSMOS = {"shift": 1, "prediction_type": "flow_prediction", "solver_order": 2}

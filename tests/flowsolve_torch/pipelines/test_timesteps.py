@@ -13,7 +13,7 @@ from flowsolve_torch import Scheduler
 from flowsolve_torch.pipelines.originals import ODE_SOLVERS
 from tests.flowsolve_torch.pipelines.test_scheduler import network, run
 from tests.support import gaussian
-from tests.tiny_pipelines import SD_BETAS, WAN_FLOW
+from tests.support.tiny_pipelines import SD_BETAS, WAN_FLOW
 
 KARRAS = {"use_karras_sigmas": True}
 ORIGINALS = {

@@ -173,7 +173,7 @@ def test_the_output_of_earlier_commands_is_left_out(tmp_path):
     (tmp_path / "runs" / "first" / "run.json").write_text('{"kind": "rectify", "version": 2}')
     Figure().savefig(tmp_path / "samples.png")  # as flowsolve 0.2 wrote it
     (tmp_path / "points.png").write_bytes(plot_samples(np.zeros((3, 2)), ""))
-    model = ["tests.gaussian:velocity", "--shape", "1", "4", "4"]
+    model = ["tests.support.gaussian:velocity", "--shape", "1", "4", "4"]
     assert main(["sample", *model, "-o", str(tmp_path / "grid.png")]) == 0
     assert main(["compare", *model, "--solvers=euler", f"--plot={tmp_path / 'errors.png'}"]) == 0
     assert levels(read(tmp_path)) == [1, 2]

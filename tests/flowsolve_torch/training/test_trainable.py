@@ -15,7 +15,6 @@ import flowsolve as fs
 import flowsolve_torch as ft
 from flowsolve.files import write_atomically
 from flowsolve_torch.training import checkpoints, resume
-from tests import tiny_pipelines
 from tests.flowsolve_torch.training.toys import (
     Interrupt,
     interrupt_at,
@@ -23,6 +22,7 @@ from tests.flowsolve_torch.training.toys import (
     same_weights,
     small_mlp,
 )
+from tests.support import tiny_pipelines
 
 STD = 0.5
 TINY = {"pairs": 8, "steps": 4, "batch_size": 4, "solver_steps": 2}

@@ -13,8 +13,8 @@ import torch
 from diffusers.configuration_utils import FrozenDict
 from diffusers.pipelines.ltx.pipeline_ltx_condition import LTXVideoCondition
 
-from tests import tiny_pipelines
-from tests.tiny_pipelines import SD_BETAS, Tiny, _random
+from tests.support import tiny_pipelines
+from tests.support.tiny_pipelines import SD_BETAS, Tiny, _random
 
 TEXT = {"prompt_embeds": _random(1, 3, 8), "negative_prompt_embeds": _random(1, 3, 8, seed=2)}
 MASKS = {
