@@ -61,6 +61,8 @@ _MIN_CROWDED_STEPS = 5
 _LIMIT_AT_DATA = 2.8
 """The limit on a difference of predictions is this times (alpha / (alpha + sigma))^2. Guidance
 swings early, and the differences that restore the variance come late."""
+_MAX_LIMITED_STEPS = 15
+"""More steps are as safe under guidance without the limiter, which also narrows the samples."""
 
 
 class _Step(NamedTuple):
@@ -124,6 +126,8 @@ class VarianceMatched(PlannedSolver):
             is_noisy=True,
         )
         plan = self.build_plan(ode, times, queries, coefficients)
+        if plan.steps > _MAX_LIMITED_STEPS:
+            return plan
         return with_limits(plan, partial(_limits, schedule))
 
 
