@@ -11,7 +11,7 @@ This is the loss of Jolicoeur-Martineau, "The relativistic discriminator: a key 
 standard GAN" (arXiv:1807.00734).
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -55,6 +55,14 @@ class Critic:
     def _build_optimizer(self) -> torch.optim.AdamW:
         return torch.optim.AdamW(self.net.parameters(), _LEARNING_RATE, _BETAS, fused=True)
 
+    def check_shape(self, shape: Sequence[int]) -> None:
+        """Raise unless the real images have this shape, which is that of the student's."""
+        if tuple(self.real.shape[1:]) != tuple(shape):
+            raise ValueError(
+                f"real= holds images of the shape {tuple(self.real.shape[1:])}, but the student's "
+                f"have {tuple(shape)}"
+            )
+
     def start(self, like: Tensor) -> None:
         """Move to the device and the dtype of a weight of the student."""
         self.net.to(like)
@@ -64,11 +72,6 @@ class Critic:
         """Train the critic on these images, and return the student's loss for them."""
         rows = torch.randint(len(self.real), (len(generated),), device=CPU).numpy()
         real = to_tensor(self.real[rows]).to(generated)
-        if real.shape != generated.shape:
-            raise ValueError(
-                f"real= holds images of the shape {tuple(real.shape[1:])}, but the student's "
-                f"have {tuple(generated.shape[1:])}"
-            )
         real = real + _INPUT_NOISE * torch.randn_like(real)
         generated = generated + _INPUT_NOISE * torch.randn_like(generated)
 

@@ -4,7 +4,7 @@ from typing import Literal, Unpack
 
 from torch import nn
 
-from flowsolve.checks import finite_numbers, one_of, whole_number
+from flowsolve.checks import finite_numbers, whole_number
 from flowsolve.equations.metadata import Metadata
 from flowsolve.equations.ode import ODE
 from flowsolve.plans.grids import Grid, GridSpec, Shifted, uniform
@@ -111,7 +111,8 @@ def distill(
 
     is_flow_map = isinstance(sample_steps, str)
     if is_flow_map:
-        one_of("sample_steps", sample_steps, ["any"])
+        if sample_steps != "any":
+            raise ValueError(f'sample_steps must be a whole number or "any", not {sample_steps!r}')
         _check_flow_map_options(pairs, grid, options)
     trainable = choose_student(teacher, student, options, is_flow_map)
 

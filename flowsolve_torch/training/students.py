@@ -125,6 +125,8 @@ def train_student(
 
     data = StudentPairs(teacher, net, pairs, pair_options, config, mask, student.is_flow_map)
     data.check_rounds(rounds)
+    if critic is not None:
+        critic.check_shape(data.example["data"].shape[1:])
     if not is_finished(root):
         data.check_room(root, rounds)
     metadata = student.metadata(objective.target) | data.metadata() | sampling

@@ -35,6 +35,14 @@ def test_a_run_resumes_bit_for_bit_with_its_critic_and_only_on_the_same_images(t
     assert same_weights(refined(out=tmp_path, **options), refined(**options))
 
 
+def test_images_of_the_wrong_shape_are_refused_before_any_pairs_are_stored(tmp_path):
+    options = {"pairs": 9, "shape": (1, 2, 3), "steps": 1, "out": tmp_path}
+    with pytest.raises(ValueError, match="student's have"):
+        refined(real=REAL.mT, **options)
+    assert not list(tmp_path.iterdir())
+    refined(**options)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

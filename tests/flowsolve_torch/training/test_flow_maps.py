@@ -118,7 +118,7 @@ def test_steps_lie_inside_the_span_and_have_a_length():
     ("call", "message"),
     [
         (lambda: ft.distill(Noisy(), **TINY), "no argument t_next"),
-        (lambda: ft.distill(small_mlp(), **TINY | {"sample_steps": "all"}), "any"),
+        (lambda: ft.distill(small_mlp(), **TINY | {"sample_steps": "2"}), 'number or "any"'),
         (lambda: ft.distill(small_mlp(), grid="karras", **TINY), "has no grid"),
         (
             lambda: ft.distill(small_mlp(), **TINY | {"pairs": ft.Pairs(points(9), points(9))}),
