@@ -27,7 +27,8 @@ _MIN_ROWS_TO_COMPARE = 10  # with fewer, any first row may stand out by chance
 _MISSING = {"na", "n/a", "n.a.", "nan", "null", "none", "missing"}
 _INDEX_NAMES = ("", "Unnamed: 0")  # what pandas and R write above a data frame's index
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}\.\d{3}")  # 1.495 may be a thousand and more
-_COMMA_DECIMAL = re.compile(r"[-+]?\d+,\d+([eE][-+]?\d+)?")
+# 84,63 or 1.495,20
+_COMMA_DECIMAL = re.compile(r"[-+]?(\d+|[1-9]\d{0,2}(\.\d{3})+),\d+([eE][-+]?\d+)?")
 _DIRTY_VALUE = re.compile(r"^\W{0,2}\d|^#\S|\s\d+[.,]\d+$")  # -5 kg, #DIV/0! or EUR 1.50
 
 
@@ -183,7 +184,8 @@ class _TableReader:
             if with_comma and all(_COMMA_DECIMAL.fullmatch(line) for line in with_comma):
                 raise ValueError(
                     f"{with_comma[0]} may be two numbers, or one with a decimal comma; pass "
-                    "--separator , for two columns, or --decimal , for one"
+                    "--separator , for two columns, or --decimal , for one (with --thousands . if "
+                    "its digits are grouped)"
                 )
 
         if not is_comma_separated:
