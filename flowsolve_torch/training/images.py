@@ -19,8 +19,8 @@ from flowsolve_torch.training.checkpoints import SETTINGS
 
 # fmt: off
 SUFFIXES = (
-    ".apng", ".avif", ".bmp", ".gif", ".heic", ".jfif", ".jpeg", ".jpg", ".pbm", ".pgm", ".png",
-    ".ppm", ".tif", ".tiff", ".webp",
+    ".apng", ".avif", ".bmp", ".gif", ".heic", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", ".pbm",
+    ".pgm", ".png", ".ppm", ".tga", ".tif", ".tiff", ".webp",
 )
 # fmt: on
 _MAX_KEPT_SIZE = 64  # images of one size, up to this, are not resized

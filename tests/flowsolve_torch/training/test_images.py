@@ -218,3 +218,10 @@ def test_a_picture_shows_the_images_that_do_not_fill_a_row():
     changed = images.copy()
     changed[8] = 0
     assert plot_samples(images, "") != plot_samples(changed, "")
+
+
+@pytest.mark.parametrize("suffix", [".jp2", ".jpe", ".tga"])
+def test_rarer_formats_are_not_skipped(suffix, tmp_path):
+    for name, level in (("a.png", 10), ("b.png", 20), (f"c{suffix}", 128)):
+        save_grey(level, tmp_path / name)
+    assert levels(read(tmp_path)) == [10, 20, 128]
