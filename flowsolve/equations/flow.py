@@ -85,10 +85,7 @@ class FlowODE(ODE):
     """
 
     kind = "flow"
-    has_guessed_scale = False
-    """Whether `shift` comes from the state's shape, and not from the user."""
     may_delay_first_call = True
-    """Whether a solver may make its first model call a little after the first node."""
 
     def __init__(
         self,

@@ -52,6 +52,10 @@ class ODE:
     """Whether `conversion` changes units, and so applies even to the form that is predicted."""
     has_large_plans = False
     """Whether its plans hold arrays. If so, only its latest plan is cached, while it lives."""
+    has_guessed_scale = False
+    """Whether `scale` comes from the state's shape, and not from the user."""
+    may_delay_first_call = False
+    """Whether a solver may make its first model call a little after the first node."""
 
     def __init__(self, model: Model) -> None:
         if not callable(model):

@@ -84,7 +84,8 @@ class ScanningStepper(Stepper):
         try:
             first = self._trace(model)
         except Exception:
-            # Flax's NNX, for one, refuses to update a module here. The loop raises a real fault.
+            # Some valid models fail here, such as a Flax NNX module that updates itself.
+            # The Python loop runs them, and raises again if the model itself is at fault.
             return False
 
         try:

@@ -24,7 +24,7 @@ from flowsolve.errors import SolveError
 from flowsolve.plans.plan import Plan
 from flowsolve.solving import make_plan
 from flowsolve_torch.pipelines.overrides import Pipeline, PipelineLink, needs_original_scheduler
-from flowsolve_torch.pipelines.runs import StepOutput, data_weights, weighted_sum
+from flowsolve_torch.pipelines.runs import StepOutput, data_weights, output_predicting
 from flowsolve_torch.pipelines.scheduler import Scheduler
 
 _ANY_MU = [-1e9, 1e9]
@@ -158,8 +158,8 @@ class _ObservedScheduler(Scheduler):
             of_sample, of_output = data_weights(self.ode, model_type, t)
             if model_type.project is not None and of_output != 0:
                 # The plan weighs the projected output.
-                weights = (-of_sample / of_output, 1 / of_output)
-                model_output = weighted_sum(weights, sample, result.pred_original_sample)
+                data = result.pred_original_sample
+                model_output = output_predicting(data, sample, (of_sample, of_output))
             output = model_type.output.read(model_output, sample.shape).reshape(sample.shape)
             self.show(sample / model_type.latent_scale(t), output)
 

@@ -152,13 +152,14 @@ class RunPlan:
         ode.project = self.project
         return ode.projector(backend)
 
-    def output_predicting(self, call: int, sample: Tensor, data: Tensor) -> Tensor:
-        """Return the output that would predict this data."""
-        of_sample, of_output = self.data_weights[call]
-        return weighted_sum((-of_sample / of_output, 1 / of_output), sample, data)
-
     def __deepcopy__(self, memo: object) -> "RunPlan":
         return self  # it never changes
+
+
+def output_predicting(data: Tensor, sample: Tensor, weights: tuple[float, float]) -> Tensor:
+    """Return the model output that would predict this data, given a call's data weights."""
+    of_sample, of_output = weights
+    return weighted_sum((-of_sample / of_output, 1 / of_output), sample, data)
 
 
 def weighted_sum(weights: tuple[float, float], sample: Tensor, other: Tensor) -> Tensor:

@@ -38,10 +38,20 @@ from flowsolve_torch.pipelines.runs import (
     RunPlan,
     StepOutput,
     data_weights,
+    output_predicting,
     per_sample,
     weighted_sum,
 )
 from flowsolve_torch.pipelines.timesteps import TimestepSchedule, without_repeats
+
+NEEDS_DDIM = (
+    'the distribution of a step is known for solver="ddim", on timesteps that do not repeat; make '
+    'the scheduler with solver="ddim" and an eta above 0'
+)
+_WHOLE_RUNS_ONLY = (
+    'but a plan, or a solver with start="full", holds for whole runs only; use solver="default" '
+    "here, or strength=1"
+)
 
 
 class StepOptions(NamedTuple):
@@ -508,7 +518,8 @@ class SolverSampler(Sampler):
         self, run: Run, output: Tensor, sample: Tensor, options: StepOptions
     ) -> StepOutput:
         if options.pred_original_sample is not None:
-            output = run.plan.output_predicting(run.calls, sample, options.pred_original_sample)
+            weights = run.plan.data_weights[run.calls]
+            output = output_predicting(options.pred_original_sample, sample, weights)
         if options.per_token_timesteps is None:
             return run.step(output, sample, options.generator, options.variance_noise)
 
@@ -581,13 +592,3 @@ class SolverSampler(Sampler):
     def takes_plain_ode_steps(self, options: StepOptions) -> bool:
         is_noisy = bool(options.eta or self._setup.eta)
         return self.schedule.calls_per_step == 1 and self._setup.project is None and not is_noisy
-
-
-NEEDS_DDIM = (
-    'the distribution of a step is known for solver="ddim", on timesteps that do not repeat; make '
-    'the scheduler with solver="ddim" and an eta above 0'
-)
-_WHOLE_RUNS_ONLY = (
-    'but a plan, or a solver with start="full", holds for whole runs only; use solver="default" '
-    "here, or strength=1"
-)

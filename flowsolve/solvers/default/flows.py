@@ -153,7 +153,7 @@ class FlowDefault(PlannedSolver):
         return Tuning._make(small + fraction * (image - small) for small, image in pairs)
 
     def default_grid(self, ode: ODE) -> Grid:
-        return partial(self._grid, ode.scale, getattr(ode, "has_guessed_scale", False))
+        return partial(self._grid, ode.scale, ode.has_guessed_scale)
 
     def _grid(
         self, scale: float, is_guess: bool, steps: int, span: Span, schedule: Schedule
@@ -299,7 +299,7 @@ def query_times(ode: ODE, times: Sequence[float], *, avoids_noisy_start: bool) -
         return queries
     if ode.magnifies_errors(times[0]):
         queries[0] += (times[1] - times[0]) / 3
-    if not (avoids_noisy_start and getattr(ode, "may_delay_first_call", False)):
+    if not (avoids_noisy_start and ode.may_delay_first_call):
         return queries
 
     schedule = ode.schedule
